@@ -1,0 +1,1 @@
+"""Plan a model on an accelerator without the accelerator."""

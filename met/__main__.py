@@ -1,0 +1,3 @@
+from met.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""Turn every config and quantisation dialect into one frozen record."""

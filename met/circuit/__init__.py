@@ -1,0 +1,1 @@
+"""Build a model's op graph from shared blocks, and shard it."""

@@ -1,0 +1,102 @@
+"""The command table, and the one place where errors become exit codes."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from met.cli.shared import emit, say
+from met.errors import MetError
+
+# Words on the command line: the module in `met.cli`, and the function there.
+COMMANDS = {
+    ("plan",): ("plan", "plan"),
+    ("estimate",): ("estimate", "estimate"),
+    ("search",): ("search", "search"),
+    ("sim",): ("sim", "sim"),
+    ("init",): ("init", "init"),
+    ("circuit", "plan"): ("plan", "plan"),
+    ("circuit", "estimate"): ("estimate", "estimate"),
+    ("circuit", "search"): ("search", "search"),
+    ("circuit", "matrix"): ("matrix", "matrix"),
+    ("circuit", "diff"): ("diff", "diff"),
+    ("circuit", "run"): ("run", "run"),
+    ("cost", "fit"): ("cost", "fit"),
+    ("cost", "predict"): ("cost", "predict"),
+    ("cost", "score"): ("cost", "score"),
+    ("device", "list"): ("device", "list_devices"),
+    ("device", "show"): ("device", "show"),
+    ("device", "measure"): ("measure", "measure"),
+    ("kernels", "check"): ("kernels", "check"),
+    ("kernels", "scan"): ("kernels", "scan"),
+    ("model", "list"): ("model", "list_models"),
+    ("model", "show"): ("model", "show"),
+    ("model", "pin"): ("model", "pin"),
+}
+_GROUPS = {
+    "circuit": "Plan, compare, estimate and run a model's op graph.",
+    "cost": "Fit, apply and score the latency model on timings.",
+    "device": "List, show and measure accelerators.",
+    "kernels": "Check a kernel tree, and scan CUDA sources.",
+    "model": "List, show and pin checkpoints.",
+}
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        emit(f"met {version('met-planner')}\n")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Say which kernels will run, whether a model fits and how fast it will go, with no GPU.
+
+    Example: met plan Qwen/Qwen3-32B-FP8 --device h100-sxm
+    """
+
+
+def build_app(arguments: Sequence[str] = ()) -> typer.Typer:
+    """The app, with only the command that `arguments` name: importing the rest costs start-up."""
+    named = [words for words in COMMANDS if tuple(arguments[: len(words)]) == words]
+    app = typer.Typer(
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_root)
+    groups: dict[str, typer.Typer] = {}
+    for words in named or COMMANDS:
+        parent = app
+        if len(words) == 2:
+            if words[0] not in groups:
+                groups[words[0]] = typer.Typer(no_args_is_help=True, help=_GROUPS[words[0]])
+                app.add_typer(groups[words[0]], name=words[0])
+            parent = groups[words[0]]
+        module, function = COMMANDS[words]
+        parent.command(words[-1])(getattr(import_module(f"met.cli.{module}"), function))
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        build_app(arguments)(list(arguments), prog_name="met")
+    except MetError as error:
+        say(f"Error: {error}")
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        # The reader left early, as `head` does; keep Python from complaining as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,64 @@
+"""Options and output habits that every command shares."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from met.files import write_text
+from met.report.text import plain
+from met.tree.tree import Tree, find_tree
+
+TreeOption = Annotated[
+    Path | None,
+    typer.Option("--tree", metavar="DIR", help="A team's kernel tree; else the nearest upward."),
+]
+DeviceOption = Annotated[
+    str, typer.Option("--device", metavar="ID", help="An id from `met device list`, or a name.")
+]
+OutOption = Annotated[
+    Path | None, typer.Option("--out", metavar="FILE", help="Write here, not to stdout.")
+]
+CheckpointArgument = Annotated[
+    str, typer.Argument(help="A pinned name, a folder, a config.json or a Hub id.")
+]
+
+
+def open_tree(given: Path | None) -> Tree:
+    tree = find_tree(given, Path.cwd())
+    if len(tree.roots) > 1:
+        say(f"Using the tree at {tree.team}")
+    return tree
+
+
+def say(message: str) -> None:
+    """Tell the user something that is not data."""
+    sys.stderr.write("".join(plain(line) + "\n" for line in message.split("\n")))
+
+
+def emit(text: str, out: Path | None = None) -> None:
+    """Write data as UTF-8 with line feeds, whatever the locale or platform."""
+    if out is not None:
+        write_text(out, text)
+        return
+    sys.stdout.flush()
+    sys.stdout.buffer.write(text.encode("utf-8", "backslashreplace"))
+    sys.stdout.buffer.flush()
+
+
+@contextmanager
+def progress(title: str) -> Iterator[Callable[[int, int], None]]:
+    """Yield `update(done, total)`, which draws a bar when stderr is a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(escape(plain(title)), total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

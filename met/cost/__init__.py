@@ -1,0 +1,1 @@
+"""Price kernels: roofline, sum-product circuit, conformal bound and fitting."""

@@ -1,0 +1,1 @@
+"""Run a circuit on a modelled device, with diagnostics."""

@@ -1,0 +1,231 @@
+"""Read files as people save them, within limits, and write them atomically."""
+
+import codecs
+import os
+import re
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import msgspec
+
+from met.errors import MetError, suggest
+
+T = TypeVar("T")
+Source = str | Path
+
+MAX_TEXT_BYTES = 16 << 20
+MAX_NESTING = 32
+
+# UTF-32 first: its little-endian mark begins with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+LFS_POINTER = b"version https://git-lfs"
+
+
+def read_bytes(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> bytes:
+    try:
+        with path.open("rb") as stream:
+            data = stream.read(limit_bytes + 1)
+    except OSError as error:
+        raise MetError(
+            f"cannot be read ({error.strerror})",
+            file=path,
+            fix="check the path and its permissions",
+        ) from None
+    if len(data) > limit_bytes:
+        raise MetError(
+            f"is larger than the limit of {limit_bytes / 2**20:g} MiB",
+            file=path,
+            fix="check that this is the right file",
+        )
+    refuse_lfs_pointer(data, path)
+    return data
+
+
+def refuse_lfs_pointer(head: bytes, source: Source) -> None:
+    if head.startswith(LFS_POINTER):
+        raise MetError(
+            "is a Git LFS pointer, not the file itself", file=source, fix="run `git lfs pull`"
+        )
+
+
+def decode_text(data: bytes, source: Source) -> str:
+    """Decode UTF-8, -16, -32 or Windows-1252, and end every line with a line feed."""
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and data[:2].count(0) == 1:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    for candidate in (encoding, "cp1252"):
+        try:
+            text = data.decode(candidate)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    raise MetError("is not a text file", file=source, fix="check the path, or save it as UTF-8")
+
+
+def read_text(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> str:
+    return decode_text(read_bytes(path, limit_bytes), path)
+
+
+def parse_json(text: str, source: Source) -> Any:
+    # The standard parser, because Python's own writer emits Infinity and NaN into configs.
+    import json
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        table: dict[str, Any] = {}
+        for key, value in pairs:
+            if table.setdefault(key, value) is not value and table[key] != value:
+                raise MetError(
+                    "is given twice, with different values", file=source, field=key, fix="keep one"
+                )
+        return table
+
+    try:
+        return _within_nesting(json.loads(text, object_pairs_hook=unique), source)
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg}, column {error.colno}" if text.strip() else "the file is empty"
+        raise MetError(
+            f"is not valid JSON ({cause})",
+            file=source,
+            line=error.lineno,
+            fix="mend that line, or download the file again",
+        ) from None
+    except ValueError:
+        raise _number_too_long(source) from None
+    except RecursionError:
+        raise _too_deep(source) from None
+
+
+def read_json(path: Path) -> Any:
+    return parse_json(read_text(path), path)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return _within_nesting(tomllib.loads(read_text(path)), path)
+    except tomllib.TOMLDecodeError as error:
+        line = re.search(r"at line (\d+)", str(error))
+        raise MetError(
+            f"is not valid TOML: {error}",
+            file=path,
+            line=int(line[1]) if line else None,
+            fix='mend that line; text takes straight "quotes", and numbers no commas or units',
+        ) from None
+    except ValueError:
+        raise _number_too_long(path) from None
+    except RecursionError:
+        raise _too_deep(path) from None
+
+
+def read_versioned_toml(path: Path, schema: int = 1) -> dict[str, Any]:
+    """Read a stored TOML format, and return it without its `schema` number."""
+    table = read_toml(path)
+    found = table.pop("schema", None)
+    if type(found) is not int:
+        cause = "is missing" if found is None else f"is {found!r}, not a whole number"
+        raise MetError(
+            cause, file=path, field="schema", fix=f"make `schema = {schema}` the first line"
+        )
+    if found != schema:
+        raise MetError(
+            f"is {found}, and this met reads {schema}",
+            file=path,
+            field="schema",
+            fix="upgrade met" if found > schema else f"set `schema = {schema}`",
+        )
+    return table
+
+
+def convert(data: Any, record: type[T], source: Source, where: str = "") -> T:
+    """Check parsed data against a record's types. `where` names the data within its file."""
+    try:
+        return msgspec.convert(data, record)
+    except msgspec.ValidationError as error:
+        cause, _, at = str(error).partition(" - at `$")
+        field = (where + at.rstrip("`")).lstrip(".")
+        fix = "give it a value of that kind"
+        if named := re.search(r"(unknown|missing required) field `(.*)`", cause, re.DOTALL):
+            field = f"{field}.{named[2]}".lstrip(".")
+            if named[1] == "unknown":
+                cause, fix = "is not a known key", suggest(named[2], _keys(record), "remove it")
+            else:
+                cause, fix = "is missing", f"add `{named[2]} = ...`"
+        raise MetError(cause, file=source, field=field, fix=fix) from None
+
+
+def line_of(path: Path, text: str) -> int | None:
+    """The first line of a file that holds `text`, to point an error at it."""
+    head, found, _ = read_text(path).partition(text)
+    return head.count("\n") + 1 if found else None
+
+
+@contextmanager
+def atomic_writer(path: Path) -> Iterator[BinaryIO]:
+    """A stream whose bytes replace `path` only once they are all written."""
+    # A device or pipe, such as /dev/stdout, cannot be replaced and holds nothing to lose.
+    in_place = path.exists() and not path.is_file()
+    target = path if in_place else path.resolve()
+    draft = target if in_place else target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("wb") as stream:
+                yield stream
+            if not in_place:
+                draft.replace(target)
+        finally:
+            if not in_place:
+                draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise MetError(
+            f"cannot be written ({error.strerror})",
+            file=path,
+            fix="choose a file in a folder that you can write to",
+        ) from None
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_writer(path) as stream:
+        stream.write(text.encode("utf-8", "backslashreplace"))
+
+
+def _within_nesting(data: T, source: Source) -> T:
+    level: list[Any] = [data]
+    for _ in range(MAX_NESTING + 1):
+        level = [
+            child
+            for item in level
+            if isinstance(item, dict | list)
+            for child in (item.values() if isinstance(item, dict) else item)
+        ]
+        if not level:
+            return data
+    raise _too_deep(source)
+
+
+def _too_deep(source: Source) -> MetError:
+    return MetError(
+        f"is nested deeper than the limit of {MAX_NESTING} levels",
+        file=source,
+        fix="check that this is the right file",
+    )
+
+
+def _number_too_long(source: Source) -> MetError:
+    return MetError("holds a number with thousands of digits", file=source, fix="mend that number")
+
+
+def _keys(record: Any) -> list[str]:
+    """Every key that a record, or any record inside it, accepts."""
+    import msgspec.json
+
+    _, records = msgspec.json.schema_components([record])
+    return [key for schema in records.values() for key in schema.get("properties", ())]

@@ -1,0 +1,1 @@
+"""Read and check the device registry and classes."""

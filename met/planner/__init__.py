@@ -1,0 +1,1 @@
+"""Choose kernels, fit memory and digest the choices. Knows no time."""

@@ -1,0 +1,85 @@
+"""Shared pieces of every report: safe text, units, tables, JSON and CSV."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+
+SCHEMA = 1
+Row = Sequence[object]
+
+# Control characters, and the marks that reorder or break a line.
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$@]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
+_NUMBER = re.compile(r"[-+]?\d[\d,.]*( ?[A-Za-z%/]+)?|-")
+
+
+def plain(value: object) -> str:
+    """One line that cannot steer a terminal."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], str(value))
+
+
+def markdown(value: object) -> str:
+    return _MARKDOWN.sub(lambda found: "\\" + found[0], plain(value))
+
+
+def size(amount_bytes: int | None) -> str:
+    if amount_bytes is None:
+        return "-"
+    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if abs(amount_bytes) >= 1 << shift:
+            return f"{amount_bytes / (1 << shift):.2f} {unit}"
+    return f"{amount_bytes} B"
+
+
+def duration(time_ns: float | None) -> str:
+    if time_ns is None:
+        return "-"
+    for unit, scale in (("s", 1e9), ("ms", 1e6), ("us", 1e3)):
+        if abs(time_ns) >= scale:
+            return f"{time_ns / scale:.2f} {unit}"
+    return f"{time_ns:.0f} ns"
+
+
+def text_table(header: Sequence[str], rows: Iterable[Row]) -> str:
+    """Aligned columns with no colour or box drawing, so that pipes and diffs read them."""
+    cells = [list(header), *([plain(cell) for cell in row] for row in rows)]
+    columns = list(zip(*cells, strict=True))
+    widths = [max(map(len, column)) for column in columns]
+    numeric = [all(_NUMBER.fullmatch(cell or "-") for cell in column[1:]) for column in columns]
+    return "".join(
+        "  ".join(
+            cell.rjust(width) if right else cell.ljust(width)
+            for cell, width, right in zip(row, widths, numeric, strict=True)
+        ).rstrip()
+        + "\n"
+        for row in cells
+    )
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Row]) -> str:
+    lines = [map(markdown, header), ["---"] * len(header), *(map(markdown, row) for row in rows)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def json_text(document: dict[str, Any]) -> str:
+    encoded = msgspec.json.encode({"schema": SCHEMA, **document})
+    return msgspec.json.format(encoded, indent=2).decode() + "\n"
+
+
+def csv_cell(value: object) -> object:
+    """Keep a spreadsheet from reading text as a formula."""
+    formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{value}" if formula else value
+
+
+def csv_text(header: Sequence[str], rows: Iterable[Row]) -> str:
+    import csv
+    import io
+
+    stream = io.StringIO()
+    csv.writer(stream, lineterminator="\n").writerows(
+        [csv_cell(cell) for cell in row] for row in (header, *rows)
+    )
+    return stream.getvalue()

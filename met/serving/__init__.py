@@ -1,0 +1,1 @@
+"""Model continuous batching, and search over deployments."""

@@ -1,0 +1,1 @@
+"""Schedule an instruction stream on clocks, and read kernel IR."""

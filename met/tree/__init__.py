@@ -1,0 +1,1 @@
+"""Find the kernel tree and overlay it on the built-in one."""

@@ -1,0 +1,103 @@
+"""A kernel tree: the built-in one, and a team's own laid over it."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from met.errors import MetError
+from met.files import line_of, read_toml
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel carries the tree inside the package; a source checkout has it beside the package.
+BUILT_IN = (
+    _PACKAGE / "_kernels" if (_PACKAGE / "_kernels").is_dir() else _PACKAGE.parent / "kernels"
+)
+
+
+class Tree(Struct, frozen=True):
+    team: Path | None = None  # the team's `kernels/` folder
+
+    @property
+    def roots(self) -> tuple[Path, ...]:
+        """Built-in first, so that a later root overrides an earlier one."""
+        overlaid = self.team is not None and self.team.resolve() != BUILT_IN
+        return (BUILT_IN, self.top) if overlaid else (self.top,)
+
+    @property
+    def top(self) -> Path:
+        return self.team or BUILT_IN
+
+    def files(self, relative: str) -> list[Path]:
+        """Each root's copy of one file, built-in first."""
+        return [root / relative for root in self.roots if (root / relative).is_file()]
+
+    def glob(self, pattern: str) -> dict[str, list[Path]]:
+        """The copies of every matching file, by its sorted path within the tree."""
+        found = {p.relative_to(root).as_posix() for root in self.roots for p in root.glob(pattern)}
+        return {relative: self.files(relative) for relative in sorted(found)}
+
+
+def find_tree(given: Path | None, start: Path) -> Tree:
+    """The tree that `--tree` names, else the nearest one at or above `start`."""
+    if given is not None:
+        for root in (given, given / "kernels"):
+            if (root / "DEVICES.toml").is_file():
+                return Tree(root)
+        raise MetError(
+            "holds no DEVICES.toml",
+            file=given,
+            fix="give --tree a kernels folder, or make one with `met init`",
+        )
+    for folder in (start, *start.parents):
+        registry = folder / "kernels" / "DEVICES.toml"
+        # Other projects use this file name too; ours are the ones with a schema number.
+        if registry.is_file() and "schema" in map(str.lower, read_toml(registry)):
+            return Tree(registry.parent)
+    return Tree()
+
+
+def overlay(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    """Merge tables field by field; any other value, a list too, is replaced whole."""
+    merged = dict(base)
+    for key, value in over.items():
+        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = overlay(base[key], value) if both_tables else value
+    return merged
+
+
+def overlay_by_id(
+    layers: Iterable[tuple[Path, Any]], kind: str
+) -> dict[str, tuple[Path, dict[str, Any]]]:
+    """Merge each file's `[[kind]]` entries by id, keeping the last file that touched each."""
+    merged: dict[str, tuple[Path, dict[str, Any]]] = {}
+    for path, entries in layers:
+        if not isinstance(entries, list) or not all(isinstance(each, dict) for each in entries):
+            raise MetError(
+                "is not a list of tables",
+                file=path,
+                field=kind,
+                fix=f"begin each entry with [[{kind}]], in double brackets",
+            )
+        seen: set[str] = set()
+        for index, entry in enumerate(entries):
+            name = entry.get("id")
+            if not isinstance(name, str) or not name:
+                raise MetError(
+                    "is missing or is not text",
+                    file=path,
+                    field=f"{kind}[{index}].id",
+                    fix='add `id = "..."`',
+                )
+            if name in seen:
+                raise MetError(
+                    f"{name!r} is defined twice",
+                    file=path,
+                    line=line_of(path, f'"{name}"'),
+                    field=f"{kind}[{index}].id",
+                    fix="rename or remove one of the two",
+                )
+            seen.add(name)
+            merged[name] = (path, overlay(merged[name][1], entry) if name in merged else entry)
+    return merged

@@ -1,0 +1,1 @@
+"""Put the stages together into what each command returns."""
