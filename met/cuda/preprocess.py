@@ -1,0 +1,306 @@
+"""Preprocess a source for one class, keeping what a guard removed and what stays in doubt."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from msgspec import Struct, structs
+
+from met.cuda.expression import Unknown, Value, evaluate
+from met.cuda.macros import Macro, Macros, TooLargeError, parse_define
+from met.cuda.predefined import is_settled, is_toolchain_header, is_toolchain_name
+from met.cuda.source import Branch, Conditional, Directive, Node, Text, read_source, tokenise
+from met.errors import MetError
+
+MAX_INCLUDES = 20_000
+MAX_INCLUDE_DEPTH = 64
+# How far above a file the root of an include such as "core/types.h" is looked for.
+_ANCESTORS = 8
+
+
+class Enter(Struct, frozen=True):
+    """The start of a branch that is compiled. `Leave` ends it."""
+
+    guard: str
+
+
+class Leave(Struct, frozen=True):
+    pass
+
+
+class Skipped(Struct, frozen=True):
+    guard: str
+    items: list["Item"]
+
+
+class Fork(Struct, frozen=True):
+    """Exactly one of the branches is compiled, and we cannot tell which."""
+
+    cause: str
+    branches: list[list["Item"]]
+
+
+Item = str | int | Enter | Leave | Skipped | Fork
+
+
+class Missing(Struct, frozen=True, order=True):
+    file: Path
+    line: int
+    name: str
+    angled: bool
+
+
+class Unit(Struct):
+    """One translation unit. Each file has its own items; an `#include` splices nothing."""
+
+    files: dict[Path, list[Item]] = {}
+    missing: list[Missing] = []
+    error: str = ""  # an #error that is reached
+    possible_error: str = ""
+
+
+class Sources:
+    """Finds and reads files, each once."""
+
+    def __init__(self, root: Path, include_dirs: Iterable[Path] = ()) -> None:
+        self.root, self.include_dirs = root.resolve(), [each.resolve() for each in include_dirs]
+        self._nodes: dict[Path, list[Node]] = {}
+        self._found: dict[tuple[Path, str], Path | None] = {}
+
+    def read(self, path: Path) -> list[Node]:
+        if path not in self._nodes:
+            self._nodes[path] = read_source(path)
+        return self._nodes[path]
+
+    def find(self, name: str, folder: Path) -> Path | None:
+        if (folder, name) not in self._found:
+            above = [
+                each
+                for parent in (folder, *folder.parents)[:_ANCESTORS]
+                if "/" in name or parent.is_relative_to(self.root)
+                for each in (parent, parent / "include")
+            ]
+            places = (each / name for each in (folder, *self.include_dirs, *above))
+            self._found[folder, name] = next((p.resolve() for p in places if _is_file(p)), None)
+        return self._found[folder, name]
+
+
+def _is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError:
+        return False
+
+
+def preprocess(
+    path: Path, sources: Sources, defined: dict[str, str], undefined: Iterable[str] = ()
+) -> Unit:
+    """`undefined` names the macros that the build is known not to set."""
+    run = _Preprocessor(sources, defined, undefined)
+    try:
+        run.file(path)
+    except RecursionError:
+        raise MetError(
+            "nests its includes and conditions too deeply", file=path, fix="flatten them"
+        ) from None
+    return run.unit
+
+
+class _Preprocessor:
+    def __init__(self, sources: Sources, defined: dict[str, str], undefined: Iterable[str]) -> None:
+        self.sources, self.unit, self.macros = sources, Unit(), Macros({})
+        self.stack: list[Path] = []
+        self.includes = 0
+        self.skipping = False
+        self.doubt = ""  # why the code being read may not be compiled
+        # Names that the build or the sources at hand decide, in any branch; no other header does.
+        self.settled = set(undefined)
+        self.assumed: dict[str, None] = {}  # names taken as unset in the condition being read
+        for head, body in defined.items():
+            text = f"#define {head} {body}"
+            self.directive(Directive("define", tokenise(text)[2:], 0, text), [])
+
+    def file(self, path: Path) -> None:
+        nodes = self.sources.read(path)
+        items: list[Item] = []
+        self.stack.append(path)
+        guard = _include_guard(nodes)
+        once = self.macros.table.get(guard[0] if guard else f"#{path}")
+        if once is None or not once.surely_defined:
+            self.walk(guard[1] if guard else nodes, items)
+            self.unit.files[path] = [Fork(self.doubt, [items, []])] if self.doubt else items
+        self.stack.pop()
+
+    def walk(self, nodes: list[Node], items: list[Item]) -> None:
+        for node in nodes:
+            if isinstance(node, Text):
+                items += self.macros.expand_code(node.tokens)
+            elif isinstance(node, Conditional):
+                self.conditional(node.branches, items)
+            else:
+                self.directive(node, items)
+
+    def place(self, directive: Directive) -> str:
+        text = directive.text if len(directive.text) <= 120 else directive.text[:117] + "..."
+        return f"`{text}` ({self.stack[-1].name}:{directive.line})"
+
+    def directive(self, directive: Directive, items: list[Item]) -> None:
+        name, tokens = directive.name, directive.tokens
+        if name in ("define", "undef") and tokens:
+            self.macros.assign(tokens[0], parse_define(directive) if name == "define" else None)
+            self.settled.add(tokens[0])
+        elif self.skipping:
+            pass
+        elif name == "include":
+            self.include(directive, items)
+        elif name == "pragma" and tokens == ["once"]:
+            self.macros.assign(f"#{self.stack[-1]}", Macro(()))
+        elif name == "error" and self.doubt:
+            self.unit.possible_error = f"may stop at {self.place(directive)}: {self.doubt}"
+        elif name == "error":
+            self.unit.error = self.unit.error or f"the build stops at {self.place(directive)}"
+
+    def header(self, tokens: list[str]) -> tuple[str, bool, Path | None]:
+        """An include's name, whether it is in angle brackets, and the file if we have it."""
+        if tokens and tokens[0].isidentifier():
+            tokens = [each for each in self.macros.expand_code(tokens) if isinstance(each, str)]
+        name, angled = "".join(tokens).strip('"<>'), tokens[:1] == ["<"]
+        if angled and is_toolchain_header(name, angled=True):
+            return name, angled, None
+        return name, angled, self.sources.find(name, self.stack[-1].parent)
+
+    def include(self, directive: Directive, items: list[Item]) -> None:
+        name, angled, path = self.header(directive.tokens)
+        self.includes += 1
+        if self.includes > MAX_INCLUDES or len(self.stack) > MAX_INCLUDE_DEPTH:
+            raise MetError(
+                f"passes the limit of {MAX_INCLUDES} includes, {MAX_INCLUDE_DEPTH} deep",
+                file=self.stack[-1],
+                line=directive.line,
+                fix="begin each header with `#pragma once`",
+            )
+        if path is not None and path not in self.stack:
+            self.file(path)
+        elif path is None and not is_toolchain_header(name, angled=angled):
+            self.unit.missing.append(Missing(self.stack[-1], directive.line, name, angled))
+        # Within a function, the included text stands as one statement that we do not read.
+        items += (directive.line, "INCLUDE", "(", f'"{name}"', ")", ";")
+
+    def conditional(self, branches: list[Branch], items: list[Item]) -> None:
+        candidates: list[list[Node]] = []
+        guard = cause = ""  # the last condition read, and the first that we cannot tell
+        decided = False
+        for branch in branches:
+            if decided:
+                self.skip(branch, guard, items)
+                continue
+            self.assumed.clear()
+            value = 1 if self.skipping else self.test(branch.directive)
+            is_else = branch.directive.name == "else"
+            guard = f"the #else of {guard}" if is_else else self.place(branch.directive)
+            if self.assumed:
+                guard += f", with {', '.join(self.assumed)} taken as unset"
+            if value == 0:
+                self.skip(branch, guard, items)
+                continue
+            candidates.append(branch.nodes)
+            if isinstance(value, Unknown):
+                cause = cause or f"cannot tell {guard}: {value.cause}"
+            else:
+                decided = True
+        if cause:
+            self.fork(cause, candidates + [[]] * (not decided), items)
+        elif candidates:
+            items.append(Enter(guard))
+            self.walk(candidates[0], items)
+            items.append(Leave())
+
+    def skip(self, branch: Branch, guard: str, items: list[Item]) -> None:
+        skipped = Skipped(guard, [])
+        outer, self.skipping = self.skipping, True
+        with self.macros.trial():
+            self.walk(branch.nodes, skipped.items)
+        self.skipping = outer
+        items.append(skipped)
+
+    def fork(self, cause: str, branches: list[list[Node]], items: list[Item]) -> None:
+        """Read every branch that may be compiled; a macro that they differ on is then in doubt."""
+        fork, outcomes, outer = Fork(cause, []), [], self.doubt
+        self.doubt = outer or cause
+        for nodes in branches:
+            fork.branches.append([])
+            with self.macros.trial() as changes:
+                self.walk(nodes, fork.branches[-1])
+            outcomes.append(changes)
+        self.doubt = outer
+        for name in {name: None for changes in outcomes for name in changes}:
+            versions = [changes.get(name, self.macros.table.get(name)) for changes in outcomes]
+            macro = next((each for each in versions if each), None)
+            if macro and any(each != macro for each in versions):
+                always = all(each and each.surely_defined for each in versions)
+                macro = structs.replace(macro, doubt=macro.doubt or cause, surely_defined=always)
+            self.macros.assign(name, macro)
+        items.append(fork)
+
+    def test(self, directive: Directive) -> Value:
+        if directive.name == "else":
+            return 1
+        tokens = directive.tokens
+        if directive.name.endswith("def"):
+            tokens = ["!"] * directive.name.endswith("ndef") + ["defined", *tokens[:1]]
+        try:
+            stack = self.macros.expand_condition(tokens)[::-1]
+        except TooLargeError:
+            return Unknown("its macros expand without end")
+        resolved: list[str | Value] = []
+        while stack:
+            token = stack.pop()
+            if token not in ("defined", "__has_include") or not stack:
+                resolved.append(token)
+                continue
+            operand = [stack.pop()]
+            while operand[0] == "(" and operand[-1] != ")" and stack:
+                operand.append(stack.pop())
+            operand = operand[1:-1] or operand
+            resolved.append(self.defined(operand[0]) if token == "defined" else self.has(operand))
+        return evaluate(resolved, self.value)
+
+    def has(self, tokens: list[str]) -> Value:
+        name, _, path = self.header(tokens)
+        return 1 if path else Unknown(f"the build may or may not find {name}")
+
+    def defined(self, name: str) -> Value:
+        macro = self.macros.table.get(name)
+        return (
+            1 if (macro and macro.surely_defined) or name == "__has_include" else self.value(name)
+        )
+
+    def value(self, name: str) -> Value:
+        """The value of a name that expansion left behind."""
+        if macro := self.macros.table.get(name):
+            cause = macro.doubt.removeprefix("cannot tell ")
+            return Unknown(f"{name} hangs on {cause}"[:400]) if macro.doubt else 0
+        if name in self.settled or is_settled(name):
+            return 0
+        if self.unit.missing:
+            # The project's own headers, in quotes, are the likeliest place.
+            first = min(self.unit.missing, key=lambda each: each.angled)
+            more = ", or in another" * (len(self.unit.missing) > 1)
+            return Unknown(
+                f"{name} may be set by the build or in the missing include {first.name} "
+                f"({first.file.name}:{first.line}){more}"
+            )
+        if is_toolchain_name(name):
+            return Unknown(f"{name} is up to the compiler or its headers")
+        self.assumed[name] = None
+        return 0
+
+
+def _include_guard(nodes: list[Node]) -> tuple[str, list[Node]] | None:
+    """The macro and the contents of a file that is wrapped in `#ifndef X`, `#define X`."""
+    whole = [each for each in nodes if not (isinstance(each, Directive) and each.name == "pragma")]
+    match whole:
+        case [Conditional([Branch(opening, [Directive("define", [name, *_]), *_] as inside)])]:
+            tested = [token for token in opening.tokens if token not in "()"]
+            if [opening.name, *tested] in (["ifndef", name], ["if", "!", "defined", name]):
+                return name, inside
+    return None

@@ -1,0 +1,214 @@
+"""Judge whether a function does its work on a class, or is empty, returns at once or traps."""
+
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+from msgspec import Struct, structs
+
+from met.cuda.instructions import instructions_in
+from met.cuda.outline import Function
+from met.cuda.source import is_name
+from met.cuda.statements import Reading, Statement, forks, readings, spell, statements
+from met.hardware.device import DeviceClass
+
+# `local` only declares a variable, and `opaque` is a macro or call that we cannot see into.
+Kind = Literal[
+    "work", "local", "idle", "opaque", "return", "trap", "failing call", "bad instruction"
+]
+
+_TRAPS = (
+    *("__trap", "__brkpt", "__builtin_trap", "abort", "__assert_fail"),
+    *("CUTE_INVALID_CONTROL_PATH", "CUTLASS_NOT_IMPLEMENTED"),
+)
+_IDLE = (
+    *("printf", "static_assert", "assert", "using", "typedef", "case", "default", "_Pragma"),
+    *("__syncthreads", "__syncwarp", "cudaGridDependencySynchronize"),
+    "cudaTriggerProgrammaticLaunchCompletion",
+)
+_ASM = ("asm", "__asm__", "__asm")
+_PURE = ("min", "max", "sizeof", "int", "float")
+_MAX_NOTES = 3
+_MAX_WORDS = 500
+
+
+class Effect(Struct, frozen=True):
+    """What one statement does."""
+
+    kind: Kind
+    words: str = ""
+    sure: bool = True
+
+
+class Verdict(Struct, frozen=True):
+    available: bool | None
+    reason: str = ""
+    fails: bool = False  # it traps or cannot be assembled, and so does whatever calls it
+    instructions: tuple[str, ...] = ()
+
+
+class Judge:
+    """Judges the functions of one translation unit, following calls by name."""
+
+    def __init__(self, device_class: DeviceClass, named: Callable[[str], list[Function]]) -> None:
+        self.device_class, self.named = device_class, named
+        self._verdicts: dict[int, Verdict] = {}
+
+    def verdict(self, function: Function) -> Verdict:
+        if id(function) not in self._verdicts:
+            self._verdicts[id(function)] = Verdict(True)  # what a recursive call sees
+            try:
+                self._verdicts[id(function)] = self._judge(function)
+            except RecursionError:
+                self._verdicts[id(function)] = Verdict(None, "its calls or blocks nest too deeply")
+        return self._verdicts[id(function)]
+
+    def _judge(self, function: Function) -> Verdict:
+        if function.context.removed_by:
+            return Verdict(False, f"compiled out by {function.context.removed_by}")
+        verdicts = [self._read(reading) for reading in readings(function.body)]
+        verdict = verdicts[0]
+        if any(each.available != verdict.available for each in verdicts):
+            fails = any(each.fails for each in verdicts)
+            verdict = Verdict(None, next(forks(function.body)).cause, fails)
+        if function.context.doubt and verdict.available:
+            return Verdict(None, function.context.doubt, False, verdict.instructions)
+        return verdict
+
+    def _read(self, reading: Reading) -> Verdict:
+        removed = f" by {reading.skipped[0]}" if reading.skipped else ""
+        found = statements(reading)
+        used = tuple(dict.fromkeys(name for each in found for name in self._instructions(each)))
+        done: dict[Kind, str] = {}
+        notes: list[str] = []
+        doubt = ""
+        finished_some = False  # some path has done its work and returned
+        for statement in found:
+            effect = self._effect(statement, guarded=bool(removed))
+            where = " && ".join(each.text for each in statement.conditions)
+            by_variant = any(each.constexpr for each in statement.conditions)
+            under = f" under {statement.guard}" if statement.guard else ""
+            if effect.kind == "return" and not where:
+                if not done.keys() & {"work", "opaque"} and (under or removed):
+                    return Verdict(False, f"returns at once{under or f', left empty{removed}'}")
+                break
+            if effect.kind in ("trap", "failing call", "bad instruction"):
+                always = not (where or finished_some) or effect.kind == "bad instruction"
+                if not by_variant and always and effect.sure:
+                    return Verdict(False, effect.words + under, True, used)
+                words = f"where {where or 'no case returns'}, it {effect.words}{under}"
+                if effect.kind == "failing call" and not by_variant:
+                    doubt = doubt or (words if effect.sure else effect.words)
+                elif under or effect.kind != "trap":
+                    notes.append(words)
+            elif effect.kind == "return" and by_variant and under:
+                notes.append(f"where {where}, it returns early{under}")
+            done.setdefault(effect.kind, effect.words)
+            finished_some |= statement.tokens[0] == "return" and "work" in done
+        if doubt:
+            return Verdict(None, doubt, True, used)
+        if "work" in done or ("local" in done and not removed and "idle" not in done):
+            return Verdict(True, "; ".join(list(dict.fromkeys(notes))[:_MAX_NOTES]), False, used)
+        if "opaque" in done:
+            return Verdict(None, done["opaque"])
+        return Verdict(False, f"left empty{removed}" if removed else "its body does nothing")
+
+    def _callee(self, name: str) -> Verdict | None:
+        """The verdict on a call, if every device function of that name has the same one."""
+        verdicts = [self.verdict(each) for each in self.named(name)]
+        if not verdicts:
+            return None
+        if len({(each.available, each.fails) for each in verdicts}) > 1:
+            return Verdict(True)
+        shared = [n for n in verdicts[0].instructions if all(n in v.instructions for v in verdicts)]
+        return structs.replace(verdicts[0], instructions=tuple(shared))
+
+    def _instructions(self, statement: Statement) -> Iterator[str]:
+        yield from instructions_in(_ptx(statement.tokens))
+        for name in _calls(statement.tokens):
+            yield from callee.instructions if (callee := self._callee(name)) else ()
+
+    def _effect(self, statement: Statement, *, guarded: bool) -> Effect:
+        tokens, device_class = statement.tokens, self.device_class
+        first, ptx = tokens[0], _ptx(tokens)
+        known = device_class.instructions | device_class.emulated
+        for name in instructions_in(ptx):
+            if known and name not in known:
+                return Effect("bad instruction", f"uses {name}, which {device_class.arch} lacks")
+        refuted = first.lower().endswith("assert") and _is_false(tokens[2:4])
+        if first in _TRAPS or refuted or ptx.strip(" ;") in ("trap", "brkpt"):
+            return Effect("trap", "traps")
+        calls = {name: self._callee(name) for name in _calls(tokens)}
+        for name, callee in calls.items():
+            if callee and callee.fails:
+                sure = callee.available is False
+                words = f"calls {name}{', which' if sure else ':'} {callee.reason}"
+                return Effect("failing call", words[:_MAX_WORDS], sure)
+        if first == "return":
+            constant = guarded and not calls and not any(map(_is_variable, tokens[1:]))
+            return Effect("return" if len(tokens) == 1 or constant else "work")
+        if first in _IDLE or tokens[:3] == ["(", "void", ")"] or "griddepcontrol" in ptx:
+            return Effect("idle")
+        if callee := calls.get(name := _sole_call(tokens)):
+            if callee.available is None:
+                return Effect("opaque", f"calls {name}: {callee.reason}"[:_MAX_WORDS])
+            return Effect("work" if callee.available else "idle")
+        if first.isupper() and (len(tokens) == 1 or name):
+            return Effect(
+                "opaque", f"all that it does is {spell(tokens[:4])}, which we cannot read"
+            )
+        pure = all(name in _PURE or name.endswith("_cast") for name in calls)
+        return Effect("local" if pure and _is_declaration(tokens) else "work")
+
+
+def _is_false(tokens: list[str]) -> bool:
+    """True for the start of `assert(0)`, `assert(false && "why")` or `assert(!"why")`."""
+    if len(tokens) < 2:
+        return False
+    negated_text = tokens[0] == "!" and tokens[1].startswith('"')
+    return negated_text or (tokens[0] in ("0", "false") and tokens[1] in (")", "&&", ","))
+
+
+def _is_variable(token: str) -> bool:
+    return is_name(token) and token not in ("false", "true", "nullptr")
+
+
+def _is_declaration(tokens: list[str]) -> bool:
+    if "++" in tokens or "--" in tokens or tokens[0] in _ASM:
+        return False
+    end = next((i for i, token in enumerate(tokens) if token in ("=", "[", "{", "(")), len(tokens))
+    head = [token for token in tokens[:end] if token not in ("*", "&")]
+    typed = len(head) > 1 and is_name(tokens[0]) and is_name(head[-1])
+    return typed and (is_name(head[-2]) or head[-2] in (">", ">>", ","))
+
+
+def _ptx(tokens: list[str]) -> str:
+    """The template of an `asm` statement."""
+    if tokens[0] not in _ASM:
+        return ""
+    end = next((i for i, token in enumerate(tokens) if token in (":", "::")), len(tokens))
+    text = "".join(token[1:-1] for token in tokens[:end] if token.startswith('"'))
+    return text.replace("\\n", " ").replace("\\t", " ")
+
+
+def _calls(tokens: list[str]) -> Iterator[str]:
+    """The names that a statement calls, with template arguments or without."""
+    opened: list[str] = []
+    name = ""
+    for token in tokens:
+        if token == "(" and name:
+            yield name
+        elif token == "<":
+            opened.append(name)
+        elif token in (">", ">>") and len(opened) >= len(token):
+            name = opened[-len(token)]
+            del opened[-len(token) :]
+            continue
+        name = token if is_name(token) else ""
+
+
+def _sole_call(tokens: list[str]) -> str:
+    """The name called by a statement that is one call, and stores no result."""
+    if tokens[-1] != ")" or "(" not in tokens:
+        return ""
+    head = tokens[: tokens.index("(") + 1]
+    return "" if any(token.endswith("=") for token in head) else next(_calls(head), "")
