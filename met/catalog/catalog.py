@@ -41,7 +41,7 @@ class Catalog:
         self._facts = device_facts(device, device_class)
         self.server = self.server_for(tp=1)
         self._shortlists: dict[tuple[str, Scheme | None], _Shortlist] = {}
-        self._compiled_out: dict[tuple[Path, str], str] = {}
+        self._scans: dict[Path, dict[str, tuple[bool | None, str]]] = {}
 
     def server_for(self, tp: int) -> Server:
         """SGLang's defaults change with the tensor parallel size; `server` is those for 1."""
@@ -93,14 +93,21 @@ class Catalog:
         for excluded in rule.unless:
             if not first_unmet(excluded, facts):
                 return f"does not take {' with '.join(map(str, excluded))}"
-        if rule.source is None:
-            return ""
-        if (rule.source, rule.symbol) not in self._compiled_out:
-            self._compiled_out[rule.source, rule.symbol] = self._scan(rule, rule.source)
-        return self._compiled_out[rule.source, rule.symbol]
+        return self._compiled_out(rule, rule.source) if rule.source else ""
 
-    def _scan(self, rule: Rule, source: Path) -> str:
-        return ""
+    def _compiled_out(self, rule: Rule, source: Path) -> str:
+        if source not in self._scans:
+            # Imported late: only an engine with sources pays for the scanner.
+            from met.cuda.scan import scan_file
+
+            kernels = scan_file(source, self.device_class)
+            self._scans[source] = {it.name: (it.available, it.reason) for it in kernels}
+        found = self._scans[source]
+        if rule.symbol not in found:
+            fix = suggest(rule.symbol, found) if found else "name a source that holds a kernel"
+            raise rule.place.error("symbol", f"{source.name} has no kernel {rule.symbol!r}", fix)
+        available, reason = found[rule.symbol]
+        return f"is compiled out: {reason}" if available is False else ""
 
     def _shortlist(self, op: str, scheme: Scheme | None) -> _Shortlist:
         if found := self._shortlists.get((op, scheme)):
