@@ -1,6 +1,7 @@
 """Read a C++ source as tokens, directives and nested conditionals."""
 
 import re
+from functools import lru_cache
 from pathlib import Path
 
 from msgspec import Struct
@@ -52,9 +53,15 @@ def tokenise(text: str) -> list[str]:
 
 
 def read_source(path: Path) -> list[Node]:
+    return _parse(path, read_text(path))
+
+
+@lru_cache(maxsize=32)
+def _parse(path: Path, text: str) -> list[Node]:
+    """Cached, because one plan scans several sources that share their headers."""
     top: list[Node] = []
     nodes, open_groups = top, list[Conditional]()
-    for item in _lines(read_text(path)):
+    for item in _lines(text):
         name = item.name if isinstance(item, Directive) else ""
         if isinstance(item, Text) or not name.startswith(("if", "el", "endif")):
             nodes.append(item)
