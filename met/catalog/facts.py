@@ -57,6 +57,7 @@ _QUERY_FIELDS: dict[str, tuple[type, str]] = {
     "nope_dim": (int, "nope size"),
     "window": (int, "window"),
     "sinks": (bool, "attention sinks"),
+    "image_prefix": (bool, "two-way attention over images"),
     "index_topk": (int, "index_topk"),
 }
 _DERIVED: dict[str, tuple[type, str]] = {

@@ -40,6 +40,7 @@ class Query(Struct, frozen=True, kw_only=True):
     nope_dim: int = 0
     window: int = 0
     sinks: bool = False
+    image_prefix: bool = False  # image tokens attend both ways: Gemma 3 and 4 with a vision tower
     index_topk: int = 0
     kv_format: str = ""  # an element type: bf16, fp16, fp8 or nvfp4
 
