@@ -1,0 +1,156 @@
+"""Calibration files: one for each table, holding its fitted series and its residuals."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from met.cost.conformal import check_residuals
+from met.cost.fixed import LARGEST
+from met.cost.kernel_call import FORMATS, KernelCall
+from met.cost.kernel_model import CURVE_OCTAVES, STORED_OCTAVE, WEIGHT_OCTAVES
+from met.cost.kernel_tables import TABLES, Table
+from met.errors import MetError
+from met.files import convert, parse_json, read_text
+from met.tree.tree import Tree
+
+SCHEMA = 1
+FOLDER = "calibration"
+_REFIT = "write it again with `met cost fit`, or remove it"
+
+# What was left out of the fit to get a pool of residuals, and so which estimates it bounds.
+Pool = Literal["family", "sibling", "device", "kernel", "format", "roofline"]
+Size = Annotated[int, Meta(ge=0, le=1 << 40)]
+Residuals = dict[Pool, tuple[Annotated[int, Meta(gt=0, le=LARGEST)], ...]]
+
+
+class Series(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """One kernel's timings on one device, in one set of formats."""
+
+    device: str
+    engine: str
+    kernel: str  # blank stands for whichever kernel runs
+    key: tuple[str, ...]  # one for each of the table's keys
+    rows: Size
+    families: Size
+    low: tuple[Size, ...]  # the range of each of the table's sizes
+    high: tuple[Size, ...]
+    coefficients: tuple[int, ...]
+    host_bound: bool = False  # timed without a graph, so that small calls show only the host
+    team: bool = False  # set on loading
+
+    @property
+    def setting(self) -> tuple[str, str, tuple[str, ...]]:
+        return self.device, self.engine, self.key
+
+
+class Calibration(Struct, frozen=True, forbid_unknown_fields=True):
+    schema: int
+    table: str
+    source: str
+    residuals: Residuals  # sorted 16.16 ratios of measured to estimated time
+    series: tuple[Series, ...]
+
+
+class Overlaid(Struct, frozen=True):
+    """A table's series once a team's have replaced ours, and both sets of residuals."""
+
+    series: tuple[Series, ...]
+    residuals: Residuals
+    team_residuals: Residuals = {}
+
+
+def key_of(table: Table, call: KernelCall) -> tuple[str, ...]:
+    return tuple([str(getattr(call, name)) for name in table.keys])
+
+
+def file_name(table: str) -> str:
+    return f"{table}.json"
+
+
+def replaced(old: tuple[Series, ...], new: tuple[Series, ...]) -> tuple[Series, ...]:
+    """`new`, after those of `old` that it does not time again."""
+    timed = {(each.setting, each.kernel) for each in new}
+    kept = [each for each in old if not {(each.setting, each.kernel), (each.setting, "")} & timed]
+    return (*kept, *new)
+
+
+def load_table(tree: Tree, table: str) -> Overlaid:
+    ours, *teams = [root / FOLDER / file_name(table) for root in tree.roots]
+    built_in = read_calibration(ours, table)
+    if not teams or not teams[0].is_file():
+        return Overlaid(built_in.series, built_in.residuals)
+    return overlaid(
+        Overlaid(built_in.series, built_in.residuals), read_calibration(teams[0], table)
+    )
+
+
+def overlaid(built_in: Overlaid, team: Calibration) -> Overlaid:
+    theirs = tuple(msgspec.structs.replace(each, team=True) for each in team.series)
+    return Overlaid(replaced(built_in.series, theirs), built_in.residuals, team.residuals)
+
+
+def read_calibration(path: Path, table: str) -> Calibration:
+    text = read_text(path)
+    try:
+        calibration = msgspec.json.decode(text, type=Calibration)
+    except (msgspec.DecodeError, RecursionError):
+        # The slower reader, for its account of what is wrong.
+        data = parse_json(text, path)
+        _check_schema(path, data.get("schema") if isinstance(data, dict) else None)
+        calibration = convert(data, Calibration, path)
+    _check_schema(path, calibration.schema)
+    if calibration.table != table:
+        cause = f"is {calibration.table!r}, not {table!r}"
+        raise MetError(cause, file=path, field="table", fix=_REFIT)
+    for pool, residuals in calibration.residuals.items():
+        try:
+            check_residuals(residuals)
+        except MetError as error:
+            raise MetError(error.cause, file=path, field=f"residuals.{pool}", fix=_REFIT) from None
+    for index, series in enumerate(calibration.series):
+        if table not in TABLES or not _fits_table(series, TABLES[table]):
+            cause = f"does not have the keys, ranges and coefficients of a {table} series"
+            raise MetError(cause, file=path, field=f"series[{index}]", fix=_REFIT)
+    return calibration
+
+
+def calibration_text(calibration: Calibration) -> str:
+    """JSON with one pool or series a line, so that a diff shows which ones moved."""
+
+    def encoded(value: object) -> str:
+        return msgspec.json.encode(value).decode()
+
+    head = [
+        f'"{name}":{encoded(getattr(calibration, name))},' for name in ("schema", "table", "source")
+    ]
+    pools = [
+        f'"{pool}":{encoded(values)}' for pool, values in sorted(calibration.residuals.items())
+    ]
+    series = ",\n".join(map(encoded, calibration.series))
+    lines = ["{", *head, '"residuals":{', ",\n".join(pools), '},"series":[', series, "]}"]
+    return "".join(f"{line}\n" for line in lines if line)
+
+
+def _check_schema(path: Path, schema: object) -> None:
+    if schema != SCHEMA:
+        cause = "is missing" if schema is None else f"is {schema!r}, and this met reads {SCHEMA}"
+        raise MetError(cause, file=path, field="schema", fix=_REFIT)
+
+
+def _fits_table(series: Series, table: Table) -> bool:
+    weights, knots = (
+        series.coefficients[: len(table.terms)],
+        series.coefficients[len(table.terms) :],
+    )
+    key = dict(zip(table.keys, series.key, strict=False))
+    return (
+        len(series.key) == len(table.keys)
+        and key.get("format", "bf16") in FORMATS
+        and key.get("gpus", "2").isdecimal()
+        and len(series.low) == len(series.high) == len(table.sizes)
+        and len(series.coefficients) == table.coefficients
+        and max(max(weights), -min(weights)) <= WEIGHT_OCTAVES * STORED_OCTAVE
+        and max(max(knots), -min(knots)) <= CURVE_OCTAVES * STORED_OCTAVE
+    )

@@ -1,0 +1,198 @@
+"""Price a plan's kernel calls on one device, in plain integers.
+
+    pricer = KernelPricer(tree, registry, device, "vllm")
+    pricer.price(KernelCall("gemm", ("torch.nn.functional.linear",), m=32, n=4096, k=4096))
+
+A price is of the call as a model makes it, not as a benchmark does: weights and cache arrive
+cold, and a replayed graph pays neither the host nor a graph launch for each call.
+"""
+
+from math import isqrt
+from operator import attrgetter
+
+from msgspec.structs import replace
+
+from met.cost.borrowing import Source, Want, outside
+from met.cost.conformal import DEFAULT_ALPHA, Bound, check_alpha
+from met.cost.dispatch import IntegerDispatcher, Scratch
+from met.cost.fixed import ONE, scale_ns
+from met.cost.kernel_call import FORMATS, ROUTINGS, Basis, KernelCall, KernelPrice
+from met.cost.kernel_library import EXTRAPOLATED, KernelLibrary, reach_of
+from met.cost.kernel_model import KernelModel, scalar_arithmetic
+from met.cost.kernel_tables import COMMUNICATION, TABLES, Table
+from met.cost.physics import LAUNCH_NS, NETWORK_NS, attended_pairs, generic_ns, rates_of
+from met.errors import MetError, suggest
+from met.hardware.device import Device
+from met.hardware.registry import Registry
+from met.tree.tree import Tree
+
+# Assumed, as no table isolates them.
+GRAPH_LAUNCH_NS = 4000  # in each attention timing, whose graph held that one call
+COLD_DRAM_SHARE = 0.95  # of the datasheet's bandwidth, at best
+
+_ATTENTION = ("attention_prefill", "attention_decode", "mla")
+_SETTING = {
+    name: attrgetter("table", "labels", "graph", "link_gb_per_s", *table.keys, *table.family)
+    if name not in COMMUNICATION
+    else attrgetter("table", "labels", "graph", "link_gb_per_s", *table.keys)
+    for name, table in TABLES.items()
+}
+
+
+class KernelPricer:
+    def __init__(
+        self,
+        tree: Tree,
+        registry: Registry,
+        device: Device,
+        engine: str,
+        *,
+        alpha: float = DEFAULT_ALPHA,
+        library: KernelLibrary | None = None,
+    ) -> None:
+        """Pass one `library` to the pricers of many devices, so that they share its files."""
+        check_alpha(alpha)
+        self.library = library or KernelLibrary.of_tree(tree, registry)
+        self.device, self.engine, self.alpha = device, engine.partition("@")[0], alpha
+        self.dispatcher = IntegerDispatcher()
+        self._rates = rates_of(device)
+        self._scratch: Scratch = []
+        self._prices: dict[KernelCall, KernelPrice] = {}
+        self._sources: dict[tuple[object, ...], list[Source]] = {}
+        self._models: dict[tuple[object, ...], tuple[Source, KernelModel, dict[int, Bound]]] = {}
+        self._built: dict[tuple[str, tuple[int, ...]], KernelModel] = {}
+
+    def price(self, call: KernelCall) -> KernelPrice:
+        price = self._prices.get(call)
+        if price is None:
+            price = self._prices[call] = self._price(call)
+        return price
+
+    def has_timings(self, table: str, labels: tuple[str, ...], format: str | None = None) -> bool:
+        """Whether a kernel with one of these labels was timed on a device of this class."""
+        if table not in TABLES:
+            return False
+        keys, devices = TABLES[table].keys, self.library.registry.devices
+        return any(
+            (each.kernel in labels or not each.kernel)
+            and each.engine in (self.engine, "nccl")
+            and each.device in devices
+            and devices[each.device].class_id == self.device.class_id
+            and (format is None or "format" not in keys or each.key[keys.index("format")] == format)
+            for each in self.library.table(table).series
+        )
+
+    def _price(self, call: KernelCall) -> KernelPrice:
+        for word, known in (
+            (call.format, FORMATS),
+            (call.kv_format, FORMATS),
+            (call.routing, ROUTINGS),
+        ):
+            if word not in known:
+                raise MetError(f"{word!r} is not in the timing tables", fix=suggest(word, known))
+        if call.table == "generic":
+            bound = self.library.widest(
+                "generic", ("roofline",), False, self.alpha, self.dispatcher
+            )
+            return _bounded(int(generic_ns(call, self._rates)), bound, "roofline")
+        if call.table in COMMUNICATION:
+            if call.gpus < 2 or call.message_bytes < 1:
+                return KernelPrice(0, 0, 1 - self.alpha, "measured")
+            launch = "graph" if call.graph else "eager"
+            return self._fitted(call if call.launch == launch else replace(call, launch=launch))
+        if call.table not in _ATTENTION:
+            return self._fitted(call)
+        prices = [self._fitted(each) for each in timed_equivalents(call)]
+        if len(prices) == 1:
+            return prices[0]
+        return KernelPrice(
+            max(each.estimate_ns for each in prices),
+            max(each.upper_ns for each in prices),
+            min(each.level for each in prices),
+            "borrowed" if prices[0].basis == "measured" else prices[0].basis,
+        )
+
+    def _fitted(self, call: KernelCall) -> KernelPrice:
+        table = TABLES[call.table]
+        if min([getattr(call, name) for name in table.growing]) < 1:
+            return KernelPrice(0, 0, 1 - self.alpha, "measured")
+        setting = _SETTING[call.table](call)
+        source, model, margins = self._models.get(setting) or self._choose(table, call, setting)
+        terms, axes = table.work(call, self._rates)
+        base_ns, factor = model.base_and_factor(call, terms, axes, self.dispatcher, self._scratch)
+        time_ns = scale_ns(int(base_ns), factor)
+        if call.graph and call.table in _ATTENTION:
+            time_ns -= min(GRAPH_LAUNCH_NS, time_ns // 2)
+        if table.streamed is not None:
+            time_ns = max(time_ns, int(LAUNCH_NS + terms[table.streamed] / COLD_DRAM_SHARE))
+        reach = reach_of(table, source, call)
+        if call.table in COMMUNICATION and call.gpus > self.device.gpus_per_node:
+            time_ns, reach = time_ns + NETWORK_NS, EXTRAPOLATED
+        if reach not in margins:
+            margins[reach] = self.library.margin(
+                table.name, source, reach, self.alpha, self.dispatcher
+            )
+        basis: Basis = "measured" if source.measured else "borrowed"
+        return _bounded(time_ns, margins[reach], "extrapolated" if reach == EXTRAPOLATED else basis)
+
+    def _choose(
+        self, table: Table, call: KernelCall, setting: tuple[object, ...]
+    ) -> tuple[Source, KernelModel, dict[int, Bound]]:
+        """One series for a layer at every batch size, so that its time has no seams."""
+        kind = setting[: 4 + len(table.keys)]
+        if kind not in self._sources:
+            # A collective with no label is the engine's own, not an untimed one.
+            named = call.table not in COMMUNICATION
+            self._sources[kind] = self.library.sources(
+                table, Want(self.device, self.engine, call, named)
+            )
+        fixed = [name for name in table.family if name not in table.growing]
+        source = min(self._sources[kind], key=lambda each: outside(table, each, call, fixed))
+        if (built := (table.name, source.coefficients)) not in self._built:
+            self._built[built] = KernelModel(table, source.coefficients, scalar_arithmetic())
+        self._models[setting] = source, self._built[built], {}
+        return self._models[setting]
+
+
+def timed_equivalents(call: KernelCall) -> list[KernelCall]:
+    """Attention as the tables time it; the slowest of these calls stands for `call`.
+
+    They time whole prompts and single tokens. Several tokens after a cached prefix cost at least
+    a prompt with as many query and key pairs, and at least one pass over the cache.
+    """
+    new, total = call.query_tokens, max(call.kv_tokens, call.query_tokens)
+    is_mla = call.table == "mla"
+    prefill = call.table == "attention_prefill" or (is_mla and call.phase == "prefill")
+    if new < 1 or (new == 1 and not prefill):
+        return [call if call.kv_tokens == total else replace(call, kv_tokens=total * (new > 0))]
+    if is_mla and not prefill:
+        # Absorbed queries of several tokens share the latent cache just as more heads would.
+        return [replace(call, kv_tokens=total)]
+    window = 0 if is_mla else call.window
+    pairs = int(attended_pairs(total, window) - attended_pairs(total - new, window))
+    length = (isqrt(8 * pairs + 1) - 1) // 2
+    if window and length > window:
+        length = (pairs + window * (window - 1) // 2) // window
+    prompt = replace(
+        call,
+        table="mla" if is_mla else "attention_prefill",
+        query_tokens=length,
+        kv_tokens=length,
+    )
+    if total == new and prefill:
+        return [prompt]
+    token = replace(
+        call,
+        table="mla" if is_mla else "attention_decode",
+        phase="decode",
+        format="bf16",
+        query_tokens=1,
+        kv_tokens=total,
+    )
+    return [prompt, token] if prefill else [token, prompt]
+
+
+def _bounded(time_ns: int, margin: Bound, basis: Basis) -> KernelPrice:
+    return KernelPrice(
+        scale_ns(time_ns, ONE), scale_ns(time_ns, margin.residual), margin.level, basis
+    )

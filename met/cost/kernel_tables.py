@@ -1,0 +1,276 @@
+"""The kinds of kernel table: their columns, their shape families and the curves fitted to them."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from met.cost import physics
+from met.cost.kernel_call import ROUTINGS, KernelCall, TableName
+
+
+class Axis(Struct, frozen=True):
+    """A quantity that curves follow from 2**low to 2**high; they are flat beyond."""
+
+    name: str
+    low: int
+    high: int
+    stiffness: float = 1.0  # higher where only a few shape families tell its curves apart
+
+
+class Curve(Struct, frozen=True):
+    axis: int
+    term: int | None  # the term that it multiplies; None for their sum
+    octaves: float  # between knots
+    knots: int  # in each lane
+    lanes: int  # one, or one for each MoE routing
+    start: int  # in a series' coefficients
+
+
+class Table(Struct, frozen=True):
+    name: TableName
+    keys: tuple[str, ...]  # with device, engine and kernel, these name a series
+    switches: tuple[str, ...]  # other columns that hold words
+    sizes: tuple[str, ...]  # columns that hold counts
+    family: tuple[str, ...]  # rows that share these are left out of a fit together
+    growing: tuple[str, ...]  # the sizes that grow with a step's rows or context
+    work: Callable[[KernelCall, physics.Rates], physics.Work]
+    terms: tuple[str, ...]
+    axes: tuple[Axis, ...]
+    curves: tuple[Curve, ...]
+    streamed: int | None  # the term whose bytes a real model reads cold from memory
+    smoothing: float
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.keys + self.switches + self.sizes
+
+    @property
+    def coefficients(self) -> int:
+        """A weight for each term, then the knots of each curve."""
+        return len(self.terms) + sum(curve.knots * curve.lanes for curve in self.curves)
+
+
+def _table(
+    name: TableName,
+    work: Callable[[KernelCall, physics.Rates], physics.Work],
+    *,
+    keys: str,
+    sizes: str,
+    family: str,
+    growing: str,
+    axes: list[Axis],
+    overall: str,
+    terms: dict[str, str],
+    streamed: str = "",
+    switches: str = "",
+    smoothing: float = 1.0,
+) -> Table:
+    """A curve is written `axis:octaves between knots`, with `*` for one lane a routing."""
+    names = [axis.name for axis in axes]
+    curves: list[Curve] = []
+    start = len(terms)
+    for term, written in [(None, overall), *enumerate(terms.values())]:
+        for word in written.split():
+            axis_name, _, spacing = word.rstrip("*").partition(":")
+            axis, octaves = names.index(axis_name), float(spacing)
+            knots = int(-((axes[axis].low - axes[axis].high) // octaves)) + 1
+            lanes = len(ROUTINGS) if word.endswith("*") else 1
+            curves.append(Curve(axis, term, octaves, knots, lanes, start))
+            start += knots * lanes
+    return Table(
+        name,
+        tuple(keys.split()),
+        tuple(switches.split()),
+        tuple(sizes.split()),
+        tuple(family.split()),
+        tuple(growing.split()),
+        work,
+        tuple(terms),
+        tuple(axes),
+        tuple(curves),
+        list(terms).index(streamed) if streamed else None,
+        smoothing,
+    )
+
+
+def _collective(name: TableName, keys: str) -> Table:
+    return _table(
+        name,
+        physics.collective,
+        keys=keys,
+        sizes="message_bytes",
+        family="message_bytes",
+        growing="message_bytes",
+        axes=[Axis("bytes", 8, 28)],
+        overall="bytes:1",
+        terms={"launch": "", "wire": ""},
+        smoothing=0.05,
+    )
+
+
+_ALL = (
+    _table(
+        "gemm",
+        physics.gemm,
+        keys="format",
+        sizes="m n k",
+        family="n k",
+        growing="m",
+        streamed="weights",
+        axes=[
+            Axis("m", 2, 15),
+            Axis("n", 5, 16),
+            Axis("k", 5, 16),
+            Axis("fill", -7, 7),
+            Axis("footprint", -8, 6),
+            Axis("intensity", -6, 4),
+        ],
+        overall="m:1 n:0.5 k:0.5 fill:0.5 footprint:1 intensity:1",
+        terms={
+            "launch": "m:2 n:2 k:2",
+            "weights": "m:1 n:2 k:2 footprint:1",
+            "inputs": "m:2 k:2",
+            "outputs": "m:2 k:2",
+            "compute": "m:2 n:2 k:2",
+            "waves": "m:2 k:2 fill:1",
+        },
+    ),
+    _table(
+        "attention_prefill",
+        physics.attention_prefill,
+        keys="format kv_format",
+        sizes="heads kv_heads head_dim window batch query_tokens",
+        family="heads kv_heads head_dim window",
+        growing="batch query_tokens",
+        axes=[
+            Axis("tokens", 0, 14),
+            Axis("batch", 0, 8),
+            Axis("heads", 0, 7),
+            Axis("group", 0, 6),
+            Axis("width", 6, 9),
+            Axis("window", 7, 14),
+            Axis("fill", -7, 9),
+        ],
+        overall="tokens:1 batch:2 heads:1 group:1 fill:1",
+        terms={
+            "launch": "tokens:2 width:1",
+            "queries": "tokens:2 width:0.5 group:2",
+            "cache": "tokens:2 width:1 group:2",
+            "compute": "tokens:2 width:0.5 window:1 fill:2",
+            "diagonal": "tokens:2 width:0.5 window:1 group:2",
+            "longest": "tokens:2 width:1 window:1 fill:2",
+        },
+    ),
+    _table(
+        "attention_decode",
+        physics.attention_decode,
+        keys="format kv_format",
+        sizes="heads kv_heads head_dim window batch kv_tokens",
+        family="heads kv_heads head_dim window",
+        growing="batch kv_tokens",
+        streamed="cache",
+        axes=[
+            Axis("span", 1, 17),
+            Axis("batch", 0, 11),
+            Axis("fill", -7, 9),
+            Axis("group", 0, 6),
+            Axis("width", 6, 9),
+            Axis("window", 7, 14),
+            Axis("footprint", -8, 8),
+        ],
+        overall="span:1 batch:1 fill:1 window:1 footprint:1",
+        terms={
+            "launch": "span:2 group:2 width:1",
+            "cache": "span:2 fill:1 group:1 width:0.5",
+            "compute": "fill:2 group:1 width:0.5",
+            "blocks": "span:2 fill:2 group:1 width:0.5",
+            "longest": "span:1 fill:2 group:2 width:1 window:1",
+        },
+    ),
+    _table(
+        "mla",
+        physics.mla,
+        keys="phase scope format kv_format weight_format",
+        sizes="heads batch query_tokens kv_tokens",
+        family="heads",
+        growing="batch query_tokens kv_tokens",
+        streamed="cache",
+        axes=[
+            Axis("span", 0, 17),
+            Axis("batch", 0, 10),
+            Axis("heads", 0, 7, stiffness=10),
+            Axis("tokens", 0, 17),
+            Axis("fill", -7, 9),
+            Axis("cached", 6, 24),
+        ],
+        overall="span:1 batch:1 tokens:1 cached:1",
+        terms={
+            "launch": "heads:1",
+            "cache": "heads:1 fill:2",
+            "compute": "heads:1 span:2",
+            "longest": "span:2 fill:2",
+            "activations": "span:2",
+            "weights": "",
+            "projections": "tokens:2",
+        },
+        smoothing=0.3,
+    ),
+    _table(
+        "moe",
+        physics.moe,
+        keys="format",
+        switches="gated routing",
+        sizes="hidden intermediate experts topk moe_tp moe_ep tokens",
+        family="hidden intermediate experts topk",
+        growing="tokens",
+        streamed="weights",
+        axes=[
+            Axis("tokens", 0, 16),
+            Axis("load", -6, 12),
+            Axis("width", 5, 14, stiffness=3),
+            Axis("ep", 0, 8),
+            Axis("local", 0, 9, stiffness=3),
+            Axis("hidden", 11, 13, stiffness=30),
+            Axis("streamed", 8, 22),
+            Axis("topk", 0, 4, stiffness=30),
+        ],
+        overall="tokens:1 load:1 streamed:2",
+        terms={
+            "launch": "tokens:2 local:3 hidden:2",
+            "weights": "load:2* ep:2* width:1 local:3",
+            "compute": "load:2 ep:2* local:3* width:2",
+            "activations": "ep:2* width:3",
+            "scatter": "tokens:4 ep:2 topk:2",
+            "longest": "load:3 width:3",
+        },
+    ),
+    _table(
+        "linear_attention",
+        physics.linear_attention,
+        keys="phase stage format",
+        sizes="k_heads v_heads k_dim v_dim conv_width batch query_tokens",
+        family="k_heads v_heads",
+        streamed="state",
+        growing="batch query_tokens",
+        axes=[
+            Axis("length", 0, 15),
+            Axis("batch", 0, 10),
+            Axis("heads", 1, 6, stiffness=3),
+            Axis("fill", -6, 8),
+            Axis("footprint", -8, 8),
+        ],
+        overall="length:1 batch:1 heads:1 fill:1 footprint:1",
+        terms={
+            "launch": "length:2",
+            "state": "length:2",
+            "activations": "length:2 heads:2",
+            "compute": "length:2 fill:2",
+            "longest": "length:2 fill:1",
+        },
+        smoothing=0.2,
+    ),
+    _collective("all_reduce", keys="launch gpus"),
+    _collective("collectives", keys="collective gpus"),
+)
+TABLES: dict[str, Table] = {table.name: table for table in _ALL}
+COMMUNICATION = ("all_reduce", "collectives")

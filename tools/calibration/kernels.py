@@ -1,0 +1,118 @@
+"""Fit every kernel table of ../shared, with the residuals of each way of leaving rows out."""
+
+import sys
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from msgspec.structs import replace
+
+from met.cost.calibration import SCHEMA, Calibration, calibration_text, file_name
+from met.cost.kernel_call import KernelCall
+from met.cost.kernel_fit import Fit, Timed, fit_table, timed_rows
+from met.cost.kernel_rows import KERNEL_COLUMNS, TIME_COLUMN, batches_of
+from met.cost.kernel_tables import TABLES
+from met.cost.kernel_trials import (
+    device_trials,
+    family_groups,
+    family_trials,
+    kernel_trials,
+    residuals_of,
+    run_trials,
+    series_groups,
+)
+from met.cost.physics import generic_ns, rates_of
+from met.cost.timings import read_sheet
+from met.hardware.registry import load_registry
+from met.tree.tree import Tree
+from tools.bench.harness import SHARED
+
+SOURCE = (
+    "Fitted on the kernel timings of aiconfigurator-core 0.12.0, "
+    "copyright NVIDIA Corporation & Affiliates, Apache License 2.0"
+)
+REGISTRY = load_registry(Tree())
+
+
+@dataclass(frozen=True)
+class Study:
+    """A table's fit, and each row's estimate when it was left out; zero where it never was."""
+
+    timed: Timed
+    fit: Fit
+    estimates_ns: dict[str, np.ndarray]  # by pool
+    devices: np.ndarray  # each row's
+
+
+def read(name: str) -> Timed:
+    sheet = read_sheet(SHARED / "measurements" / "kernels" / f"{name}.parquet", KERNEL_COLUMNS)
+    batches, refusals = batches_of(sheet, TABLES[name], REGISTRY)
+    for each in refusals:
+        raise sheet.error(each.rows[0], each.column, each.cause, each.fix)
+    times_ns = sheet.times(TIME_COLUMN) * 1000
+    return timed_rows(TABLES[name], [(batch, times_ns[batch.rows]) for batch in batches])
+
+
+def generation(device: str) -> int:
+    return REGISTRY.class_of(REGISTRY.devices[device]).capability // 10
+
+
+@cache
+def study(name: str) -> Study:
+    print(f"Fitting {name}", file=sys.stderr, flush=True)
+    timed = read(name)
+    return study_of(timed, fit_table(timed, None, lambda done, total: None))
+
+
+def study_of(timed: Timed, fit: Fit) -> Study:
+    alone = device_trials(timed, fit, REGISTRY, kin=False)
+    generations = [generation(device) for device in alone]
+    trials = {
+        "family": family_trials(timed, fit),
+        "sibling": [each for at, each in alone.items() if generations.count(generation(at)) > 1],
+        "device": device_trials(timed, fit, REGISTRY, kin=True).values(),
+        "kernel": kernel_trials(timed, fit, "kernel"),
+    }
+    if timed.table.keys == ("format",):
+        trials["format"] = kernel_trials(timed, fit, "format")
+    estimates_ns = {
+        pool: run_trials(timed, each, REGISTRY).estimate_ns for pool, each in trials.items()
+    }
+    devices = np.empty(len(timed.times_ns), object)
+    for batch in timed.batches:
+        devices[batch.rows] = batch.device.id
+    return Study(timed, fit, estimates_ns, devices)
+
+
+def residuals(study: Study, usable: np.ndarray | bool = True) -> dict[str, tuple[int, ...]]:
+    """Each pool, from the rows that are `usable`."""
+    times_ns, by_series = study.timed.times_ns, series_groups(study.timed)
+    groups = {"family": family_groups(study.timed)}
+    pools = {
+        pool: residuals_of(times_ns, estimate_ns * usable, groups.get(pool, by_series))
+        for pool, estimate_ns in study.estimates_ns.items()
+    }
+    return {pool: values for pool, values in pools.items() if values}
+
+
+def generic_residuals() -> tuple[int, ...]:
+    """The scaled roofline on the only memory-bound ops that were timed, which it was not fit to."""
+    timed = study("linear_attention").timed
+    estimate_ns = np.zeros(len(timed.times_ns), np.int64)
+    for batch in timed.batches:
+        if batch.call.stage == "conv" or batch.call.phase == "decode":
+            rates = rates_of(batch.device)
+            (_, state_ns, activations_ns, *_), _ = timed.table.work(batch.call, rates)
+            moved_bytes = (state_ns + activations_ns) * rates.dram_bytes
+            call = replace(KernelCall("generic"), moved_bytes=moved_bytes)
+            estimate_ns[batch.rows] = generic_ns(call, rates)
+    return residuals_of(timed.times_ns, estimate_ns, series_groups(timed))
+
+
+def refit() -> dict[str, str]:
+    fitted = [
+        Calibration(SCHEMA, name, SOURCE, residuals(study(name)), study(name).fit.series)
+        for name in TABLES
+    ]
+    fitted.append(Calibration(SCHEMA, "generic", SOURCE, {"roofline": generic_residuals()}, ()))
+    return {file_name(each.table): calibration_text(each) for each in fitted}
