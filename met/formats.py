@@ -33,7 +33,7 @@ _ELEMENTS: dict[str, tuple[int, int, str]] = {
     "nvfp4": (4, 1, "g16"),
     "mxfp4": (4, 1, "g32"),
     "int4": (4, 2, "g128"),
-    "nf4": (4, 1, "g64"),
+    "nf4": (4, 4, "g64"),  # engines unpack doubly quantised scales as they load
     "int3": (3, 2, "g128"),
     "int2": (2, 2, "g128"),
 }

@@ -1,0 +1,1 @@
+"""One short mapping for each model family. `met.checkpoint.config` lists the modules."""

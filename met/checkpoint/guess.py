@@ -1,0 +1,36 @@
+"""Map an unknown architecture by its fields alone. The caller refuses one with fields left over."""
+
+from met.checkpoint import common
+from met.checkpoint.families import deepseek, qwen
+from met.checkpoint.fields import Fields
+from met.checkpoint.model import Model
+from met.checkpoint.parts import Mixer
+
+
+def guess(c: Fields) -> Model:
+    routed = bool(c.count(common.EXPERT_COUNT))
+    if c.has("linear_num_key_heads"):
+        return qwen.hybrid(c, routed)
+    if c.has("kv_lora_rank") and routed:
+        return deepseek.latent(c)
+    first, slides = c.count("max_window_layers"), c.flag("use_sliding_window", True)
+    windows = common.windows(c, (slides and index >= first for index in range(c.depth())))
+    qk_norm = "head" if c.flag(("use_qk_norm", "qk_norm")) else ""
+    layers = []
+    for window, feed_forward in zip(windows, _feed_forwards(c, routed), strict=True):
+        attention: Mixer = (
+            common.latent_attention(c)
+            if c.has("kv_lora_rank") and not window
+            else common.attention(c, window=window, qk_norm=qk_norm)
+        )
+        layers.append(common.layer(attention, feed_forward))
+    return common.model(c, layers, draft=common.appended_draft(c, layers[-1]))
+
+
+def _feed_forwards(c: Fields, routed: bool) -> list[Mixer]:
+    if not routed:
+        return [common.mlp(c)] * c.depth()
+    if c.has(("decoder_sparse_step", "mlp_only_layers", "shared_expert_intermediate_size")):
+        return qwen.feed_forwards_of(c, routed)
+    experts = common.experts(c, width=("moe_intermediate_size", "intermediate_size"))
+    return common.feed_forwards(c, experts)

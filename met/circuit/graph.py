@@ -1,0 +1,156 @@
+"""A model's op graph as one GPU runs it, with repeated layers stored once."""
+
+from collections.abc import Iterator
+from math import prod
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from met.checkpoint.model import Model, Role
+from met.circuit import ops
+from met.circuit.layout import Layout, stage_layers
+from met.circuit.step import Batch, Step
+from met.formats import Scheme, parse_format
+
+Part = Literal["embedding", "layers", "head", "draft", "tower"]
+
+
+class Edge(Struct, frozen=True):
+    """A value with one row per token. Names are unique within a block."""
+
+    name: str
+    width: int
+    format: str
+
+    def bytes(self, rows: int) -> int:
+        return parse_format(self.format).bytes(rows, self.width)
+
+
+class Weight(Struct, frozen=True):
+    name: str  # the checkpoint's tensor, with `{layer}` and `{expert}`
+    shape: tuple[int, ...]  # this GPU's slice
+    format: str
+    zero_points: bool = False
+    experts: int = 1  # how many such tensors this GPU holds
+    copies: int = 1  # GPUs of one pipeline stage that hold these same values
+    padding_rows: int = 0  # over all shards
+    parameter: bool = True  # false for a buffer
+
+    @property
+    def elements(self) -> int:
+        return self.experts * prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        rows, columns = prod(self.shape[:-1]), self.shape[-1]
+        one = parse_format(self.format).bytes(rows, columns, zero_points=self.zero_points)
+        return self.experts * one
+
+
+class Node(Struct, frozen=True):
+    site: str  # the module's name within its layer, as the engine fuses it
+    op: ops.Op
+    inputs: tuple[Edge, ...]
+    outputs: tuple[Edge, ...]
+    weights: tuple[Weight, ...] = ()
+    scheme: Scheme | None = None  # of a node that multiplies by a matrix
+    module: str = ""  # the full name, with `{layer}`, of one that a checkpoint may quantise
+    role: Role | None = None
+
+    @property
+    def matrices(self) -> tuple[Weight, ...]:
+        return tuple(weight for weight in self.weights if len(weight.shape) == 2)
+
+    def traffic_bytes(self, step: Step, input_format: str | None = None) -> int:
+        """Bytes through memory: each operand once, and of a table only the rows that are used."""
+        op, rows = self.op, step.rows
+        if isinstance(op, ops.View | ops.Collective):
+            return 0
+        weights = sum(weight.bytes for weight in self.weights)
+        if isinstance(op, ops.Embedding):
+            weights = self.outputs[0].bytes(rows)
+        elif isinstance(op, ops.Moe):
+            weights, rows = int(weights * op.share_touched(step)), rows * op.dp
+        edges = [*self.inputs, *self.outputs]
+        if input_format:
+            edges[0] = replace(edges[0], format=input_format)
+        return weights + sum(edge.bytes(rows) for edge in edges) + op.cache_traffic_bytes(step)
+
+
+class Block(Struct, frozen=True):
+    """Nodes in order. It reads `hidden` or `tokens`, and its last output is the next `hidden`."""
+
+    part: Part
+    nodes: tuple[Node, ...]
+    layers: tuple[int, ...] = ()
+
+    @property
+    def count(self) -> int:
+        return len(self.layers) or 1
+
+    def step(self, step: Step) -> Step:
+        """The rows that reach this block."""
+        if self.part != "head" or step.every_logit:
+            return step
+        return Step((Batch(step.sequences, 1, 1),))
+
+
+class Circuit(Struct, frozen=True):
+    model: Model
+    layout: Layout
+    kv_format: str
+    blocks: tuple[Block, ...]
+
+    def of(self, *parts: Part) -> tuple[Block, ...]:
+        return tuple(block for block in self.blocks if block.part in parts)
+
+    def running(self, *, draft: bool = False) -> tuple[Block, ...]:
+        """The blocks of one pass: through the model, or through its draft head."""
+        return (*self.of("draft"), *self.of("head")) if draft else self.of(*_TEXT)
+
+    def stages(self) -> list[tuple[Block, ...]]:
+        """What each pipeline stage loads. vLLM builds a tower on every stage."""
+        last = self.layout.pp - 1
+        stages = []
+        for stage, layers in enumerate(stage_layers(self.model.depth, self.layout.pp)):
+            here = [
+                replace(block, layers=mine)
+                for block in self.of("layers")
+                if (mine := tuple(layer for layer in block.layers if layer in layers))
+            ]
+            before = self.of("embedding") if stage == 0 else ()
+            after = self.of("head", "draft") if stage == last else ()
+            stages.append((*before, *here, *after, *self.of("tower")))
+        return stages
+
+    def parameters(self) -> int:
+        """Of an unsharded circuit: the language model and its head, with tied weights once."""
+        return sum(
+            count * (weight.elements - weight.padding_rows * prod(weight.shape[1:]))
+            for _, weight, count in distinct_weights(self.of(*_TEXT))
+            if weight.parameter
+        )
+
+    def flops(self, step: Step, *, draft: bool = False) -> int:
+        return sum(
+            block.count * node.op.flops(block.step(step))
+            for block in self.running(draft=draft)
+            for node in block.nodes
+        )
+
+
+_TEXT: tuple[Part, ...] = ("embedding", "layers", "head")
+
+
+def distinct_weights(blocks: tuple[Block, ...]) -> Iterator[tuple[Node, Weight, int]]:
+    """Each weight with its number of layers. One that two nodes share comes once."""
+    seen = set()
+    for block in blocks:
+        for node in block.nodes:
+            for weight in node.weights:
+                if "{layer}" in weight.name:
+                    yield node, weight, block.count
+                elif weight.name not in seen:
+                    seen.add(weight.name)
+                    yield node, weight, 1

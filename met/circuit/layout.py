@@ -1,0 +1,49 @@
+"""How GPUs share a model."""
+
+from msgspec import Struct
+
+from met.errors import MetError
+
+
+class Layout(Struct, frozen=True):
+    """`moe_tp` x `moe_ep` covers the same `tp` x `dp` GPUs; both are 1 in a dense model."""
+
+    tp: int = 1
+    pp: int = 1
+    dp: int = 1
+    moe_tp: int = 1
+    moe_ep: int = 1
+
+    @property
+    def gpus(self) -> int:
+        return self.tp * self.pp * self.dp
+
+    @property
+    def flags(self) -> str:
+        sizes = {"tp": self.tp, "pp": self.pp, "dp": self.dp}
+        words = [f"--{name} {size}" for name, size in sizes.items() if size > 1 or name == "tp"]
+        return " ".join(words + ["--expert-parallel"] * (self.moe_ep > 1))
+
+
+class LayoutRefused(MetError):
+    """The model does not split this way."""
+
+    def __init__(self, cause: str, fix: str = "choose another layout") -> None:
+        super().__init__(cause, fix=fix)
+
+
+def make_layout(tp: int, pp: int, dp: int, *, has_experts: bool, expert_parallel: bool) -> Layout:
+    """As vLLM does it: experts span the tensor and data ranks, whole or each one cut."""
+    spread = tp * dp if has_experts else 1
+    return Layout(tp, pp, dp, *((1, spread) if expert_parallel else (spread, 1)))
+
+
+def stage_layers(depth: int, pp: int) -> list[range]:
+    """Each pipeline stage's layers. As in vLLM, spare ones go to the stages before the last."""
+    each, spare = divmod(depth, pp)
+    stages, start = [], 0
+    for stage in range(pp):
+        size = each + (pp - 1 - spare <= stage < pp - 1)
+        stages.append(range(start, start + size))
+        start += size
+    return stages
