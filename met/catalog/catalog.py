@@ -51,7 +51,13 @@ class Catalog:
         """Load gates, then the first rule that matches. `forced` is a backend flag's value."""
         backend = self.backend(query.op, forced)
         shortlist = self._shortlist(query.op, query.scheme)
-        facts = shortlist.facts | query_facts(query, backend)
+        fell_back = bool(
+            backend
+            and self._engine.flags[query.op].falls_back
+            and not any(backend in each.rule.backends for each in shortlist.candidates)
+        )
+        backend = "" if fell_back else backend
+        facts = shortlist.facts | query_facts(query, backend, fell_back)
         for gate, when in shortlist.gates:
             if not first_unmet(when, facts):
                 return _nothing(query, gate.id, gate.why, guessed=gate.guessed)

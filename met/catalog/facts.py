@@ -67,6 +67,7 @@ _DERIVED: dict[str, tuple[type, str]] = {
     "n_in_groups": (bool, "N in whole scale groups"),
     "uneven_heads": (bool, "key and value heads of different sizes"),
     "forced": (str, "the backend flag"),
+    "fell_back": (bool, "a backend flag that has no kernel for the format"),
 }
 FACTS = DEVICE_FACTS | SCHEME_FACTS | _QUERY_FIELDS | _DERIVED
 # Where the values are few and fixed, a misspelt one is an error, not a rule that never fires.
@@ -107,7 +108,7 @@ def scheme_facts(op: str, scheme: Scheme | None) -> Facts:
     }
 
 
-def query_facts(query: Query, forced: str) -> Facts:
+def query_facts(query: Query, forced: str, fell_back: bool) -> Facts:
     facts: Facts = {name: getattr(query, name) for name in _QUERY_FIELDS}
     group = (parse_format(query.scheme.weight).size if query.scheme else 0) or 1
     facts["kv_format"] = query.kv_format or query.dtype
@@ -118,4 +119,5 @@ def query_facts(query: Query, forced: str) -> Facts:
     facts["n_in_groups"] = query.n % group == 0
     facts["uneven_heads"] = query.v_head_dim not in (0, query.head_dim)
     facts["forced"] = forced
+    facts["fell_back"] = fell_back
     return facts

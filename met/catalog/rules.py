@@ -94,6 +94,7 @@ class Flag(Struct, frozen=True, forbid_unknown_fields=True):
     id: str
     ops: tuple[str, ...]
     names: tuple[str, ...] = ()  # beside those that its ops' rules give as `backend`
+    falls_back: bool = False  # a format that the backend has no rule for is chosen as under `auto`
 
 
 class Engine(Struct, frozen=True, kw_only=True):

@@ -1,5 +1,6 @@
 """An engine's server defaults and memory rule."""
 
+from math import ceil
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -42,6 +43,29 @@ class Server(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     graphs_outside_budget: tuple[str, ...] = ()  # model types, or "*"
     auto_kv_follows_checkpoint: bool = True
     reserve: Reserve | None = None
+    # Kept free whatever the utilization: the larger of a floor and a share of the activation peak.
+    margin_mib: Mib = 0
+    margin_per_activation: Annotated[float, Meta(ge=0, le=100)] = 0
+
+    def cache_bytes(
+        self,
+        total_bytes: int,
+        utilization: float,
+        *,
+        weights_bytes: int,
+        activation_bytes: int,
+        non_torch_bytes: int,
+        graph_bytes: int,
+    ) -> int:
+        """What the memory rule leaves for the cache; below zero if the rest does not fit."""
+        used_bytes = weights_bytes + activation_bytes + non_torch_bytes + graph_bytes
+        if self.memory_rule == "static_fraction":
+            return int(utilization * (total_bytes - non_torch_bytes)) - weights_bytes
+        if self.memory_rule == "share_of_free":
+            free_bytes = total_bytes - used_bytes
+            return min(int(utilization * free_bytes), free_bytes)
+        margin_bytes = max(self.margin_mib * 2**20, self.margin_per_activation * activation_bytes)
+        return min(ceil(utilization * total_bytes), total_bytes - int(margin_bytes)) - used_bytes
 
     def default_utilization(
         self, memory_mib: int, gpus: int = 1, batched_tokens: int | None = None

@@ -1,0 +1,1 @@
+"""Outside programs that our answers are checked against."""
