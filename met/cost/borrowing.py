@@ -1,24 +1,28 @@
 """Choose the series that price a call: its own, or a blend of the nearest timed ones."""
 
 from collections.abc import Sequence
-from typing import Any
+from math import frexp
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from met.cost.calibration import Pool, Series, key_of
+from met.cost.fixed import log2
 from met.cost.kernel_call import FORMATS, KernelCall
-from met.cost.kernel_tables import COMMUNICATION, Table
-from met.cost.physics import most
+from met.cost.kernel_model import STORED_OCTAVE
+from met.cost.kernel_tables import COMMUNICATION, COMPUTE_TERMS, MEMORY_TERMS, Table
 from met.errors import MetError
 from met.hardware.device import Device
 from met.hardware.registry import Registry
 
 # Distances from a call to a series. They add up, and the series within _BLEND of the least blend.
-_SIBLING, _COUSIN, _SAME_CLASS, _SAME_MMA, _OTHER_DEVICE, _OTHER_LINK = 10, 20, 30, 60, 70, 200
+_SIBLING, _COUSIN, _SAME_CLASS, _SAME_MMA, _OTHER_DEVICE, _OTHER_LINK = 10, 20, 30, 60, 80, 200
 _KINDRED_KERNEL, _OTHER_KERNEL, _OTHER_ENGINE = 10, 25, 35
 _KINDRED_FORMAT, _SAME_WIDTH, _OTHER_FORMAT, _OTHER_UNITS = 15, 60, 80, 110
 _OTHER_GPUS, _OTHER_KIND, _UNFIT = 25, 1000, 500
 _BLEND = 10
+# Where one SM would lose half of a peak. Chosen by leaving out each generation of devices.
+_SM_GB_PER_S, _SM_TFLOPS = 100.0, 50.0
 
 # Labels that share a word run much the same code.
 _KERNEL_WORDS = ("marlin", "deepgemm", "triton", "cutlass", "trtllm", "fa2", "fa3", "flashinfer")
@@ -29,7 +33,6 @@ _UNLIKE_OTHERS = (("mla", "sglang"),)
 _SAME_KERNELS = ({"bf16", "fp16"}, {"nvfp4", "mxfp4"}, {"int8", "int8_sq"})
 _ENGINES = ("vllm", "sglang", "trtllm")
 _FAST_LINK_GB_PER_S = 100
-_SMALL_SIZE = 256  # a width below a fitted one this small costs only the launch floor
 
 
 class Source(Struct, frozen=True):
@@ -71,19 +74,8 @@ def sources_for(
         return [_blend([each], ("family",), measured=True) for each in usable]
     donors, pools = _nearest(table, series, want, registry)
     same_code = any(each.kernel in _DEEPGEMM_LABELS for each in own) and pools == ("kernel",)
-    return [_blend(donors, pools, measured=same_code)]
-
-
-def outside(table: Table, source: Source, call: KernelCall, names: Sequence[str]) -> Any:
-    """How many times further out than the fitted range the named sizes go; 1 within it."""
-    times = 1.0
-    for name, low, high in zip(table.sizes, source.low, source.high, strict=True):
-        if name in names and name != "window":
-            size = getattr(call, name)
-            times = most(times, size / (high or 1))
-            if low > _SMALL_SIZE or (low > 1 and name in table.growing):
-                times = most(times, low / size)
-    return times
+    moved = [_moved(table, each, registry.devices[each.device], want.device) for each in donors]
+    return [_blend(moved, pools, measured=same_code)]
 
 
 def _blend(donors: Sequence[Series], pools: tuple[Pool, ...], *, measured: bool) -> Source:
@@ -127,7 +119,7 @@ def _nearest(
         return devices[each.device] + kind + _UNFIT * bool(unwanted_host or unlike) - each.team
 
     ranked = sorted(((distance(each), each) for each in known), key=lambda pair: pair[0])
-    near = [each for far, each in ranked if far < ranked[0][0] + _BLEND + _is_foreign(devices)]
+    near = [each for far, each in ranked if far < ranked[0][0] + _BLEND]
     near = [each for each in near if each.team] if ranked[0][1].team else near
     # One series for each device and engine: the one with most rows is its usual kernel.
     usual = {(each.device, each.engine): each for each in sorted(near, key=lambda e: e.rows)}
@@ -139,16 +131,34 @@ def _nearest(
         each.key[table.keys.index("format")] != want.call.format for each in donors
     ):
         pools.append("format")
-    if not pools or any(
+    other_kernel = any(
         kernels[each.kernel] or each.key != wanted_key or each.engine not in (want.engine, "nccl")
         for each in donors
-    ):
+    )
+    # A left-out generation ran other kernels too, so its residuals already hold that error.
+    if not pools or (other_kernel and "device" not in pools):
         pools.append("kernel")
     return donors, tuple(pools)
 
 
-def _is_foreign(devices: dict[str, int]) -> int:
-    return int(min(devices.values()) >= _SAME_MMA)
+def _moved(table: Table, series: Series, donor: Device, device: Device) -> Series:
+    """A series for another device. The more that each SM must do, the less of a peak it reaches."""
+
+    def strain(each: Device) -> tuple[float, float]:
+        return (
+            1 + each.dram_gb_per_s / each.sms / _SM_GB_PER_S,
+            1 + each.roofline.tflops("bf16") / each.sms / _SM_TFLOPS,
+        )
+
+    memory, compute = (
+        round(STORED_OCTAVE * log2(*frexp(ours / theirs)))
+        for ours, theirs in zip(strain(device), strain(donor), strict=True)
+    )
+    weights = [
+        weight + memory * (term in MEMORY_TERMS) + compute * (term in COMPUTE_TERMS)
+        for term, weight in zip(table.terms, series.coefficients, strict=False)
+    ]
+    return replace(series, coefficients=(*weights, *series.coefficients[len(weights) :]))
 
 
 def _on_own_link(want: Want) -> bool:

@@ -20,7 +20,7 @@ FOLDER = "calibration"
 _REFIT = "write it again with `met cost fit`, or remove it"
 
 # What was left out of the fit to get a pool of residuals, and so which estimates it bounds.
-Pool = Literal["family", "sibling", "device", "kernel", "format", "roofline"]
+Pool = Literal["family", "edge", "sibling", "device", "kernel", "format", "roofline"]
 Size = Annotated[int, Meta(ge=0, le=1 << 40)]
 Residuals = dict[Pool, tuple[Annotated[int, Meta(gt=0, le=LARGEST)], ...]]
 

@@ -7,13 +7,14 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from met.cost.borrowing import Source, Want, outside
+from met.cost.borrowing import Source, Want
 from met.cost.curve_fit import array_arithmetic
 from met.cost.dispatch import Scratch
 from met.cost.dispatch_numpy import NumpyDispatcher
 from met.cost.fixed import LONGEST_NS, multiply_ns
-from met.cost.kernel_library import EXTRAPOLATED, KernelLibrary, reach_of
+from met.cost.kernel_library import KernelLibrary
 from met.cost.kernel_model import KernelModel
+from met.cost.kernel_reach import EXTRAPOLATED, Range
 from met.cost.kernel_rows import Batch
 from met.cost.kernel_tables import COMMUNICATION, TABLES
 from met.cost.physics import NETWORK_NS, rates_of
@@ -29,11 +30,12 @@ class Prices(Struct, frozen=True):
     upper_ns: NDArray[np.int64]
     level: NDArray[np.float64]
     basis: NDArray[np.int64]  # an index into BASES
+    reach: NDArray[np.int64]
 
     @classmethod
     def blank(cls, rows: int) -> "Prices":
-        estimate_ns, upper_ns, basis = np.zeros((3, rows), np.int64)
-        return cls(estimate_ns, upper_ns, np.zeros(rows), basis)
+        estimate_ns, upper_ns, basis, reach = np.zeros((4, rows), np.int64)
+        return cls(estimate_ns, upper_ns, np.zeros(rows), basis, reach)
 
 
 class BatchPricer:
@@ -50,7 +52,7 @@ class BatchPricer:
             want = Want(batch.device, batch.engine, batch.call, planned=False)
             sources = self.library.sources(table, want)
             # With no kernel named, a row takes the one that was timed at shapes like its own.
-            distances = [outside(table, each, batch.call, table.sizes) for each in sources]
+            distances = [Range(table, each).distance(batch.call) for each in sources]
             nearest = np.argmin(distances, axis=0)
             for index, source in enumerate(sources):
                 if len(rows := np.flatnonzero(nearest == index)):
@@ -63,10 +65,16 @@ class BatchPricer:
         self, batch: Batch, source: Source, model: KernelModel, prices: Prices
     ) -> None:
         table, call = model.table, batch.call
-        terms, axes = table.work(call, rates_of(batch.device))
+        rates = rates_of(batch.device)
+        terms, axes = table.work(call, rates)
         base_ns, factor = model.base_and_factor(call, terms, axes, self.dispatcher, self._scratch)
         estimate_ns = _scaled(base_ns, factor)
-        reach = reach_of(table, source, call)
+        if "device" in source.pools and table.streamed is not None:
+            # Borrowed curves know nothing of this device's L2, nor of what cannot fit in it.
+            streamed_ns = np.minimum(terms[table.streamed], LONGEST_NS)
+            cold = streamed_ns * rates.dram_bytes > 2 * rates.l2_bytes
+            estimate_ns = np.maximum(estimate_ns, (streamed_ns * cold).astype(np.int64))
+        reach = Range(table, source).reach(call)
         if table.name in COMMUNICATION and call.gpus > batch.device.gpus_per_node:
             estimate_ns += NETWORK_NS
             reach[:] = EXTRAPOLATED
@@ -79,6 +87,7 @@ class BatchPricer:
         rows, reach = batch.rows[priced], reach[priced]
         prices.estimate_ns[rows], prices.upper_ns[rows] = estimate_ns[priced], upper_ns[priced]
         prices.level[rows] = np.array([each.level for each in margins])[reach]
+        prices.reach[rows] = reach
         basis = BASES.index("measured" if source.measured else "borrowed")
         prices.basis[rows] = np.where(reach == EXTRAPOLATED, BASES.index("extrapolated"), basis)
 

@@ -1,24 +1,18 @@
 """The calibration of a tree, loaded as it is needed, and the margin that bounds each estimate."""
 
 from collections.abc import Callable
-from typing import Any
 
-from met.cost.borrowing import Source, Want, outside, sources_for
+from met.cost.borrowing import Source, Want, sources_for
 from met.cost.calibration import Overlaid, Pool, load_table
 from met.cost.conformal import Bound, check_alpha, conformal_bound
 from met.cost.dispatch import Dispatcher
 from met.cost.fixed import ONE
-from met.cost.kernel_call import KernelCall
+from met.cost.kernel_reach import EDGE, EXTRAPOLATED, UNSEEN
 from met.cost.kernel_tables import Table
 from met.hardware.registry import Registry
 from met.tree.tree import Tree
 
-FAR = 5.0  # a size this many times outside the fitted range is extrapolated
-_FEW_FAMILIES = 4  # a series with fewer says little about any other shape
 _FAR_WIDENING = ONE * 5 // 4
-
-# How a shape stands to the ones that were fitted.
-INSIDE, THINLY_TIMED, EXTRAPOLATED = 0, 1, 2
 
 
 class KernelLibrary:
@@ -45,15 +39,19 @@ class KernelLibrary:
         self, table: str, source: Source, reach: int, alpha: float, dispatcher: Dispatcher
     ) -> Bound:
         """The 16.16 factor from an estimate to its upper bound, and the level that it reaches."""
-        pools = source.pools if reach == INSIDE else (*source.pools, "kernel")
         # A borrowed estimate is never bounded more tightly than a measured one.
-        bound = self.widest(table, (*pools, "family"), source.team, alpha, dispatcher)
+        pools: list[Pool] = ["family", *source.pools]
+        if reach >= EDGE:
+            pools.append("edge")
+        if reach >= UNSEEN or (source.team and not self.table(table).team_residuals):
+            pools.append("kernel")
+        bound = self.widest(table, pools, source.team, alpha, dispatcher)
         if reach == EXTRAPOLATED:
             return Bound(bound.residual * _FAR_WIDENING // ONE, bound.level)
         return bound
 
     def widest(
-        self, table: str, pools: tuple[Pool, ...], team: bool, alpha: float, dispatcher: Dispatcher
+        self, table: str, pools: list[Pool], team: bool, alpha: float, dispatcher: Dispatcher
     ) -> Bound:
         check_alpha(alpha)
         bounds = [self._bound(table, pool, team, alpha, dispatcher) for pool in pools]
@@ -70,15 +68,3 @@ class KernelLibrary:
             residuals = (team and loaded.team_residuals.get(pool)) or loaded.residuals.get(pool)
             self._bounds[key] = conformal_bound(residuals, alpha, dispatcher) if residuals else None
         return self._bounds[key]
-
-
-def reach_of(table: Table, source: Source, call: KernelCall) -> Any:
-    far = outside(table, source, call, table.sizes) > FAR
-    if source.families >= _FEW_FAMILIES:
-        return far * EXTRAPOLATED
-    unseen = False
-    for name, low, high in zip(table.sizes, source.low, source.high, strict=True):
-        if name in table.family:
-            size = getattr(call, name)
-            unseen = unseen | (size < low) | (size > high)
-    return far * EXTRAPOLATED + (1 - far) * unseen * THINLY_TIMED

@@ -12,13 +12,14 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from met.cost.borrowing import Source, Want, outside
+from met.cost.borrowing import Source, Want
 from met.cost.conformal import DEFAULT_ALPHA, Bound, check_alpha
 from met.cost.dispatch import IntegerDispatcher, Scratch
 from met.cost.fixed import ONE, scale_ns
 from met.cost.kernel_call import FORMATS, ROUTINGS, Basis, KernelCall, KernelPrice
-from met.cost.kernel_library import EXTRAPOLATED, KernelLibrary, reach_of
+from met.cost.kernel_library import KernelLibrary
 from met.cost.kernel_model import KernelModel, scalar_arithmetic
+from met.cost.kernel_reach import EXTRAPOLATED, Range
 from met.cost.kernel_tables import COMMUNICATION, TABLES, Table
 from met.cost.physics import LAUNCH_NS, NETWORK_NS, attended_pairs, generic_ns, rates_of
 from met.errors import MetError, suggest
@@ -37,6 +38,7 @@ _SETTING = {
     else attrgetter("table", "labels", "graph", "link_gb_per_s", *table.keys)
     for name, table in TABLES.items()
 }
+_Chosen = tuple[Source, KernelModel, Range, dict[int, Bound]]  # the bounds by reach
 
 
 class KernelPricer:
@@ -59,7 +61,7 @@ class KernelPricer:
         self._scratch: Scratch = []
         self._prices: dict[KernelCall, KernelPrice] = {}
         self._sources: dict[tuple[object, ...], list[Source]] = {}
-        self._models: dict[tuple[object, ...], tuple[Source, KernelModel, dict[int, Bound]]] = {}
+        self._models: dict[tuple[object, ...], _Chosen] = {}
         self._built: dict[tuple[str, tuple[int, ...]], KernelModel] = {}
 
     def price(self, call: KernelCall) -> KernelPrice:
@@ -91,9 +93,7 @@ class KernelPricer:
             if word not in known:
                 raise MetError(f"{word!r} is not in the timing tables", fix=suggest(word, known))
         if call.table == "generic":
-            bound = self.library.widest(
-                "generic", ("roofline",), False, self.alpha, self.dispatcher
-            )
+            bound = self.library.widest("generic", ["roofline"], False, self.alpha, self.dispatcher)
             return _bounded(int(generic_ns(call, self._rates)), bound, "roofline")
         if call.table in COMMUNICATION:
             if call.gpus < 2 or call.message_bytes < 1:
@@ -117,7 +117,9 @@ class KernelPricer:
         if min([getattr(call, name) for name in table.growing]) < 1:
             return KernelPrice(0, 0, 1 - self.alpha, "measured")
         setting = _SETTING[call.table](call)
-        source, model, margins = self._models.get(setting) or self._choose(table, call, setting)
+        source, model, fitted, margins = self._models.get(setting) or self._choose(
+            table, call, setting
+        )
         terms, axes = table.work(call, self._rates)
         base_ns, factor = model.base_and_factor(call, terms, axes, self.dispatcher, self._scratch)
         time_ns = scale_ns(int(base_ns), factor)
@@ -125,7 +127,9 @@ class KernelPricer:
             time_ns -= min(GRAPH_LAUNCH_NS, time_ns // 2)
         if table.streamed is not None:
             time_ns = max(time_ns, int(LAUNCH_NS + terms[table.streamed] / COLD_DRAM_SHARE))
-        reach = reach_of(table, source, call)
+        if call.table in ("gemm", "moe"):
+            time_ns = max(time_ns, int(terms[table.terms.index("compute")]))
+        reach = fitted.reach(call)
         if call.table in COMMUNICATION and call.gpus > self.device.gpus_per_node:
             time_ns, reach = time_ns + NETWORK_NS, EXTRAPOLATED
         if reach not in margins:
@@ -135,9 +139,7 @@ class KernelPricer:
         basis: Basis = "measured" if source.measured else "borrowed"
         return _bounded(time_ns, margins[reach], "extrapolated" if reach == EXTRAPOLATED else basis)
 
-    def _choose(
-        self, table: Table, call: KernelCall, setting: tuple[object, ...]
-    ) -> tuple[Source, KernelModel, dict[int, Bound]]:
+    def _choose(self, table: Table, call: KernelCall, setting: tuple[object, ...]) -> _Chosen:
         """One series for a layer at every batch size, so that its time has no seams."""
         kind = setting[: 4 + len(table.keys)]
         if kind not in self._sources:
@@ -146,11 +148,13 @@ class KernelPricer:
             self._sources[kind] = self.library.sources(
                 table, Want(self.device, self.engine, call, named)
             )
-        fixed = [name for name in table.family if name not in table.growing]
-        source = min(self._sources[kind], key=lambda each: outside(table, each, call, fixed))
+        source, fitted = min(
+            ((each, Range(table, each)) for each in self._sources[kind]),
+            key=lambda pair: pair[1].distance(call, ignored=table.growing),
+        )
         if (built := (table.name, source.coefficients)) not in self._built:
             self._built[built] = KernelModel(table, source.coefficients, scalar_arithmetic())
-        self._models[setting] = source, self._built[built], {}
+        self._models[setting] = source, self._built[built], fitted, {}
         return self._models[setting]
 
 

@@ -158,7 +158,7 @@ _ALL = (
             "cache": "tokens:2 width:1 group:2",
             "compute": "tokens:2 width:0.5 window:1 fill:2",
             "diagonal": "tokens:2 width:0.5 window:1 group:2",
-            "longest": "tokens:2 width:1 window:1 fill:2",
+            "longest_tile": "tokens:2 width:1 window:1 fill:2",
         },
     ),
     _table(
@@ -273,4 +273,16 @@ _ALL = (
     _collective("collectives", keys="collective gpus"),
 )
 TABLES: dict[str, Table] = {table.name: table for table in _ALL}
+# Terms, by name, that the device's bandwidth or its peak sets; the rest are latencies.
+MEMORY_TERMS = (
+    "weights",
+    "inputs",
+    "outputs",
+    "queries",
+    "cache",
+    "activations",
+    "scatter",
+    "state",
+)
+COMPUTE_TERMS = ("compute", "waves", "diagonal", "projections", "longest_tile")
 COMMUNICATION = ("all_reduce", "collectives")

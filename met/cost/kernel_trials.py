@@ -11,11 +11,13 @@ from met.cost.curve_fit import Floats, Indices
 from met.cost.kernel_batch import BatchPricer, Prices
 from met.cost.kernel_fit import Fit, Timed
 from met.cost.kernel_library import KernelLibrary
+from met.cost.kernel_reach import EDGE, INSIDE
 from met.cost.kernel_rows import Batch, split_rows
 from met.hardware.registry import Registry
 
 _TRIAL_SHARE, _TRIAL_ROWS = 10, 100  # where whole series are left out, one row in ten is priced
 _GROUP_ROWS = 64
+_EDGE_GROUPS = 30
 
 
 class Trial(Struct, frozen=True):
@@ -101,6 +103,17 @@ def series_groups(timed: Timed) -> Indices:
     for batch in timed.batches:
         groups[batch.rows] = names.setdefault(_name(timed, batch), len(names))
     return groups
+
+
+def family_residuals(timed: Timed, estimate_ns: Indices, reach: Indices) -> Residuals:
+    """Of left-out families: those among the fitted shapes and, if there are enough, those past."""
+    groups = family_groups(timed)
+    edge = residuals_of(timed.times_ns, estimate_ns * (reach == EDGE), groups)
+    if len(edge) >= _EDGE_GROUPS:
+        inside = residuals_of(timed.times_ns, estimate_ns * (reach == INSIDE), groups)
+        return {"family": inside, "edge": edge} if inside else {"family": edge}
+    every = residuals_of(timed.times_ns, estimate_ns, groups)
+    return {"family": every} if every else {}
 
 
 def residuals_of(times_ns: Floats, estimate_ns: Indices, groups: Indices) -> tuple[int, ...]:

@@ -3,7 +3,10 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Collection, Sequence
+from array import array
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from itertools import chain, count, islice
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +18,7 @@ from met.files import decode_text, read_bytes
 
 MAX_TABLE_BYTES = 512 << 20
 MAX_ROWS = 20_000_000
+_CHUNK_CELLS = 1 << 14
 _SEPARATORS = ",;\t|"
 _TITLE_LINES = 20  # how far down a header is looked for
 
@@ -58,12 +62,22 @@ class Sheet(Struct, frozen=True):
         """A column of measured times, every one of them positive."""
         self.require([name])
         times = self.numbers(name)
+        self._refuse_mixed_marks(name)
         for row in np.flatnonzero(~((times > 0) & (times < np.inf)))[:1].tolist():
             cell = self.columns[name].cell(row)
             cause = f"{cell[:40]!r} is not a positive number" if cell.strip() else "is empty"
             fix = "give a time above zero, with no unit or thousands mark, or remove the row"
             raise self.error(row, name, cause, fix)
         return times
+
+    def _refuse_mixed_marks(self, name: str) -> None:
+        column = self.columns[name]
+        commas = np.array(["," in text for text in column.values])[column.codes]
+        if self.decimal_comma and commas.any() and any("." in text for text in column.values):
+            cause = "the column has both commas and points, so either could mark thousands"
+            raise self.error(
+                int(commas.argmax()), name, cause, "write times with no thousands mark"
+            )
 
     def require(self, names: Sequence[str]) -> None:
         if missing := [name for name in names if name not in self.columns]:
@@ -92,9 +106,24 @@ def read_sheet(path: Path, known: Collection[str]) -> Sheet:
     return sheet
 
 
+class _Coder:
+    """Builds a column from its cells, some at a time, so that they are never all in memory."""
+
+    def __init__(self) -> None:
+        self._known: defaultdict[str, int] = defaultdict(count().__next__)
+        self._codes: list[NDArray[np.int64]] = []
+
+    def add(self, cells: Sequence[str]) -> None:
+        self._codes.append(np.fromiter(map(self._known.__getitem__, cells), np.int64, len(cells)))
+
+    def column(self) -> Column:
+        return Column(list(self._known), np.concatenate(self._codes))
+
+
 def column_of(cells: Sequence[str]) -> Column:
-    codes = {cell: code for code, cell in enumerate(dict.fromkeys(cells))}
-    return Column(list(codes), np.fromiter(map(codes.__getitem__, cells), np.int64, len(cells)))
+    coder = _Coder()
+    coder.add(cells)
+    return coder.column()
 
 
 def _named(path: Path, header: Sequence[str], columns: Sequence[Column]) -> dict[str, Column]:
@@ -143,32 +172,37 @@ def _find_header(lines: list[str], known: Collection[str]) -> tuple[int, str]:
     """The line and separator that yield the most known column names."""
 
     def names(line: str, separator: str) -> int:
-        return sum(plain_name(cell.strip(' "')) in known for cell in line.split(separator))
+        return sum(plain_name(cell.replace('"', "")) in known for cell in line.split(separator))
 
     choices = [(at, separator) for at in range(len(lines)) for separator in _SEPARATORS]
     return max(choices, key=lambda choice: names(lines[choice[0]][:10_000], choice[1]))
 
 
 def _read_csv(path: Path, text: str, known: Collection[str]) -> Sheet:
-    if not text.strip():
+    if not text or text.isspace():
         raise MetError("is empty", file=path, fix="give a header row, then a row for each timing")
-    skipped, separator = _find_header(text.split("\n", _TITLE_LINES)[:_TITLE_LINES], known)
-    body = io.StringIO(text.split("\n", skipped)[-1])
-    reader = csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True)
-    # One flat list: a list for each row would keep the garbage collector busy.
+    body = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline="")
+    head = list(islice(body, _TITLE_LINES))
+    skipped, separator = _find_header(head, known)
+    reader = csv.reader(
+        chain(head[skipped:], body), delimiter=separator, skipinitialspace=True, strict=True
+    )
     cells: list[str] = []
-    lines: list[int] = []
-    add: Callable[[list[str]], None] = cells.extend
+    lines = array("q")
+
+    def flush() -> None:
+        for index, coder in enumerate(coders):
+            coder.add(cells[index::width])
+        cells.clear()
+
     try:
         header = next(reader)
         while header and not header[-1].strip():
             header.pop()
-        width = len(header)
+        width, coders = len(header), [_Coder() for _ in header]
         for row in reader:
-            if not "".join(row).strip() or row[:width] == header:
-                continue
-            if len(row) != width:
-                if row[0].startswith("#"):
+            if len(row) != width or not row or not row[0] or row[0] == header[0]:
+                if _is_filler(row, header):
                     continue
                 if len(row) < width or "".join(row[width:]).strip():
                     raise MetError(
@@ -179,13 +213,20 @@ def _read_csv(path: Path, text: str, known: Collection[str]) -> Sheet:
                         fix=f"give each column one cell, and quote any that holds {separator!r}",
                     )
                 del row[width:]
-            add(row)
+            cells += row
             lines.append(reader.line_num)
+            if len(cells) > _CHUNK_CELLS:
+                flush()
     except csv.Error as error:
         line = skipped + reader.line_num
         raise MetError(
             f"is not valid CSV ({error})", file=path, line=line, fix="mend the quotes near there"
         ) from None
-    columns = [column_of(cells[index::width]) for index in range(width)]
-    places = np.array(lines, np.int64) + skipped
-    return Sheet(path, tuple(header), _named(path, header, columns), places, separator != ",")
+    flush()
+    columns = _named(path, header, [each.column() for each in coders])
+    return Sheet(path, tuple(header), columns, np.array(lines) + skipped, separator != ",")
+
+
+def _is_filler(row: list[str], header: list[str]) -> bool:
+    """An empty row, a comment, or the header again where two files were joined."""
+    return not "".join(row).strip() or row[0].startswith("#") or row[: len(header)] == header

@@ -8,13 +8,15 @@ import numpy as np
 from msgspec.structs import replace
 
 from met.cost.calibration import SCHEMA, Calibration, calibration_text, file_name
+from met.cost.conformal import DEFAULT_ALPHA, conformal_bound
+from met.cost.dispatch import IntegerDispatcher
 from met.cost.kernel_call import KernelCall
 from met.cost.kernel_fit import Fit, Timed, fit_table, timed_rows
 from met.cost.kernel_rows import KERNEL_COLUMNS, TIME_COLUMN, batches_of
 from met.cost.kernel_tables import TABLES
 from met.cost.kernel_trials import (
     device_trials,
-    family_groups,
+    family_residuals,
     family_trials,
     kernel_trials,
     residuals_of,
@@ -31,6 +33,7 @@ SOURCE = (
     "Fitted on the kernel timings of aiconfigurator-core 0.12.0, "
     "copyright NVIDIA Corporation & Affiliates, Apache License 2.0"
 )
+FEWEST_SERIES = 9  # that a 90% bound needs
 REGISTRY = load_registry(Tree())
 
 
@@ -41,6 +44,7 @@ class Study:
     timed: Timed
     fit: Fit
     estimates_ns: dict[str, np.ndarray]  # by pool
+    reach: np.ndarray  # of each row, from the fit that left its family out
     devices: np.ndarray  # each row's
 
 
@@ -75,24 +79,33 @@ def study_of(timed: Timed, fit: Fit) -> Study:
     }
     if timed.table.keys == ("format",):
         trials["format"] = kernel_trials(timed, fit, "format")
-    estimates_ns = {
-        pool: run_trials(timed, each, REGISTRY).estimate_ns for pool, each in trials.items()
-    }
+    prices = {pool: run_trials(timed, each, REGISTRY) for pool, each in trials.items()}
+    estimates_ns = {pool: each.estimate_ns for pool, each in prices.items()}
     devices = np.empty(len(timed.times_ns), object)
     for batch in timed.batches:
         devices[batch.rows] = batch.device.id
-    return Study(timed, fit, estimates_ns, devices)
+    return Study(timed, fit, estimates_ns, prices["family"].reach, devices)
 
 
 def residuals(study: Study, usable: np.ndarray | bool = True) -> dict[str, tuple[int, ...]]:
     """Each pool, from the rows that are `usable`."""
-    times_ns, by_series = study.timed.times_ns, series_groups(study.timed)
-    groups = {"family": family_groups(study.timed)}
-    pools = {
-        pool: residuals_of(times_ns, estimate_ns * usable, groups.get(pool, by_series))
-        for pool, estimate_ns in study.estimates_ns.items()
-    }
-    return {pool: values for pool, values in pools.items() if values}
+    timed, by_series = study.timed, series_groups(study.timed)
+    pools = family_residuals(timed, study.estimates_ns["family"] * usable, study.reach)
+
+    def pool_of(name: str, rows: np.ndarray | bool = True) -> tuple[int, ...]:
+        return residuals_of(timed.times_ns, study.estimates_ns[name] * (usable & rows), by_series)
+
+    for name in study.estimates_ns.keys() - {"family"}:
+        pools[name] = pool_of(name)
+    # A device's series err together, so a new one is bounded by the generation that fared worst.
+    generations = {device: generation(device) for device in set(study.devices)}
+    of_rows = np.array([generations[device] for device in study.devices])
+    candidates = [pool_of("device", of_rows == each) for each in sorted(set(generations.values()))]
+    pools["device"] = max(
+        (each for each in (pools["device"], *candidates) if len(each) >= FEWEST_SERIES),
+        key=lambda each: conformal_bound(each, DEFAULT_ALPHA, IntegerDispatcher()).residual,
+    )
+    return {name: values for name, values in pools.items() if values}
 
 
 def generic_residuals() -> tuple[int, ...]:

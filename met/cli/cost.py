@@ -1,0 +1,104 @@
+"""`met cost fit`, `predict` and `score`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from met.cli.shared import TreeOption, emit, open_tree, progress, say
+from met.files import atomic_writer
+
+
+class Style(StrEnum):
+    table = "table"
+    json = "json"
+    csv = "csv"
+
+
+Tables = Annotated[
+    list[Path], typer.Argument(metavar="TABLE...", help="Tables of timings, CSV or Parquet.")
+]
+StyleOption = Annotated[Style, typer.Option("--format", help="How to print the report.")]
+AlphaOption = Annotated[
+    float, typer.Option("--alpha", metavar="F", help="The share of times that may pass the bound.")
+]
+CheckpointsOption = Annotated[
+    Path | None,
+    typer.Option("--checkpoints", metavar="DIR", help="Configs of the models that runs name."),
+]
+
+
+def fit(
+    tables: Tables,
+    out: Annotated[
+        Path, typer.Option("--out", metavar="DIR", help="Your tree's calibration folder.")
+    ],
+    checkpoints: CheckpointsOption = None,
+    alpha: AlphaOption = 0.1,
+    style: StyleOption = Style.table,
+    tree: TreeOption = None,
+) -> None:
+    """Fit a calibration to your own timings. In your tree, it overrides the built-in one.
+
+    Example: met cost fit gemm.csv --out kernels/calibration
+    """
+    from met.report.cost import fits_text
+    from met.workflows import cost
+
+    opened, folder = open_tree(tree), cost.calibration_folder(out)
+    with progress("Fitting") as update:
+        fits = cost.fit(tables, folder, cost.setting_of(opened, alpha, checkpoints, update))
+    emit(fits_text(fits, style))
+    if folder.resolve().name != "calibration" or not (folder / "../DEVICES.toml").is_file():
+        say("To use this calibration, move its files to kernels/calibration in your tree.")
+
+
+def predict(
+    table: Annotated[Path, typer.Argument(help="A table of calls or runs, CSV or Parquet.")],
+    out: Annotated[
+        Path | None, typer.Option("--out", metavar="FILE.csv", help="Write here, not to stdout.")
+    ] = None,
+    checkpoints: CheckpointsOption = None,
+    alpha: AlphaOption = 0.1,
+    style: StyleOption = Style.table,
+    tree: TreeOption = None,
+) -> None:
+    """Write a table's rows again as CSV, each with its estimate and upper bound.
+
+    Example: met cost predict gemm.csv --out priced.csv
+    """
+    from met.report.cost import prediction_csv, prediction_summary
+    from met.workflows import cost
+
+    opened = open_tree(tree)
+    with progress("Pricing") as update:
+        prediction = cost.predict(table, out, cost.setting_of(opened, alpha, checkpoints, update))
+    if out is None:
+        for chunk in prediction_csv(prediction):
+            emit(chunk.decode())
+        say(prediction_summary(prediction, style).rstrip())
+        return
+    with progress("Writing"), atomic_writer(out) as stream:
+        stream.writelines(prediction_csv(prediction))
+    emit(prediction_summary(prediction, style))
+
+
+def score(
+    tables: Tables,
+    checkpoints: CheckpointsOption = None,
+    alpha: AlphaOption = 0.1,
+    style: StyleOption = Style.table,
+    tree: TreeOption = None,
+) -> None:
+    """Compare the estimates with measured times: the error, and how often the bound holds.
+
+    Example: met cost score gemm.csv
+    """
+    from met.report.cost import scores_text
+    from met.workflows import cost
+
+    opened = open_tree(tree)
+    with progress("Scoring") as update:
+        scores = cost.score(tables, cost.setting_of(opened, alpha, checkpoints, update))
+    emit(scores_text(scores, style))
