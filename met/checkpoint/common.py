@@ -69,7 +69,17 @@ def rope(c: Fields, head_dim: int, layer_type: str = "", **changes: Any) -> Rope
         short_factors=tuple(map(float, table.items("short_factor", float, int))),
         long_factors=tuple(map(float, table.items("long_factor", float, int))),
     )
-    return replace(found, **changes)
+    return replace(_with_implied_lengths(c, table, found), **changes)
+
+
+def _with_implied_lengths(c: Fields, table: Fields, found: Rope) -> Rope:
+    """Scalings that take what they leave unsaid from the model's own context length."""
+    if found.kind not in ("dynamic", "yarn", "longrope"):
+        return found
+    stated = c.count("max_position_embeddings", most=_MAX_TOKENS)
+    original = stated if found.kind == "dynamic" else found.original_tokens or stated
+    factor = found.factor if table.has("factor") or not stated else stated / original
+    return replace(found, original_tokens=original, factor=factor)
 
 
 def attention(c: Fields, layer_type: str = "", **changes: Any) -> Attention:
