@@ -23,6 +23,7 @@ from met.checkpoint.family import Family
 from met.checkpoint.fields import Fields
 from met.checkpoint.guess import guess
 from met.checkpoint.model import Model
+from met.checkpoint.source import diffusion_error, lora_error
 from met.checkpoint.towers import UNKNOWN_WRAPPER, WRAPPERS, Wrapper, conformer
 from met.errors import MetError
 
@@ -120,20 +121,6 @@ def _refuse_other_kinds(top: Fields, architecture: str, model_type: str) -> None
             f"{architecture or model_type} is an encoder, encoder-decoder or scoring model",
             "give a decoder-only language model: met plans text generation",
         )
-
-
-def lora_error(file: str, base: str) -> MetError:
-    return MetError(
-        "is a LoRA adapter, not a whole model",
-        file=file,
-        fix=f"plan its base model{f', {base}' if base else ''}; adapter slots are not counted",
-    )
-
-
-def diffusion_error(file: str) -> MetError:
-    return MetError(
-        "is a diffusion model", file=file, fix="give a language model: met plans text generation"
-    )
 
 
 def _account_for_unread(text: Fields, name: str, *, refuse: bool) -> None:

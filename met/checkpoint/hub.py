@@ -19,7 +19,11 @@ CONNECT_SECONDS = 5.0  # for the first request, so that a mistyped name fails so
 READ_SECONDS = 30.0
 
 
-class NotOnHub(MetError):
+class HubFailed(MetError):
+    """A request that the Hub did not answer as hoped."""
+
+
+class NotOnHub(HubFailed):
     """The Hub has no such repository, or cannot be asked: the name may be mistyped."""
 
 
@@ -27,6 +31,7 @@ class Repository(msgspec.Struct, frozen=True):
     name: str
     commit: str
     sizes: dict[str, int]  # bytes of each file, by its path in the repository
+    complete: bool = True  # false where only the files in the cache are known
 
     def label(self, file: str = "") -> str:
         """What an error calls one of its files."""
@@ -106,7 +111,8 @@ def _snapshot(name: str, revision: str) -> Repository | None:
     if config is None:
         return None
     files = sorted(path for path in config.parent.iterdir() if path.is_file())
-    return Repository(name, config.parent.name, {each.name: each.stat().st_size for each in files})
+    sizes = {each.name: each.stat().st_size for each in files}
+    return Repository(name, config.parent.name, sizes, complete=False)
 
 
 def _in_cache(name: str, file: str, revision: str) -> Path | None:
@@ -152,7 +158,7 @@ def _explain(error: BaseException, name: str, revision: str, file: str) -> MetEr
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
         error = error.__cause__
     status = getattr(getattr(error, "response", None), "status_code", None)
-    kind, subject = (MetError, f"{name}/{file}") if file else (NotOnHub, name)
+    kind, subject = (HubFailed, f"{name}/{file}") if file else (NotOnHub, name)
     log_in = "run `hf auth login`, or set HF_TOKEN"
     elsewhere = "give a folder or a pinned name"
     if isinstance(error, errors.GatedRepoError):

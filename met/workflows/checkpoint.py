@@ -1,41 +1,65 @@
-"""From what the user typed to a `Model`: a folder, a config.json or a pinned name."""
+"""From what the user typed to a `Model`: a folder, a config.json, a pinned name or a Hub id."""
 
+import os
+from contextlib import suppress
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from met.checkpoint.model import Model
-from met.checkpoint.pins import find_pin, pinned, read_pin
-from met.circuit.schemes import assign_schemes
-from met.errors import MetError, suggest
-from met.files import read_json
+from met.checkpoint.pins import find_pin, is_id, pinned, read_pin
+from met.errors import MetError, closest
 from met.tree.tree import Tree
+
+_USUAL_FIX = "give a name from `met model list`, a folder, a config.json or a Hub id like ORG/NAME"
+_MOST_NEIGHBOURS = 2000  # names beside a missing path that are searched for a near one
 
 
 def load_model(tree: Tree, checkpoint: str, revision: str | None = None) -> Model:
-    path = Path(checkpoint)
-    if path.exists():
-        return _from_files(path if path.is_file() else path / "config.json")
-    if pin := find_pin(tree, checkpoint):
+    """A path that exists comes first, then a pin, then the Hub. A revision skips the pins."""
+    if not checkpoint.strip():
+        raise MetError("the checkpoint's name is empty", fix=_USUAL_FIX)
+    path = Path(os.path.expanduser(checkpoint))  # noqa: PTH111 (Path's raises on an unknown user)
+    exists = os.path.exists(path)  # noqa: PTH110 (Path's raises on a name that is too long)
+    name = _hub_id(checkpoint)
+    if not exists and not revision and (pin := find_pin(tree, name)):
         return read_pin(pin)
-    raise MetError(
-        f"there is no checkpoint {checkpoint!r}",
-        fix=suggest(checkpoint, pinned(tree), "give a folder, or a name from `met model list`"),
-    )
-
-
-def _from_files(config: Path) -> Model:
     # A pinned model needs none of the families or dialects, so they load only here.
-    from met.checkpoint.config import read_config
-    from met.checkpoint.quantisation import read_quantisation
+    from met.checkpoint.hub import NotOnHub
+    from met.workflows.model_files import from_hub, from_path
 
-    model, top, text = read_config(read_json(config), str(config))
-    side_path, side = config.with_name("hf_quant_config.json"), None
-    if side_path.is_file():
-        side = top.wrap("hf_quant_config.json", read_json(side_path))
-        side.file, side.path = str(side_path), ""
-    if declared := read_quantisation(top, text, side):
-        model = assign_schemes(model, declared.scheme_of)
-        model = replace(model, kv_format=declared.kv_format or model.kv_format)
-    name = config.resolve().parent.name.replace("--", "/", 1)
-    return replace(model, checkpoint=name, notes=tuple(top.notes))
+    if exists and revision:
+        cause = "is on this machine, and only a Hub id has revisions"
+        raise MetError(cause, file=path, fix="leave out --revision")
+    if exists:
+        return from_path(path)
+    if "/" not in name or not is_id(name) or name.endswith(".json"):
+        cause = f"there is no pinned name, folder or file {checkpoint[:200]!r}"
+        raise MetError(cause, fix=_did_you_mean(tree, name, path) or _USUAL_FIX)
+    try:
+        return from_hub(name, revision)
+    except NotOnHub as error:
+        if near := _did_you_mean(tree, name, path):
+            error.fix = f"{near} If not, {error.fix}"
+        raise
+
+
+def _hub_id(checkpoint: str) -> str:
+    """People paste a repository's address as often as its id."""
+    name = checkpoint.strip().removeprefix("https://")
+    for site in ("huggingface.co/", "hf.co/", "hf://"):
+        name = name.removeprefix(site)
+    return name.removesuffix("/")
+
+
+def _did_you_mean(tree: Tree, name: str, path: Path) -> str:
+    near = []
+    with suppress(OSError, ValueError):
+        missing = next(each for each in (path, *path.parents) if each.parent.is_dir())
+        beside = sorted(each.name for each in missing.parent.iterdir())[:_MOST_NEIGHBOURS]
+        for other in closest(missing.name, beside):
+            candidate = missing.parent / other / path.relative_to(missing)
+            if (candidate / "config.json").is_file() or (
+                candidate.suffix == ".json" and candidate.is_file()
+            ):
+                near.append(str(candidate))
+    near += [each for each in closest(name, pinned(tree)) if each != name]
+    return f"did you mean {' or '.join(near[:3])}?" if near else ""

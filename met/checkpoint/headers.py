@@ -1,0 +1,183 @@
+"""Read which tensors a checkpoint's safetensors files hold, without reading any weights."""
+
+import re
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from math import prod
+from typing import Annotated, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from met.checkpoint.source import Source
+from met.errors import MetError
+from met.files import LFS_POINTER, decode_text, read_bytes
+
+T = TypeVar("T")
+
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit; it holds for all files together too
+MAX_FILES = 4096
+_INDEX = "model.safetensors.index.json"
+_LENGTH_BYTES = 8
+_REQUESTS_AT_ONCE = 8
+_EXPERT = re.compile(r"\.experts\.\d+\.")
+_SHARD = re.compile(r".*-\d+-of-(\d{1,6})\.safetensors")
+_BITS = re.compile(r"(?:BF|F|I|U|C)(\d{1,2})(?:_\w+)?")
+_ALONE = "download it again, or give the path of config.json to plan from the config alone"
+
+_Count = Annotated[int, Meta(ge=0, le=1 << 50)]
+
+
+class _Entry(Struct, frozen=True, gc=False):
+    dtype: str
+    shape: Annotated[tuple[_Count, ...], Meta(max_length=8)]
+    data_offsets: tuple[_Count, _Count]
+
+
+class _Index(Struct, frozen=True):
+    weight_map: dict[str, str]
+
+
+class Held(Struct, frozen=True, array_like=True):
+    """A tensor, or the like tensors of a layer's experts under expert 0's name."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    bytes: int  # of all of them
+
+
+class Headers(Struct, frozen=True):
+    tensors: tuple[Held, ...] = ()  # none, unless every file could be read
+    notes: tuple[str, ...] = ()
+
+
+class _Incomplete(Exception):
+    """Part of a checkpoint says nothing sure of the whole, so the config stands alone."""
+
+
+def read_headers(source: Source) -> Headers:
+    try:
+        files = _weight_files(source)
+        lengths = _each(partial(_header_length, source), files)
+        if sum(lengths) > MAX_HEADER_BYTES:
+            cause = f"its safetensors headers pass the limit of {MAX_HEADER_BYTES:,} bytes"
+            raise MetError(cause, file=source.label(), fix=_ALONE)
+    except _Incomplete as why:
+        return Headers(notes=(f"{why}, so formats and bytes come from the config alone.",))
+    entries: dict[str, _Entry] = {}
+    short = []
+    headers = _each(partial(_header, source), files, lengths)
+    for file, length, header in zip(files, lengths, headers, strict=True):
+        entries |= header
+        end = max((entry.data_offsets[1] for entry in header.values()), default=0)
+        if source.sizes[file] < _LENGTH_BYTES + length + end:
+            short.append(file)
+    note = f"{_first(short)} is shorter than its header says; the download may be incomplete."
+    return Headers(_folded(entries), (note,) if short else ())
+
+
+def _each(read: Callable[..., T], *columns: Sequence[object]) -> list[T]:
+    pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
+    try:
+        return list(pool.map(read, *columns))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _weight_files(source: Source) -> list[str]:
+    """The files that an engine loads: some repositories hold a second copy under other names."""
+    found = [
+        name
+        for name in source.sizes
+        if name.endswith(".safetensors")
+        and "/" not in name
+        and not name.startswith((".", "adapter"))
+    ]
+    if found and _INDEX in source.sizes:
+        found = _indexed(source)
+        if missing := [name for name in found if name not in source.sizes]:
+            raise _Incomplete(f"{_first(missing)}, which the index lists, is missing")
+    else:
+        found = [name for name in found if not name.startswith("consolidated")] or found
+        shards = [int(match[1]) for name in found if (match := _SHARD.fullmatch(name))]
+        if shards and len(shards) < max(shards):
+            raise _Incomplete(f"Only {len(shards)} of {max(shards)} safetensors files are there")
+    if len(found) > MAX_FILES:
+        cause = f"has more than {MAX_FILES:,} safetensors files"
+        raise MetError(cause, file=source.label(), fix=_ALONE)
+    return found
+
+
+def _indexed(source: Source) -> list[str]:
+    label = source.label(_INDEX)
+    if source.sizes[_INDEX] > MAX_HEADER_BYTES:
+        raise MetError(f"passes the limit of {MAX_HEADER_BYTES:,} bytes", file=label, fix=_ALONE)
+    path = source.fetch(_INDEX)
+    if source.head(_INDEX, len(LFS_POINTER)) == LFS_POINTER:
+        raise _pointer(_INDEX)
+    try:
+        text = decode_text(read_bytes(path, MAX_HEADER_BYTES), label)
+        return sorted(set(msgspec.json.decode(text, type=_Index).weight_map.values()))
+    except (ValueError, RecursionError) as error:
+        raise MetError(f"is not a safetensors index ({error})", file=label, fix=_ALONE) from None
+
+
+def _header_length(source: Source, file: str) -> int:
+    start = source.head(file, _LENGTH_BYTES) if source.sizes[file] else b""
+    if start == LFS_POINTER[:_LENGTH_BYTES]:
+        raise _pointer(file)
+    length = int.from_bytes(start, "little")
+    if length > MAX_HEADER_BYTES:
+        raise _damaged(source, file, f"its header passes the limit of {MAX_HEADER_BYTES:,} bytes")
+    if _LENGTH_BYTES + length > source.sizes[file]:
+        raise _damaged(source, file, "it ends inside its header")
+    return length
+
+
+def _header(source: Source, file: str, length: int) -> dict[str, _Entry]:
+    data = source.head(file, _LENGTH_BYTES + length)[_LENGTH_BYTES:]
+    decode, entries, name = msgspec.json.Decoder(_Entry).decode, {}, "its header"
+    try:
+        for name, raw in msgspec.json.decode(data, type=dict[str, msgspec.Raw]).items():
+            if name != "__metadata__":
+                entries[name] = decode(raw)
+    except (ValueError, RecursionError) as error:
+        raise _damaged(source, file, f"{name[:200]}: {error}") from None
+    kinds = {
+        (e.dtype, e.shape, e.data_offsets[1] - e.data_offsets[0]): n for n, e in entries.items()
+    }
+    for (dtype, shape, span_bytes), name in kinds.items():
+        if 8 * span_bytes != prod(shape) * element_bits(dtype) or not element_bits(dtype):
+            cause = (
+                f"{name[:200]} takes {span_bytes} bytes, which is not {list(shape)} of {dtype[:20]}"
+            )
+            raise _damaged(source, file, cause)
+    return entries
+
+
+def element_bits(dtype: str) -> int:
+    """Of a safetensors type, such as BF16 or F8_E4M3; 0 if it is unknown."""
+    match = _BITS.fullmatch(dtype)
+    return int(match[1]) if match else 8 * (dtype == "BOOL")
+
+
+def _folded(entries: dict[str, _Entry]) -> tuple[Held, ...]:
+    held: dict[tuple[str, str, tuple[int, ...]], int] = {}
+    for name, entry in entries.items():
+        key = _EXPERT.sub(".experts.0.", name, count=1), entry.dtype, entry.shape
+        held[key] = held.get(key, 0) + entry.data_offsets[1] - entry.data_offsets[0]
+    return tuple(Held(*key, total) for key, total in sorted(held.items()))
+
+
+def _first(files: list[str]) -> str:
+    return "".join(files[:1]) + (f" (and {len(files) - 1} more)" if len(files) > 1 else "")
+
+
+def _pointer(file: str) -> _Incomplete:
+    return _Incomplete(f"{file} is a Git LFS pointer (`git lfs pull` fetches the file)")
+
+
+def _damaged(source: Source, file: str, why: str) -> MetError:
+    return MetError(f"is not a whole safetensors file ({why})", file=source.label(file), fix=_ALONE)
