@@ -28,6 +28,7 @@ class _Shortlist(Struct, frozen=True):
     facts: Facts
     gates: tuple[tuple[Gate, Conditions], ...]
     candidates: tuple[_Candidate, ...]
+    backends: frozenset[str]  # if there are none, no flag governs this format
 
 
 class Catalog:
@@ -53,8 +54,8 @@ class Catalog:
         shortlist = self._shortlist(query.op, query.scheme)
         fell_back = bool(
             backend
-            and self._engine.flags[query.op].falls_back
-            and not any(backend in each.rule.backends for each in shortlist.candidates)
+            and backend not in shortlist.backends
+            and (self._engine.flags[query.op].falls_back or not shortlist.backends)
         )
         backend = "" if fell_back else backend
         facts = shortlist.facts | query_facts(query, backend, fell_back)
@@ -66,7 +67,7 @@ class Catalog:
             rule = candidate.rule
             if first_unmet(candidate.scope, facts):
                 continue
-            if backend and rule.backends and backend not in rule.backends:
+            if backend and backend not in rule.backends and "*" not in rule.backends:
                 reason = f"{self._engine.flags[query.op].id} {backend} rules it out"
             elif candidate.loss:
                 losses.append(candidate.loss)
@@ -74,7 +75,7 @@ class Catalog:
             elif not (reason := self._objection(candidate, facts)):
                 return _chosen(rule, query, facts, tuple(losses))
             losses.append(Loss(rule.id, rule.outcome.kernel, reason))
-        why = self._why_nothing(query, backend, shortlist)
+        why = self._why_nothing(query, backend)
         return _nothing(query, "(none)", why, losses=tuple(losses))
 
     def backend(self, op: str, forced: str | None) -> str:
@@ -140,14 +141,16 @@ class Catalog:
             loss = Loss(rule.id, rule.outcome.kernel, reason) if reason else None
             return _Candidate(rule, pending(rule.scope), pending(rule.when), loss)
 
+        rules = [rule for rule in self.rules if possible(rule.scope)]
         found = self._shortlists[op, scheme] = _Shortlist(
             facts,
             tuple((it, pending(it.when)) for it in self._engine.gates if possible(it.when)),
-            tuple(candidate(rule) for rule in self.rules if possible(rule.scope)),
+            tuple(map(candidate, rules)),
+            frozenset(name for rule in rules for name in rule.backends),
         )
         return found
 
-    def _why_nothing(self, query: Query, backend: str, shortlist: _Shortlist) -> str:
+    def _why_nothing(self, query: Query, backend: str) -> str:
         vendor = self.device_class.vendor
         if not any(
             all(each.holds(vendor) for each in rule.scope if each.fact == "vendor")
@@ -155,7 +158,7 @@ class Catalog:
         ):
             return f"{self.engine} has no rules for this class ({self.device_class.id})"
         subject = f"{query.scheme.weight} {query.op}" if query.scheme else query.op
-        if backend and shortlist.candidates:
+        if backend:
             return f"{self._engine.flags[query.op].id} {backend} cannot run this {subject}"
         return f"{self.engine} has no kernel for this {subject} on {self.device_class.arch}"
 

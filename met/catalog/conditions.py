@@ -76,7 +76,7 @@ def parse_conditions(
     """Read `fact = value`, `fact = [values]` or `fact = { not, min, max, multiple_of }`."""
     conditions = []
     for fact, test in table.items():
-        field = f"{where}.{fact}"
+        field = f"{where}.{fact}".lstrip(".")
         if fact not in allowed:
             raise MetError("is not a fact to test here", field=field, fix=suggest(fact, allowed))
         # "*" holds for anything, which lets an overlay lift a condition.

@@ -14,6 +14,7 @@ from met.tree.tree import overlay, overlay_by_id
 
 Table = dict[str, Any]
 KINDS = ("family", "gate", "rule", "route", "flag", "tier")
+MAX_ENTRIES = 2000
 
 
 class Header(Struct, frozen=True, forbid_unknown_fields=True):
@@ -131,6 +132,9 @@ def _read(path: Path, _content: bytes) -> Document:
     entries = {}
     for kind in KINDS:
         by_id = overlay_by_id([(path, table.pop(kind, []))], kind)
+        if len(by_id) > MAX_ENTRIES:
+            cause = f"has {len(by_id)} entries, and the limit is {MAX_ENTRIES} a file"
+            raise MetError(cause, file=path, field=kind, fix="split the file with `include`")
         entries[kind] = {name: entry for name, (_, entry) in by_id.items()}
     return Document(path, convert(table, Header, path), entries)
 

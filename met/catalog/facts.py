@@ -72,6 +72,12 @@ _DERIVED: dict[str, tuple[type, str]] = {
 FACTS = DEVICE_FACTS | SCHEME_FACTS | _QUERY_FIELDS | _DERIVED
 # Where the values are few and fixed, a misspelt one is an error, not a rule that never fires.
 CHOICES: dict[str, tuple[str, ...]] = {
+    "op": (
+        *("linear", "moe", "attention", "mla", "sparse_mla", "compressed_attention", "indexer"),
+        *("gated_delta", "kda", "mamba2", "conv1d", "all_reduce", "all_gather", "all_to_all"),
+        *("reduce_scatter", "send", "embedding", "norm", "rope", "activation", "add", "route"),
+        *("quantise", "elementwise"),
+    ),
     "mode": get_args(Mode),
     "dialect": get_args(Dialect),
     "dtype": ("bf16", "fp16", "fp32"),

@@ -91,7 +91,7 @@ def _find(name: str, folders: dict[str, list[Path]]) -> str:
     versions = [each for each in full.values() if each.partition("@")[0] == base]
     raise MetError(
         f"there are no rules for the engine {name!r}",
-        fix=f"use {' or '.join(versions)}" if versions else suggest(name, full.values()),
+        fix=f"use {' or '.join(versions)}" if versions else suggest(name, folders),
     )
 
 
@@ -110,6 +110,8 @@ def _check_names(engine: Engine, registry: Registry) -> None:
     known: dict[str, Iterable[str]] = {
         "instruction": registry.instructions,
         "class": registry.classes,
+        "vendor": sorted({each.vendor for each in registry.classes.values()}),
+        "device": registry.devices,
         "family": [each.id for each in engine.families],
         "route": ["", *(each.id for each in engine.routes)],
     }

@@ -149,8 +149,9 @@ def _family(place: Place, table: Table) -> Family:
 
 
 def _subject(entry: _Rule | _Gate) -> Conditions:
-    named = {"vendor": entry.vendor, "op": entry.op, "family": entry.family}
-    return tuple(Condition(fact, _names(names)) for fact, names in named.items() if names)
+    named = {"vendor": entry.vendor or "*", "op": entry.op, "family": entry.family or "*"}
+    table = {fact: it if isinstance(it, str) else list(it) for fact, it in named.items()}
+    return parse_conditions(table, "")
 
 
 def _flags(flags: Sequence[Flag], rules: Sequence[Rule]) -> dict[str, Flag]:
@@ -160,7 +161,7 @@ def _flags(flags: Sequence[Flag], rules: Sequence[Rule]) -> dict[str, Flag]:
         for rule in rules:
             ops = [each for each in rule.scope if each.fact == "op"]
             if any(all(each.holds(op) for each in ops) for op in flag.ops):
-                names.update(rule.backends)
+                names.update(name for name in rule.backends if name != "*")
         by_op |= dict.fromkeys(flag.ops, structs.replace(flag, names=tuple(sorted(names))))
     return by_op
 

@@ -105,8 +105,8 @@ class _Space:
 
     def of_rule(self, rule: Rule) -> _Region | None:
         allowed = rule.backends if rule.opt_in else ("", *rule.backends)
-        forced = (Condition("forced", allowed),) if rule.backends else ()
-        return self.region(rule.id, rule.scope + rule.when + forced, rule.unless)
+        conditions = (*rule.scope, *rule.when, Condition("forced", allowed))
+        return self.region(rule.id, conditions, rule.unless)
 
     def escapes(self, region: _Region, earlier: Sequence[_Region]) -> bool:
         """Whether some query lies in the region and in none of the earlier ones."""

@@ -48,7 +48,7 @@ class Rule(Struct, frozen=True, kw_only=True):
     scope: Conditions  # outside these the rule is not about the query, and loses in silence
     when: Conditions
     unless: tuple[Conditions, ...]
-    backends: tuple[str, ...]  # the flag values that keep it; with none, no flag touches it
+    backends: tuple[str, ...]  # the values of a backend flag that keep it; "*" is any
     opt_in: bool  # only a backend flag picks it
     outcome: Outcome
     cases: tuple[tuple[Conditions, Outcome], ...]  # the first that holds replaces `outcome`

@@ -4,7 +4,7 @@
 
 A case is a `Query` as JSON, with its `family` and `forced`. Each answer is the class or backend
 that vLLM picks, or null where it refuses. This gives the selection alone, not load gates or what a
-kernel raises later. Compiled checks are written out here, and each pinned package counts as present.
+kernel raises later. Compiled checks are written out here, and pinned packages count as present.
 """
 
 import inspect
