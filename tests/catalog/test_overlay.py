@@ -1,9 +1,14 @@
 """A team's rules over the built-in ones: order, sources, reachability and bad input."""
 
+import re
+from pathlib import Path
+
 import pytest
 
+from met.catalog.facts import FACTS
 from met.catalog.load import list_engines, load_engine, sourced_rules
 from met.catalog.reach import check_rules
+from met.catalog.targets import resolve_target
 from met.errors import MetError
 from met.tree.tree import Tree
 from tests.catalog import queries as q
@@ -161,3 +166,16 @@ def test_a_file_saved_by_a_windows_editor_reads_the_same(team):
     path = team.rules(MINE)
     path.write_bytes(path.read_text().replace("\n", "\r\n").encode("utf-16"))
     assert pick(team).kernel == "mine"
+
+
+def test_the_manuals_examples_load_and_it_names_every_fact(team):
+    manual = (Path(__file__).parents[2] / "docs" / "engines.md").read_text()
+    engine, model = re.findall(r"```toml\nschema = 1\n(.*?)```", manual, re.DOTALL)
+    team.rules(engine, "ours")
+    team.write("blackwell-rtx/qwen3-8b/MODEL.toml", model)
+    gb10, shape = team.registry.classes["gb10"], {"layers": 36, "hidden": 4096}
+    target = resolve_target(team.tree, gb10, "Qwen/Qwen3-8B", shape).target
+    choose = team.catalog("gb10", "ours", target).choose
+    assert choose(q.linear(q.NVFP4)).kernel == "ours_nvfp4"
+    assert choose(q.linear(q.NVFP4, site="lm_head")).kernel == "tuned_head"
+    assert [fact for fact in FACTS if f"`{fact}`" not in manual] == []
