@@ -1,0 +1,126 @@
+"""Check that each device's claims agree with its class, and each class's guards with its arch."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from met.hardware.device import Device, DeviceClass
+from met.hardware.registry import Registry
+
+# Other vendors' classes build no C++, so they have no macros to check.
+_BUILDS_SOURCES = ("nvidia", "amd")
+
+
+class Finding(Struct, frozen=True):
+    """One contradiction in a tree."""
+
+    subject: str  # a device, class, guard or rule
+    problem: str
+    fix: str
+    file: str = ""  # within its tree
+    line: int | None = None
+
+
+def check_registry(registry: Registry) -> list[Finding]:
+    found = [
+        Finding(
+            f"guard {guard.id}",
+            f"protects {guard.instruction!r}, which is no instruction",
+            "name an [[instruction]], or add it",
+            "DEVICES.toml",
+        )
+        for guard in registry.guards.values()
+        if guard.instruction not in registry.instructions
+    ]
+    for device_class in registry.classes.values():
+        found += (
+            Finding(subject_of(registry, device_class), *each, f"{device_class.id}/HARDWARE.toml")
+            for each in _class_problems(registry, device_class)
+        )
+    for device in registry.devices.values():
+        found += (
+            Finding(device.id, *each, "DEVICES.toml") for each in _device_problems(registry, device)
+        )
+    return found
+
+
+def subject_of(registry: Registry, device_class: DeviceClass) -> str:
+    """A class, named by the devices that are built with it."""
+    devices = [each.id for each in registry.devices.values() if each.class_id == device_class.id]
+    return ", ".join(devices) or f"class {device_class.id}"
+
+
+def _class_problems(registry: Registry, device_class: DeviceClass) -> Iterator[tuple[str, str]]:
+    name, arch = device_class.id, device_class.arch
+    assembles = device_class.instructions | device_class.emulated
+    for unknown in sorted(assembles - registry.instructions.keys()):
+        yield f"class {name} lists {unknown!r}, which is no instruction", "mend it, or add it"
+    if arch is None or device_class.vendor not in _BUILDS_SOURCES:
+        return
+    if device_class.vendor == "nvidia" and device_class.capability is None:
+        yield f"class {name} builds {arch!r}, which is no CUDA arch", 'write it like "sm_90a"'
+    for guard in registry.guards.values():
+        defined = guard.id in device_class.macros
+        if defined and guard.instruction in assembles:
+            yield (
+                f"class {name} defines {guard.id}, though {arch} has {guard.instruction}",
+                f"add {guard.id} to its `undefines`",
+            )
+        elif not defined and guard.instruction in registry.instructions.keys() - assembles:
+            yield (
+                f"class {name} does not define {guard.id}, though {arch} lacks {guard.instruction}",
+                f"add {guard.id} to its `defines`",
+            )
+
+
+def _device_problems(registry: Registry, device: Device) -> Iterator[tuple[str, str]]:
+    device_class = registry.classes.get(device.class_id)
+    builders = [each.id for each in registry.classes.values() if each.arch == device.arch]
+    other_class = f'set `class = "{builders[0]}"`' if builders else f"add a class for {device.arch}"
+    if device_class is None:
+        yield f"there is no class {device.class_id!r}", other_class
+        return
+    if device_class.arch != device.arch:
+        builds = device_class.arch or "no arch"
+        yield f"is {device.arch}, but class {device_class.id} builds {builds}", other_class
+        return
+    native = [it for it in registry.instructions.values() if it.id in device_class.instructions]
+    families = sorted({each.mma_family for each in native if each.mma_family})
+    if device.mma_family not in families:
+        yield (
+            f"claims the MMA family {device.mma_family}, which {device.arch} lacks",
+            f"use {' or '.join(families)}" if families else "list its class's `instructions`",
+        )
+    own = [it for it in registry.instructions.values() if it.mma_family == device.mma_family]
+    peaks = device.peak_tflops | device.roofline.peak_tflops
+    for peak in peaks:
+        delivering = [each for each in native if peak in each.peaks]
+        emulated = [it.id for it in own if peak in it.peaks and it.id in device_class.emulated]
+        if not delivering and peak != "fp32":  # FP32 needs no tensor core
+            yield (
+                f"claims a peak for {peak}, but {device.arch} has no instruction for it",
+                f"remove `{peak}` from its peak_tflops",
+            )
+        elif emulated and not any(each in own for each in delivering):
+            yield (
+                f"claims a peak for {peak} through {emulated[0]}, which {device.arch} emulates",
+                f'set `mma_family = "{delivering[0].mma_family}"`',
+            )
+    by_id = {each.id: each for each in own if each.peaks}
+    for guard in registry.guards.values():
+        if instruction := by_id.get(guard.instruction):
+            claimed = not peaks.keys().isdisjoint(instruction.peaks)
+            # Another instruction of the family may deliver the same peak.
+            otherwise = any(it in own and {*it.peaks} & {*instruction.peaks} for it in native)
+            if claimed and guard.id in device_class.macros and not otherwise:
+                yield (
+                    f"claims {instruction.id}, which contradicts the build of class "
+                    f"{device_class.id}: that defines {guard.id}",
+                    "mend its mma_family and peak_tflops, or its class",
+                )
+            elif not claimed and instruction in native:
+                yield (
+                    f"has no {instruction.peaks[0]} peak, but class {device_class.id} builds "
+                    f"{instruction.id} kernels for it: that leaves {guard.id} undefined",
+                    f"add `{instruction.peaks[0]}` to its peak_tflops",
+                )

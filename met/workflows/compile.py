@@ -1,0 +1,123 @@
+"""`met kernels check --compile`: put each class's claims and the tree's sources to the compiler."""
+
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+from pathlib import Path
+
+from msgspec import Struct
+
+from met.cuda.assemble import PROBES, Support, instruction_support, ptx_version
+from met.cuda.compiler import INSTALL, Built, Compiler, find_compiler
+from met.errors import MetError
+from met.hardware.check import Finding, subject_of
+from met.hardware.device import DeviceClass
+from met.hardware.registry import Registry
+
+_CLAIMS = {"native": "has", "emulated": "emulates", "rejected": "lacks"}
+_ANSWERS = {"emulated": "emulates", "rejected": "rejects"}
+_FIXES = {"emulated": "emulated", "rejected": "lacks"}
+
+
+class Compiled(Struct, frozen=True):
+    findings: list[Finding]
+    instructions: dict[str, dict[str, Support]]
+    notes: tuple[str, ...]
+
+
+def compile_tree(
+    registry: Registry,
+    classes: Sequence[DeviceClass],
+    sources: dict[Path, str],
+    roots: Sequence[Path],
+    progress: Callable[[int, int], None],
+) -> Compiled:
+    """`sources` gives each file's name within its tree."""
+    compiler = find_compiler()
+    findings: list[Finding] = []
+    archs: dict[str, str] = {}  # by class
+    for each in sorted(classes, key=lambda each: (each.capability, each.id)):
+        if each.arch and ptx_version(compiler, each.arch):
+            archs[each.id] = each.arch
+        else:
+            problem = f"ptxas does not know {each.arch}, the arch of class {each.id}"
+            fix = "mend the arch, or use CUDA 13.0"
+            findings.append(
+                Finding(subject_of(registry, each), problem, fix, f"{each.id}/HARDWARE.toml")
+            )
+    for arch in list(archs.values())[:1]:
+        _require_working(compiler, arch)
+    builds = list(product(sources, archs))
+    total = len(archs) + len(builds)
+    table: dict[str, dict[str, Support]] = {}
+
+    def build(job: tuple[Path, str]) -> Built:
+        source, name = job
+        return compiler.compile(source, archs[name], registry.classes[name].macros, roots[::-1])
+
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
+    try:
+        answers = pool.map(lambda arch: instruction_support(compiler, arch), archs.values())
+        cubins = pool.map(build, builds)
+        for done, (name, row) in enumerate(zip(archs, answers, strict=True)):
+            progress(done, total)
+            table[archs[name]] = row
+            findings += _contradictions(registry, registry.classes[name], row)
+        for done, ((source, name), built) in enumerate(zip(builds, cubins, strict=True)):
+            progress(len(archs) + done, total)
+            if built.cubin is None:
+                subject = subject_of(registry, registry.classes[name])
+                problem = f"does not compile for {archs[name]}: {_relative(built.error, roots)}"
+                fix = "mend it, or put it behind a guard"
+                findings.append(Finding(subject, problem, fix, sources[source]))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return Compiled(findings, table, _notes(classes, table))
+
+
+def _require_working(compiler: Compiler, arch: str) -> None:
+    """A compiler that cannot build an empty file says nothing about the tree."""
+    with tempfile.TemporaryDirectory() as scratch:
+        empty = Path(scratch, "empty.cu")
+        empty.touch()
+        built = compiler.compile(empty, arch, ())
+    if built.cubin is None:
+        raise MetError(f"nvcc cannot compile an empty file: {built.error}", fix=INSTALL)
+
+
+def _contradictions(
+    registry: Registry, device_class: DeviceClass, answers: dict[str, Support]
+) -> Iterator[Finding]:
+    for instruction, answer in answers.items():
+        emulated = "emulated" if instruction in device_class.emulated else "rejected"
+        claim = "native" if instruction in device_class.instructions else emulated
+        if claim != answer and (answer != "accepted" or claim == "rejected"):
+            yield Finding(
+                subject_of(registry, device_class),
+                f"class {device_class.id} says that {device_class.arch} {_CLAIMS[claim]} "
+                f"{instruction}, but ptxas {_ANSWERS.get(answer, 'accepts')} it",
+                f"list it under `{_FIXES.get(answer, 'instructions')}`",
+                f"{device_class.id}/HARDWARE.toml",
+            )
+
+
+def _relative(message: str, roots: Sequence[Path]) -> str:
+    for root in roots:
+        message = message.replace(f"{root.resolve()}{os.sep}", "")
+    return re.sub(r"\S*tmpxft\S*", "(generated)", message)
+
+
+def _notes(classes: Sequence[DeviceClass], table: dict[str, dict[str, Support]]) -> tuple[str, ...]:
+    notes = []
+    if any("accepted" in row.values() for row in table.values()):
+        notes.append(
+            "with no nvdisasm, an emulated instruction looks like a native one; "
+            "`pip install nvidia-cuda-nvdisasm` adds it"
+        )
+    claimed = {name for each in classes for name in each.instructions | each.emulated}
+    if unprobed := sorted(claimed - PROBES.keys()):
+        notes.append(f"there is no probe for {', '.join(unprobed)}")
+    return tuple(notes)
