@@ -1,6 +1,5 @@
 """The command table, and the one place where errors become exit codes."""
 
-import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -8,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from met.cli.help import GroupedHelp
 from met.cli.shared import emit, say
 from met.errors import MetError
 
@@ -69,7 +69,6 @@ def build_app(arguments: Sequence[str] = ()) -> typer.Typer:
     """The app, with only the command that `arguments` name: importing the rest costs start-up."""
     named = [words for words in COMMANDS if tuple(arguments[: len(words)]) == words]
     app = typer.Typer(
-        no_args_is_help=True,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
@@ -80,23 +79,29 @@ def build_app(arguments: Sequence[str] = ()) -> typer.Typer:
         parent = app
         if len(words) == 2:
             if words[0] not in groups:
-                groups[words[0]] = typer.Typer(no_args_is_help=True, help=_GROUPS[words[0]])
+                groups[words[0]] = typer.Typer(help=_GROUPS[words[0]])
                 app.add_typer(groups[words[0]], name=words[0])
             parent = groups[words[0]]
         module, function = COMMANDS[words]
-        parent.command(words[-1])(getattr(import_module(f"met.cli.{module}"), function))
+        command = getattr(import_module(f"met.cli.{module}"), function)
+        parent.command(words[-1], cls=GroupedHelp)(command)
     return app
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if not words or (len(words) == 1 and words[0] in _GROUPS):
+        words.append("--help")
     try:
-        build_app(arguments)(list(arguments), prog_name="met")
+        code = build_app(words)(words, prog_name="met", standalone_mode=False)
     except MetError as error:
         say(f"Error: {error}")
-        sys.exit(2)
+        code = 2
+    except typer.TyperException as error:
+        context = getattr(error, "ctx", None)
+        command = context.command_path if context else "met"
+        say(f"Error: {error.format_message()}\nFix: see `{command} --help`")
+        code = 2
     except KeyboardInterrupt:
-        sys.exit(130)
-    except BrokenPipeError:
-        # The reader left early, as `head` does; keep Python from complaining as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = 130
+    sys.exit(code or 0)

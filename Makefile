@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test goldens pins schemas calibration accuracy bench oracles gpu-check
+
+demo: .venv/base
+	@$(BIN)/met circuit plan unsloth/Qwen3.8-27B-NVFP4 --device h100-sxm
+
+test: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -q -n auto
+
+goldens: .venv/dev
+	$(BIN)/met circuit matrix
+	$(BIN)/pytest -q --snapshot-update -m snapshot
+
+pins schemas calibration accuracy bench: .venv/dev
+	$(BIN)/python -m tools.$@ $(ONLY)
+
+oracles: .venv/dev
+	$(BIN)/python -m tools.oracles.logits
+
+# A GPU machine may have no network, so this installs nothing.
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m tools.gpu_check
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/base: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@ .venv/base
