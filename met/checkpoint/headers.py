@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from math import prod
 from typing import Annotated, TypeVar
@@ -79,6 +78,10 @@ def read_headers(source: Source) -> Headers:
 
 
 def _each(read: Callable[..., T], *columns: Sequence[object]) -> list[T]:
+    if len(columns[0]) < 2:
+        return list(map(read, *columns))
+    from concurrent.futures import ThreadPoolExecutor
+
     pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
     try:
         return list(pool.map(read, *columns))

@@ -2,14 +2,16 @@
 
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
+import msgspec
 from msgspec import Struct
 
 from met.errors import MetError
-from met.files import decode_text, parse_json, read_bytes, refuse_lfs_pointer
+from met.files import MAX_NESTING, decode_text, parse_json, read_bytes, refuse_lfs_pointer
 
 CONFIG = "config.json"
 _CACHED_REPOSITORY = "models--"  # how the Hub's cache names a repository's folder
@@ -96,9 +98,32 @@ def read_table(source: Source, file: str, limit_bytes: int) -> Any:
     except MetError as error:
         error.file = label
         raise
+    if (table := _parse_quickly(data)) is not None:
+        return table
     text = decode_text(data, label)
     refuse_lfs_pointer(text[:64].encode("ascii", "replace"), label)
     return parse_json(text, label)
+
+
+def _parse_quickly(data: bytes) -> Any:
+    """Strict and shallow JSON with no key twice, else None. Some configs run to megabytes."""
+    try:
+        table = msgspec.json.decode(data)
+    except (ValueError, RecursionError):
+        return None
+    # A key that is given twice loses its colon.
+    if msgspec.json.encode(table).count(b":") != data.count(b":"):
+        return None
+    level = [table]
+    for _ in range(MAX_NESTING - 1):
+        level = [
+            child for each in level for child in _children(each) if type(child) in (dict, list)
+        ]
+    return None if level else table
+
+
+def _children(value: Any) -> Iterable[Any]:
+    return value.values() if type(value) is dict else value if type(value) is list else ()
 
 
 def refuse_unless_model(source: Source) -> None:

@@ -61,5 +61,7 @@ def _did_you_mean(tree: Tree, name: str, path: Path) -> str:
                 candidate.suffix == ".json" and candidate.is_file()
             ):
                 near.append(str(candidate))
-    near += [each for each in closest(name, pinned(tree)) if each != name]
+    names = pinned(tree)
+    near += [each for each in names if each.lower().endswith(f"/{name.lower()}")]
+    near += [each for each in closest(name, names) if each != name and each not in near]
     return f"did you mean {' or '.join(near[:3])}?" if near else ""

@@ -21,7 +21,6 @@ from met.checkpoint.source import (
 from met.circuit.schemes import assign_schemes
 from met.errors import MetError
 from met.files import MAX_TEXT_BYTES
-from met.workflows.model_headers import reconcile
 
 _SIDE_FILE = "hf_quant_config.json"
 
@@ -70,4 +69,8 @@ def _side_file(source: Source, notes: list[str]) -> Fields | None:
 
 def _with_headers(model: Model, headers: Headers) -> Model:
     model = replace(model, notes=model.notes + headers.notes)
-    return reconcile(model, headers.tensors) if headers.tensors else model
+    if not headers.tensors:
+        return model
+    from met.workflows.model_headers import reconcile
+
+    return reconcile(model, headers.tensors)

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from met.checkpoint import packing
-from met.checkpoint.dialects.names import bare
+from met.checkpoint.dialects.names import bare, whole_experts
 from met.checkpoint.headers import Held, element_bits
 from met.checkpoint.model import Model, Module
 from met.circuit.build import build_circuit
@@ -122,13 +122,8 @@ def _stored_name(module: Module, held: Modules) -> str | None:
     return next((name for name in names if packing.values_of(held.get(name, {}))), None)
 
 
-def _key(module: str) -> str:
-    """Checkpoints stack a layer's experts or list them, so they are compared as one."""
-    head, found, _ = module.partition(".experts.")
-    return f"{head}.experts" if found else module
-
-
 def _expected(circuit: Circuit) -> dict[str, _Expected]:
+    """By module. Checkpoints stack a layer's experts or list them, so they count as one."""
     expected: dict[str, _Expected] = {}
     weights: dict[str, tuple[Weight, Scheme | None]] = {
         weight.name.replace("{layer}", str(layer)): (weight, node.scheme)
@@ -141,7 +136,7 @@ def _expected(circuit: Circuit) -> dict[str, _Expected]:
         # The engine pads the vocabulary and the files do not, so padding stays on top of them.
         weight = replace(weight, shape=(weight.shape[0] - weight.padding_rows, *weight.shape[1:]))
         module, suffix = packing.split_name(bare(name))
-        own = expected.setdefault(_key(module), _Expected(scheme=scheme))
+        own = expected.setdefault(whole_experts(module), _Expected(scheme=scheme))
         own.bytes += weight.bytes
         if packing.is_values(suffix):
             own.values_bytes += weight.elements * parse_format(weight.format).bits // 8
@@ -152,7 +147,7 @@ def _compare(expected: dict[str, _Expected], held: Modules) -> tuple[int, list[s
     found: Counter[str] = Counter()
     values: Counter[str] = Counter()
     for module, tensors in held.items():
-        key = _key(module)
+        key = whole_experts(module)
         scheme = expected[key].scheme if key in expected else None
         found[key] += sum(packing.loaded_bytes(suffix, tensors, scheme) for suffix in tensors)
         if tensor := packing.values_of(tensors):

@@ -3,10 +3,18 @@
 from met.checkpoint.dialects import names
 from met.checkpoint.dialects.declared import UNQUANTISED, Declared, agreed, kv_format
 from met.checkpoint.fields import Fields
-from met.checkpoint.model import Module
+from met.checkpoint.model import Module, Role
 from met.formats import Scheme
 
 _STRATEGIES = ("tensor", "channel", "token", "group", "tensor_group", "block")
+# The classes that a target can name. The output head is no `Linear` in vLLM.
+_CLASSES: dict[Role, tuple[str, ...]] = {
+    "dense": ("Linear",),
+    "gates": ("Linear",),
+    "experts": ("RoutedExperts", "Linear"),
+    "head": ("ParallelLMHead",),
+}
+_USUAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 # (type, bits, group size or 0 for any other) to the element type.
 _ELEMENTS = {
     ("float", 8, 0): "fp8",
@@ -23,47 +31,77 @@ def read(q: Fields, text: Fields) -> Declared:
         raise q.error(
             "sparsity_config", "2:4 sparse weights are not planned", "give a dense checkpoint"
         )
-    groups, ignored = q.child("config_groups"), _matcher(q, "ignore")
-    if not groups.table and not kv_format(q):
-        raise q.error("config_groups", "is missing")
-    by_name, by_class = [], []
-    for key in groups.table:
-        group = groups.child(key)
-        if not group.has("weights"):
-            continue
-        scheme = _scheme(group)
-        by_name.append((_matcher(group, "targets"), scheme))
-        if "Linear" in group.items("targets", str):
-            by_class.append(scheme)
+    schemes = _targets(q)
+    if not schemes and not kv_format(q):
+        raise q.error("config_groups", "is missing, or quantises no weights")
+    ignore, in_order = names.listed(q, "ignore"), list(schemes.values())
+    fused_ignored = {names.bare(name) for name in ignore}
+    ignored = names.first_match(q, "ignore", ignore)
+    target = names.first_match(q, "config_groups", list(schemes))
+    by_class = {
+        role: next((schemes[each] for each in classes if each in schemes), None)
+        for role, classes in _CLASSES.items()
+    }
+
+    def named(name: str) -> Scheme | None:
+        index = target(name)
+        return None if index is None else in_order[index]
 
     def scheme_of(module: Module) -> Scheme | None:
-        # The output head is not a `Linear` in vLLM, so only its name can target it.
-        fallback = by_class[0] if by_class and module.role != "head" else None
+        if names.bare(module.name) in fused_ignored:
+            return None
+        routed, by_type = module.role == "experts", by_class[module.role]
+        fused = None if routed else named(module.name)
 
         def of_part(part: str) -> Scheme | None:
-            if ignored(part):
+            spellings = dict.fromkeys((part, _as_vllm_asks(part) if routed else part))
+            if any(ignored(each) is not None for each in spellings):
                 return None
-            return next((scheme for matches, scheme in by_name if matches(part)), fallback)
+            return fused or next(filter(None, map(named, spellings)), by_type)
 
-        return agreed(q, module, of_part)
+        scheme = agreed(q, module, of_part)
+        if scheme and by_type and not (fused or routed) and scheme != by_type:
+            q.note(
+                f"Targets name the parts of {module.name.rpartition('.')[2]}, but vLLM 0.24 gives "
+                "a fused layer the scheme of `Linear` first, and may fail to load it."
+            )
+        return scheme
 
     return Declared(scheme_of, kv_format(q))
 
 
-def _matcher(q: Fields, key: str) -> names.Matcher:
-    entries = names.listed(q, key)
-    exact = names.exactly(entries)
-    matched = names.regexes(q, key, [each[3:] for each in entries if each.startswith("re:")])
-    return lambda name: exact(name) or matched(name)
+def _targets(q: Fields) -> dict[str, Scheme]:
+    """Each target's scheme. One that two groups list keeps its place, and takes the later one's."""
+    groups = q.child("config_groups")
+    schemes: dict[str, Scheme] = {}
+    for key, table in groups.table.items():
+        group = groups.wrap(key, table)
+        if not group.has("targets"):
+            raise group.error("targets", "is missing")
+        if group.has("weights"):
+            schemes |= dict.fromkeys(names.listed(group, "targets"), _scheme(group))
+    if "Embedding" in schemes:
+        q.note("The config quantises the embedding, which the circuit counts unquantised.")
+    return schemes
+
+
+def _as_vllm_asks(expert_part: str) -> str:
+    """vLLM asks about experts by the usual names, whatever the checkpoint calls them."""
+    parent, _, name = expert_part.rpartition(".")
+    return f"{parent}.{_USUAL_NAMES.get(name, name)}"
 
 
 def _scheme(group: Fields) -> Scheme:
     weights, inputs = group.child("weights"), group.child("input_activations")
+    if not weights.table:
+        raise group.error("weights", "is empty")
     return Scheme(
         weight=_format(weights),
         activation=_format(inputs) if inputs.table else UNQUANTISED,
         dialect="compressed_tensors",
-        static=bool(inputs.table) and not inputs.raw("dynamic"),
+        static=bool(inputs.table)
+        and inputs.raw("dynamic") != "local"
+        and not inputs.flag("dynamic"),
         zero_points=not weights.flag("symmetric", True),
         act_order=weights.raw("actorder") in (True, "group", "dynamic"),
     )
@@ -78,9 +116,13 @@ def _format(a: Fields) -> str:
         raise a.error("num_bits", f"{bits}-bit {kind} in groups of {size} is not planned", known)
     strategy = a.text("strategy", "group" if size else "tensor", among=_STRATEGIES)
     if strategy == "block":
-        return f"{element}/block{square_block(a, 'block_structure')}"
-    if strategy.endswith("group"):
-        return f"{element}/g{a.size('group_size')}" if size else f"{element}/channel"
+        strategy = f"block{square_block(a, 'block_structure')}"
+    elif strategy.endswith("group"):
+        if a.raw("group_size") != -1 and not size:
+            raise a.error("group_size", "is missing")
+        strategy = f"g{size}" if size else "channel"
+    if element not in ("fp8", "int8", "int4") and strategy != f"g{size}":
+        raise a.error("strategy", f"is {strategy}, but {element} has a scale for each group")
     return f"{element}/{strategy}"
 
 

@@ -11,6 +11,7 @@ from met.formats import Scheme
 SchemeOf = Callable[[Module], Scheme | None]
 # A weight-only scheme computes in the model's own type, which the circuit fills in.
 UNQUANTISED = "bf16"
+_CACHES = {"fp8": "fp8", "float8": "fp8", "nvfp4": "nvfp4", "float4": "nvfp4", "none": "", "": ""}
 
 
 class Declared(Struct, frozen=True):
@@ -39,6 +40,9 @@ def kv_format(q: Fields) -> str:
     keys = ("kv_cache_scheme", "kv_cache_quant_algo")
     if isinstance(q.raw(keys), dict):
         scheme = q.child(keys)
-        floating = scheme.text("type") == "float"
-        return {8: "fp8", 4: "nvfp4"}.get(scheme.count("num_bits"), "") if floating else ""
-    return q.text(keys, among=("fp8", "nvfp4", "none")).replace("none", "")
+        asked = f"{scheme.text('type', 'int')}{scheme.count('num_bits')}" if scheme.table else ""
+    else:
+        asked = q.text(keys).lower()
+    if asked not in _CACHES:
+        q.note(f"The checkpoint asks for a {asked[:40]!r} cache, which vLLM does not turn on.")
+    return _CACHES.get(asked, "")

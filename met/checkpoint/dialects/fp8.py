@@ -1,4 +1,4 @@
-"""`quant_method: fp8`, by tensor or by block, and gpt-oss's `mxfp4`."""
+"""`quant_method: fp8`, by tensor or by block, FBGEMM's FP8, and gpt-oss's `mxfp4`."""
 
 from met.checkpoint.dialects import modelopt, names
 from met.checkpoint.dialects.compressed_tensors import square_block
@@ -18,9 +18,20 @@ def read(q: Fields, text: Fields) -> Declared:
     else:
         dense = Scheme("fp8/tensor", "fp8/tensor" if static else "fp8/token", "fp8", static)
     # DeepSeek-V4 stores its experts in four bits under this method.
-    routed = _MXFP4 if text.text("expert_dtype", among=("fp4", "fp8")) == "fp4" else dense
+    four_bits = text.text("expert_dtype", among=("fp4", "fp8")) == "fp4"
+    routed = _MXFP4 if four_bits or q.text("store_dtype") == "mxfp4" else dense
     if algorithm := q.text("moe_quant_algo", among=modelopt.ALGORITHMS):
         routed = modelopt.ALGORITHMS[algorithm]
+    return _unless_ignored(q, dense, routed)
+
+
+def read_fbgemm(q: Fields, text: Fields) -> Declared:
+    q.note("FBGEMM's FP8 is planned as compressed-tensors', whose formats it shares.")
+    scheme = Scheme("fp8/channel", "fp8/token", "compressed_tensors")
+    return _unless_ignored(q, scheme, scheme)
+
+
+def _unless_ignored(q: Fields, dense: Scheme, routed: Scheme) -> Declared:
     entries = names.listed(q, "ignored_layers") or names.listed(q, "modules_to_not_convert")
     ignored = names.exactly(entries)
 

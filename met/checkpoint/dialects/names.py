@@ -1,17 +1,28 @@
 """Match module names against a config's lists, as vLLM does, in bounded time."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
-from functools import lru_cache
+from math import prod
+from time import process_time
 from typing import Any
 
-from met.checkpoint.fields import Fields
+from met.checkpoint.fields import Fields, Keys
 
 MAX_PATTERN_CHARACTERS = 2000
-MAX_PATTERNS = 20_000
-REGEX_SECONDS = 0.25  # for one match; a sound pattern takes microseconds
-_ROOTS = ("model.language_model.", "language_model.model.", "backbone.", "model.")
+MAX_PATTERNS = 100_000
+MATCH_SECONDS = 0.25  # of CPU, for one match; a sound pattern takes microseconds
+LIST_SECONDS = 1.5  # of CPU, to compile one list and hold every module against it
+_MAX_UNROLLED = 200_000  # characters of a pattern, with its repeats written out
+
+_INSIDE, _AROUND = "model.language_model.", "language_model.model."
+_ROOTS = (_INSIDE, _AROUND, "backbone.", "model.")
+# The root that vLLM gives a module, where it is not the checkpoint's.
+_ENGINE_ROOTS = {_INSIDE: _AROUND, _AROUND: _INSIDE, "backbone.": "model."}
+_LAYER = re.compile(r"layers\.(\d+)\.")
+_WILDCARD = re.compile(r"[*?[]")
+_LEAST_COUNT = re.compile(r"\{(\d+)")
+_RECURSIVE_OR_VERBOSE = re.compile(r"\(\?([R&+\d]|-\d|P[>&]|[\w-]*x[\w-]*[:)])")
 
 Matcher = Callable[[str], bool]
 
@@ -20,99 +31,140 @@ def bare(name: str) -> str:
     """A name without its root: exporters and engines spell that in several ways."""
     for root in (*_ROOTS, "language_model."):
         if name.startswith(root):
-            return name.removeprefix(root)
+            return name[len(root) :]
     return name
 
 
-@lru_cache(maxsize=64)
-def spellings(name: str) -> tuple[str, ...]:
+def whole_experts(name: str) -> str:
+    """The module that holds all of a layer's routed experts, for any one of their matrices."""
+    head, found, _ = name.partition(".experts.")
+    return f"{head}.experts" if found else name
+
+
+def _spellings(name: str) -> tuple[str, ...]:
     rest = bare(name)
     if name.startswith(_ROOTS):
         return tuple(root + rest for root in _ROOTS)
     return (rest, f"language_model.{rest}") if rest == "lm_head" else (name,)
 
 
-def listed(q: Fields, key: str | tuple[str, ...]) -> list[str]:
+def _engine_spellings(name: str) -> tuple[str, ...]:
+    """vLLM renames a list's plain entries, but leaves its regular expressions as they are."""
+    for root, engine_root in _ENGINE_ROOTS.items():
+        if name.startswith(root):
+            return name, engine_root + name[len(root) :]
+    return _spellings(name) if bare(name) == "lm_head" else (name,)
+
+
+def listed(q: Fields, key: Keys) -> list[str]:
     names = q.items(key, str)
-    if len(names) > MAX_PATTERNS:
-        field = key if isinstance(key, str) else key[0]
-        raise q.error(field, f"has more than {MAX_PATTERNS:,} entries", "shorten the list")
+    check_list(q, key if isinstance(key, str) else next(filter(q.has, key), key[0]), names)
     return [name for name in names if name]
 
 
+def check_list(q: Fields, key: str, names: Sequence[str]) -> None:
+    if len(names) > MAX_PATTERNS:
+        raise q.error(key, f"has more than {MAX_PATTERNS:,} entries", "shorten the list")
+    if max(map(len, names), default=0) > MAX_PATTERN_CHARACTERS:
+        cause = f"has an entry longer than {MAX_PATTERN_CHARACTERS:,} characters"
+        raise q.error(key, cause, "split it into several")
+
+
 def exactly(names: Iterable[str]) -> Matcher:
-    known = {bare(name) for name in names}
-    return lambda name: bare(name) in known
+    """As in vLLM, naming any one of a layer's routed experts names them all."""
+    known = {whole_experts(bare(name)) for name in names}
+    return lambda name: whole_experts(bare(name)) in known
 
 
-def containing(pieces: Iterable[str]) -> Matcher:
-    candidates = _by_layer(pieces)
+def containing(q: Fields, key: str, pieces: Iterable[str]) -> Matcher:
+    candidates, on_time = _by_layer(pieces), _deadline(q, key)
 
     def matches(name: str) -> bool:
-        text = "\n".join(spellings(name))
+        on_time()
+        text = "\n".join(_spellings(name))
         return any(piece in text for piece in candidates(name))
 
     return matches
 
 
-def globs(patterns: Iterable[str]) -> Matcher:
-    wild = [pattern[:MAX_PATTERN_CHARACTERS] for pattern in patterns if set(pattern) & set("*?[")]
-    candidates = _by_layer(wild)
+def globs(q: Fields, key: str, patterns: Iterable[str]) -> Matcher:
+    candidates, on_time = _by_layer(filter(_WILDCARD.search, patterns)), _deadline(q, key)
 
     def matches(name: str) -> bool:
-        return any(
-            _glob(spelling, pattern) for pattern in candidates(name) for spelling in spellings(name)
-        )
+        for pattern in candidates(name):
+            on_time()
+            if any(fnmatchcase(spelling, pattern) for spelling in _spellings(name)):
+                return True
+        return False
 
     return matches
 
 
-def _glob(name: str, pattern: str) -> bool:
-    # Exporters write hundreds of plain prefixes, and compiling each would cost more than a plan.
-    if not set(pattern[:-1]) & set("*?[") and pattern.endswith("*"):
-        return name.startswith(pattern[:-1])
-    return fnmatchcase(name, pattern)
+def first_match(q: Fields, key: str, entries: Sequence[str]) -> Callable[[str], int | None]:
+    """The index of the first entry that is the name or, after `re:`, matches its start."""
+    on_time, patterns = _deadline(q, key), []
+    plain: dict[str, int] = {}
+    for index, entry in enumerate(entries):
+        if entry.startswith("re:"):
+            on_time()
+            patterns.append((index, _compile(q, key, entry[3:])))
+        else:
+            plain.setdefault(bare(entry), index)
+
+    def first(name: str) -> int | None:
+        named, spellings = plain.get(bare(name)), _engine_spellings(name)
+        for index, pattern in patterns:
+            if named is not None and named < index:
+                break
+            on_time()
+            try:
+                if any(pattern.match(text, timeout=MATCH_SECONDS) for text in spellings):
+                    return index
+            except (TimeoutError, MemoryError):
+                cause = f"the pattern {pattern.pattern[:60]!r} takes too long to match"
+                raise q.error(key, cause, "remove its nested repeats") from None
+        return named
+
+    return first
+
+
+def _deadline(q: Fields, key: str) -> Callable[[], None]:
+    end = process_time() + LIST_SECONDS
+
+    def on_time() -> None:
+        if process_time() > end:
+            cause = f"takes too long to match: over {LIST_SECONDS:g} s for all the modules"
+            raise q.error(key, cause, "use fewer and simpler patterns")
+
+    return on_time
 
 
 def _by_layer(patterns: Iterable[str]) -> Callable[[str], list[str]]:
     """File the patterns that name one layer under it, so that a name meets only its own."""
 
     def layer_of(text: str) -> str | None:
-        found = re.search(r"layers\.(\d+)\.", text)
+        found = _LAYER.search(text)
         return found[1] if found else None
 
     filed: dict[str | None, list[str]] = {}
-    for pattern in patterns:
+    for pattern in dict.fromkeys(patterns):
         filed.setdefault(layer_of(pattern), []).append(pattern)
     anywhere = filed.pop(None, [])
     return lambda name: anywhere + filed.get(layer_of(name), [])
 
 
-def regexes(q: Fields, key: str, patterns: Iterable[str]) -> Matcher:
-    """Anchored at the start, as `re.match` is. The `regex` module can be given a deadline."""
-    compiled = [_compile(q, key, pattern) for pattern in patterns]
-
-    def matches(name: str) -> bool:
-        for each in compiled:
-            try:
-                if any(each.match(text, timeout=REGEX_SECONDS) for text in spellings(name)):
-                    return True
-            except TimeoutError:
-                cause = f"the pattern {each.pattern[:60]!r} takes too long to match"
-                raise q.error(key, cause, "remove its nested repeats") from None
-        return False
-
-    return matches
-
-
 def _compile(q: Fields, key: str, pattern: str) -> Any:
+    """With `regex`, as vLLM does. A match can be given a deadline, but compiling cannot."""
     import regex
 
-    if len(pattern) > MAX_PATTERN_CHARACTERS:
-        cause = f"a pattern is longer than {MAX_PATTERN_CHARACTERS} characters"
-        raise q.error(key, cause, "split it into several")
+    # Compiling writes each repeat out as often as its least count, and once more.
+    counts = (int(digits.lstrip("0")[:9] or 0) + 1 for digits in _LEAST_COUNT.findall(pattern))
+    unrolled = len(pattern) * prod(counts) * 2 ** pattern.count(")+")
+    if unrolled > _MAX_UNROLLED or _RECURSIVE_OR_VERBOSE.search(pattern):
+        cause = f"the pattern {pattern[:60]!r} could take too long to compile"
+        raise q.error(key, cause, "remove its large or nested repeats, recursion and verbose mode")
     try:
-        return regex.compile(pattern)
-    except (regex.error, RecursionError, OverflowError) as error:
+        return regex.compile(pattern, cache_pattern=False)
+    except (regex.error, RecursionError, OverflowError, ValueError, KeyError) as error:
         cause = f"{pattern[:60]!r} is not a regular expression ({error})"
         raise q.error(key, cause, "mend the pattern") from None

@@ -20,7 +20,8 @@ def _integer_format(q: Fields, base: Fields | None = None) -> str:
 
 def read_awq(q: Fields, text: Fields) -> Declared:
     scheme = Scheme(_integer_format(q), UNQUANTISED, "awq", zero_points=q.flag("zero_point", True))
-    skipped, head = names.containing(names.listed(q, "modules_to_not_convert")), q.flag("lm_head")
+    key, head = "modules_to_not_convert", q.flag("lm_head")
+    skipped = names.containing(q, key, names.listed(q, key))
 
     def scheme_of(module: Module) -> Scheme | None:
         if skipped(module.name) or (module.role == "head" and not head):
@@ -41,25 +42,32 @@ def read_gptq(q: Fields, text: Fields) -> Declared:
         return Scheme(weight, UNQUANTISED, "gptq", zero_points=not symmetric, act_order=reordered)
 
     dynamic, usual, head = q.child("dynamic"), scheme(q), q.flag("lm_head")
+    rules = list(dynamic.table)
+    names.check_list(q, "dynamic", rules)
+    rule_of = names.first_match(
+        q, "dynamic", ["re:" + rule.removeprefix("-:").removeprefix("+:") for rule in rules]
+    )
     overrides = [
-        (
-            names.regexes(q, "dynamic", [key.removeprefix("-:").removeprefix("+:")]),
-            None if key.startswith("-:") else scheme(dynamic.child(key)),
-        )
-        for key in dynamic.table
+        None if rule.startswith("-:") else scheme(dynamic.wrap(rule, dynamic.table[rule] or {}))
+        for rule in rules
     ]
-    rows = q.items("modules_in_block_to_quantize", list, str)
+    key = "modules_in_block_to_quantize"
+    rows = q.items(key, list, str)
     listed = [str(name) for row in rows for name in ([row] if isinstance(row, str) else row)]
-    allowed = names.containing(listed)
+    names.check_list(q, key, listed)
+    allowed = names.containing(q, key, listed)
 
     def scheme_of(module: Module) -> Scheme | None:
         if module.role == "head" and not head:
             return None
+        fused_rule = rule_of(module.name)
 
         def of_part(part: str) -> Scheme | None:
-            if listed and module.role != "head" and not allowed(part):
+            # vLLM does not hold routed experts against the list.
+            if listed and module.role != "experts" and not allowed(part):
                 return None
-            return next((own for matches, own in overrides if matches(part)), usual)
+            rule = rule_of(part) if fused_rule is None else fused_rule
+            return usual if rule is None else overrides[rule]
 
         return agreed(q, module, of_part)
 
@@ -79,4 +87,11 @@ def read_bitsandbytes(q: Fields, text: Fields) -> Declared:
         paths = {".".join(pieces[: end + 1]) for end in range(len(pieces))}
         return None if skips & {*pieces, *paths} else scheme
 
-    return Declared(lambda module: None if module.role == "head" else agreed(q, module, of_part))
+    def scheme_of(module: Module) -> Scheme | None:
+        if module.role == "experts":  # vLLM does not hold them against the list
+            return scheme
+        if module.role == "head" or of_part(module.name) is None:
+            return None
+        return agreed(q, module, of_part)
+
+    return Declared(scheme_of)
