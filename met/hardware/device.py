@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from met.formats import Execution, parse_format
+from met.hardware.multiprocessor import Multiprocessor
 from met.hardware.tensor_core import TensorCore
 
 # The upper limits also refuse TOML's `inf`.
@@ -92,6 +93,7 @@ class Device(Struct, frozen=True, forbid_unknown_fields=True):
     note: str = ""
     measured: Measured | None = None
     tensor_core: TensorCore | None = None
+    multiprocessor: Multiprocessor | None = None
 
     @property
     def memory_bytes(self) -> int:

@@ -11,7 +11,7 @@ from operator import sub
 
 from met.errors import MetError
 from met.sim.events import Event, Kind, Node, Span, fold, span
-from met.sim.stream import Group, Item, Repeat, Task, is_compute, is_transfer
+from met.sim.stream import TENSOR, Group, Item, Repeat, Task, is_compute, is_transfer
 
 MAX_PERIOD_TRIPS = 64
 MAX_SCHEDULED_ITEMS = 3_000_000
@@ -75,13 +75,15 @@ class _Scheduler:
         stream, free = task.stream, self.clocks.get(task.stream, 0)
         computes = is_compute(stream)
         kind: Kind
-        if computes and start > free:
+        # A matrix unit with nothing issued to it is idle, not stalled.
+        stalls = computes and stream != TENSOR
+        if stalls and start > free:
             late = next(self.producers[n] for n in task.after if self.ready.get(n) == start)
             kind = "DMA_STALL" if is_transfer(late.stream) else "STALL"
             name, place = late.work.label or late.name, task.work.place()
             nodes.append(Event(kind, name, stream, free, start - free, place, late.stream))
         # An instant task is only a marker, unless it alone moves a clock or carries work.
-        if task.duration_ns or (start > free and not computes) or task.work.counts:
+        if task.duration_ns or (start > free and not stalls) or task.work.counts:
             kind = "COMPUTE" if computes else "DMA" if is_transfer(stream) else "LAUNCH"
             name = task.work.label or task.name
             nodes.append(Event(kind, name, stream, start, task.duration_ns, task.work))

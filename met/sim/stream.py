@@ -13,6 +13,7 @@ COMPUTE = "compute"
 LINK = "link"  # between GPUs
 HOST = "host"  # copies from and to host memory
 DMA = "dma"  # copies between a chip's main memory and its own
+TENSOR = "tensor"  # a GPU's matrix unit, where it runs beside the threads that feed it
 
 
 def is_transfer(stream: str) -> bool:

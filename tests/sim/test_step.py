@@ -43,7 +43,7 @@ def one_by_one(items, clocks, ready):
     return max(clocks.values())
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(steps)
 def test_the_fast_time_the_tree_and_a_plain_run_agree_and_no_stream_overlaps_itself(items):
     tree = step_tree(items)

@@ -1,0 +1,241 @@
+"""Parse MLIR text into ops and regions, for any dialect.
+
+No library reads all three dialects: LLO's is private to libtpu. So this knows only what every
+printed op shares (results, a name, operands, regions, a location), and keeps the rest as text.
+"""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from math import prod
+
+from msgspec import Struct
+
+from met.errors import MetError
+from met.files import MAX_NESTING
+
+MAX_RESULTS = 100_000
+_VALUE = re.compile(r"%[\w$.-]+(?:#\d+)?")
+_HEAD = re.compile(r'(?:(%[^=]*)=\s*)?("?)([a-z_]\w*\.[\w.]+|module|return|call)\b\2')
+_STARTS = re.compile(
+    r'%[^=()<>]*=|"\w+\.[\w.]+"|[a-z_]\w*\.[\w.]+(?![\w.]|\s*=)|(module|return)\b|[}^]|[#!][\w.]+ ='
+)
+_ATTRIBUTE = re.compile(r'[\w."-]+ =')
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
+_SHAPED = re.compile(
+    r"\b(vector|memref|tensor|memdesc|tensordesc)<((?:(?:\d+|\?)x)*+)(?:!tt\.ptr<)?(!?[\w.]+)"
+)
+_PLACE = re.compile(r'"([^"]*)":(\d+)')
+
+
+class Block(Struct):
+    label: str
+    header: str  # its arguments, as text
+    ops: list["Op"]
+
+    @property
+    def arguments(self) -> list[str]:
+        return values(self.header)
+
+
+class Op(Struct, gc=False):
+    name: str
+    results: list[str]
+    text: str  # all that follows the name, apart from regions and the location
+    line: int
+    location: str
+    regions: tuple[list[Block], ...] = ()
+
+    @property
+    def operands(self) -> list[str]:
+        return values(self.text)
+
+    def attribute(self, key: str) -> int | None:
+        found = re.search(rf'\b{re.escape(key)}"? = (-?\d+)', self.text)
+        return int(found[1]) if found else None
+
+    def array(self, key: str) -> list[int]:
+        found = re.search(rf"\b{key} = array<i\d+:([^>]*)>", self.text)
+        return [int(each) for each in found[1].split(",")] if found else []
+
+
+class Shape(Struct, frozen=True):
+    kind: str
+    dims: tuple[int, ...]  # -1 for one that is known only at run time
+    element: str  # of a tensor of pointers, what they point at
+
+    @property
+    def elements(self) -> int:
+        return prod(dim for dim in self.dims if dim >= 0)
+
+    @property
+    def bits(self) -> int:
+        return element_bits(self.element)
+
+    @property
+    def bytes(self) -> int:
+        return -(-self.elements * self.bits // 8)
+
+
+class Module(Struct, frozen=True):
+    ops: list[Op]
+    aliases: dict[str, str]
+
+    def source(self, op: Op) -> str:
+        """`file.py:line`, through any chain of location aliases."""
+        text = op.location
+        for _ in range(MAX_NESTING):
+            if place := _PLACE.search(text):
+                name = place[1].replace("\\", "/").rpartition("/")[2]
+                return f"{name}:{place[2]}"
+            if not (alias := re.search(r"#loc\w*", text)):
+                break
+            text = self.aliases.get(alias[0], "")
+        return ""
+
+
+def values(text: str) -> list[str]:
+    return _VALUE.findall(_STRING.sub("", text) if '"' in text else text)
+
+
+def shapes(text: str) -> list[Shape]:
+    return [_shape(*found) for found in _SHAPED.findall(text)]
+
+
+@lru_cache(maxsize=1024)
+def _shape(kind: str, dims: str, element: str) -> Shape:
+    sizes = tuple(-1 if dim == "?" else int(dim) for dim in dims.split("x")[:-1])
+    if len(sizes) > MAX_NESTING or abs(prod(sizes)) >= 1 << 60:
+        raise ValueError("no machine holds that shape")
+    return Shape(kind, sizes, element)
+
+
+def element_bits(element: str) -> int:
+    width = re.match(r"(?:bf|f|[su]?i)([1-9]\d{0,2})", element)
+    return int(width[1]) if width else 32
+
+
+def every_op(ops: list[Op]) -> Iterator[Op]:
+    for op in ops:
+        yield op
+        for region in op.regions:
+            for block in region:
+                yield from every_op(block.ops)
+
+
+def parse(text: str) -> Module:
+    module = Module([], {})
+    around: list[tuple[Op, list[Op]]] = []  # each open op, and the list that holds it
+    ops = module.ops
+    for line, statement in _statements(text):
+        opens = statement[-1] == "{"
+        if statement[0] in "#!":
+            name, _, meaning = statement.partition(" = ")
+            module.aliases[name] = meaning
+            continue
+        if statement[0] in "}^" and not around:
+            raise _unreadable(statement, line)
+        if statement[0] == "^":
+            ops = _begin_block(around[-1][0].regions[-1], statement)
+            continue
+        if statement[0] == "}":
+            op, ops = around.pop()
+            rest, location = _split_location(statement[1:])
+            op.text, op.location = op.text + " " + rest, location or op.location
+        else:
+            ops.append(op := _op(statement, line))
+        if opens:
+            around.append((op, ops))
+            if len(around) > MAX_NESTING:
+                raise MetError(
+                    f"is nested deeper than the limit of {MAX_NESTING} levels",
+                    line=line,
+                    fix="check that this is the right file",
+                )
+            ops = []
+            op.regions += ([Block("", "", ops)],)
+    if around:
+        raise _truncated(f"{around[-1][0].name} on line {around[-1][0].line}")
+    return module
+
+
+def _begin_block(region: list[Block], statement: str) -> list[Op]:
+    if not region[0].label and not region[0].ops:
+        region.clear()  # the label belongs to the entry block
+    label, _, header = statement.rstrip(":").partition("(")
+    region.append(Block(label.strip(), header, []))
+    return region[-1].ops
+
+
+def _op(statement: str, line: int) -> Op:
+    head = _HEAD.match(statement)
+    if not head:
+        raise _unreadable(statement, line)
+    results: list[str] = []
+    for each in head[1].split(",") if head[1] else ():
+        name, _, count = each.strip().partition(":")
+        if count and not (count.isdecimal() and len(count) < 9 and int(count) <= MAX_RESULTS):
+            raise _unreadable(statement, line)
+        results += [f"{name}#{index}" for index in range(int(count))] if count else [name]
+    text, location = _split_location(statement[head.end() :])
+    return Op(head[3], results, text, line, location)
+
+
+def _split_location(text: str) -> tuple[str, str]:
+    before, found, location = text.rpartition(" loc(")
+    if found and text[-1] == ")" and _depth(location) == -1:
+        return before, location
+    return text, ""
+
+
+def _statements(text: str) -> Iterator[tuple[int, str]]:
+    """Each op, alias or brace with its first line, joined up if it was wrapped over several."""
+    parts: list[str] = []
+    first = depth = 0
+    for number, raw in enumerate(text.split("\n"), 1):
+        line = _without_comment(raw).strip() if "//" in raw else raw.strip()
+        if not line:
+            continue
+        if parts:
+            if parts[-1][-1] == "{":
+                continues = bool(_ATTRIBUTE.match(line))  # attributes, not a region
+            else:
+                continues = depth > 0 or parts[-1][-1] == "=" or not _STARTS.match(line)
+            if not continues:
+                yield first, " ".join(parts)
+                parts = []
+        if not parts:
+            first, depth = number, 0
+            if not _STARTS.match(line):
+                raise _unreadable(line, number)
+        parts.append(line)
+        # A closing line ends brackets that an earlier statement opened.
+        depth = max(depth + _depth(line), 0)
+    if depth > 0 and parts[-1][-1] != "{":
+        raise _truncated(f"the op on line {first}")
+    if parts:
+        yield first, " ".join(parts)
+
+
+def _depth(text: str) -> int:
+    if '"' in text:
+        text = _STRING.sub("", text)
+    count = text.count
+    return count("(") + count("{") + count("[") - count(")") - count("}") - count("]")
+
+
+def _without_comment(line: str) -> str:
+    masked = _STRING.sub(lambda found: "_" * len(found[0]), line)
+    return line[: len(masked.partition("//")[0])]
+
+
+def _unreadable(statement: str, line: int) -> MetError:
+    return MetError(
+        f"{statement[:40]!r} is not MLIR",
+        line=line,
+        fix="give a whole Mosaic, LLO or TTGIR dump, from `module` to its closing brace",
+    )
+
+
+def _truncated(what: str) -> MetError:
+    return MetError(f"is truncated: it ends inside {what}", fix="dump or copy the file again")
