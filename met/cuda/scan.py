@@ -113,7 +113,8 @@ def _unit_kernels(
     outlines = {path: outline(items) for path, items in unit.files.items()}
     callable_by_name: defaultdict[str, list[Function]] = defaultdict(list)
     for function in (each for functions in outlines.values() for each in functions):
-        if not function.is_kernel and not function.context.removed_by:
+        # A missing header may define a function that the sources at hand compile out.
+        if not function.is_kernel and not (function.context.removed_by and unit.missing):
             callable_by_name[function.name].append(function)
     judge = Judge(device_class, lambda name: callable_by_name.get(name, []))
     for path, functions in outlines.items():
@@ -168,7 +169,7 @@ def _best(versions: list[Function], judge: Judge) -> tuple[Function, Verdict]:
     function, verdict = judged[0]
     reason = verdict.reason
     if verdict.available is False and live and removed and "`" not in reason:
-        reason = f"a stub: {reason}, and the real one is {judge.verdict(removed[0]).reason}"
+        reason = f"a stub ({reason}); the real one is {judge.verdict(removed[0]).reason}"
     elif verdict.available and not judged[-1][1].available:
         other = f"but for the overload at line {judged[-1][0].line}: {judged[-1][1].reason}"
         reason = f"{reason or 'compiled in'}; {other}"

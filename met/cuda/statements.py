@@ -1,5 +1,6 @@
 """Split a function's body into simple statements, each with the conditions around it."""
 
+import re
 from collections.abc import Iterator
 
 from msgspec import Struct
@@ -9,12 +10,19 @@ from met.cuda.preprocess import Enter, Fork, Item, Leave, Skipped
 
 # Past this many ways to read one body, its forks are varied in step, not in every combination.
 MAX_READINGS = 16
+_FIRST_THREAD = re.compile(
+    r"(?:(?:(?:thread|block)Idx\.[xyz] == 0|(?:cute::)?thread0\(\))(?: && )?)+"
+)
 _PAIRS = {"(": ")", "[": "]", "{": "}"}
 
 
 class Condition(Struct, frozen=True):
     text: str
     constexpr: bool  # it picks between a template's variants
+
+    @property
+    def picks_thread(self) -> bool:
+        return _FIRST_THREAD.fullmatch(self.text) is not None
 
 
 class Statement(Struct, frozen=True):

@@ -79,6 +79,7 @@ class Judge:
         found = statements(reading)
         used = tuple(dict.fromkeys(name for each in found for name in self._instructions(each)))
         done: dict[Kind, str] = {}
+        working: set[str] = set()  # the guards under which some work is done
         notes: list[str] = []
         doubt = ""
         finished_some = False  # some path has done its work and returned
@@ -88,11 +89,19 @@ class Judge:
             by_variant = any(each.constexpr for each in statement.conditions)
             under = f" under {statement.guard}" if statement.guard else ""
             if effect.kind == "return" and not where:
-                if not done.keys() & {"work", "opaque"} and (under or removed):
-                    return Verdict(False, f"returns at once{under or f', left empty{removed}'}")
+                cut_short = statement is not found[-1]
+                if not done.keys() & {"work", "opaque"} and (under or removed or cut_short):
+                    emptied = f", left empty{removed}" if removed else ""
+                    return Verdict(False, f"returns at once{under or emptied}")
+                if cut_short and under and statement.guard not in working:
+                    return Verdict(None, f"returns part of the way through{under}")
                 break
             if effect.kind in ("trap", "failing call", "bad instruction"):
-                always = not (where or finished_some) or effect.kind == "bad instruction"
+                # One thread's trap ends the whole launch.
+                reached = not where or (
+                    under and all(it.picks_thread for it in statement.conditions)
+                )
+                always = (reached and not finished_some) or effect.kind == "bad instruction"
                 if not by_variant and always and effect.sure:
                     return Verdict(False, effect.words + under, True, used)
                 words = f"where {where or 'no case returns'}, it {effect.words}{under}"
@@ -102,7 +111,8 @@ class Judge:
                     notes.append(words)
             elif effect.kind == "return" and by_variant and under:
                 notes.append(f"where {where}, it returns early{under}")
-            done.setdefault(effect.kind, effect.words)
+            done[effect.kind] = done.get(effect.kind) or effect.words
+            working |= {statement.guard} if effect.kind == "work" else set()
             finished_some |= statement.tokens[0] == "return" and "work" in done
         if doubt:
             return Verdict(None, doubt, True, used)
@@ -110,11 +120,16 @@ class Judge:
             return Verdict(True, "; ".join(list(dict.fromkeys(notes))[:_MAX_NOTES]), False, used)
         if "opaque" in done:
             return Verdict(None, done["opaque"])
-        return Verdict(False, f"left empty{removed}" if removed else "its body does nothing")
+        nothing = done.get("idle") or "does nothing"
+        return Verdict(False, f"left empty{removed}" if removed else nothing)
 
     def _callee(self, name: str) -> Verdict | None:
         """The verdict on a call, if every device function of that name has the same one."""
-        verdicts = [self.verdict(each) for each in self.named(name)]
+        functions = self.named(name)
+        verdicts = [self.verdict(each) for each in functions if not each.context.removed_by]
+        # Old archs get stand-ins for the toolkit's own functions, which newer ones then leave out.
+        if not verdicts and functions and not name.startswith(("__", "atomic", "make_")):
+            return Verdict(None, self.verdict(functions[0]).reason, fails=True)
         if not verdicts:
             return None
         if len({(each.available, each.fails) for each in verdicts}) > 1:
@@ -151,13 +166,16 @@ class Judge:
         if callee := calls.get(name := _sole_call(tokens)):
             if callee.available is None:
                 return Effect("opaque", f"calls {name}: {callee.reason}"[:_MAX_WORDS])
-            return Effect("work" if callee.available else "idle")
+            empty = f"only calls {name}: {callee.reason}"[:_MAX_WORDS]
+            return Effect("work") if callee.available else Effect("idle", empty)
+        unread = Effect("opaque", f"cannot tell whether {spell(tokens[:8])} does any work")
         if first.isupper() and (len(tokens) == 1 or name):
-            return Effect(
-                "opaque", f"all that it does is {spell(tokens[:4])}, which we cannot read"
-            )
-        pure = all(name in _PURE or name.endswith("_cast") for name in calls)
-        return Effect("local" if pure and _is_declaration(tokens) else "work")
+            return unread
+        if not _is_declaration(tokens):
+            return Effect("work")
+        if all(name in _PURE or name.endswith("_cast") for name in calls):
+            return Effect("local")
+        return unread if guarded else Effect("work")
 
 
 def _is_false(tokens: list[str]) -> bool:
