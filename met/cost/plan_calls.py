@@ -1,0 +1,133 @@
+"""A site's work, as the calls that the timing tables describe."""
+
+from met.circuit import ops
+from met.circuit.step import Batch, Step
+from met.cost.kernel_call import KernelCall, table_format
+from met.cost.roofline import Ceiling
+from met.hardware.device import Device
+from met.planner.plan import Site
+
+_SHORT_TOKENS = ops.AttendLatent.ABSORB_UP_TO_TOKENS  # up to here, engines use decode kernels
+
+
+def calls_of(
+    site: Site, step: Step, device: Device, ceiling: Ceiling, *, graph: bool
+) -> list[KernelCall]:
+    """None for work that another site's timing already holds."""
+    labels, op = site.choice.timed_as, site.node.op
+    match op:
+        case ops.Quantise():
+            return []
+        case ops.Linear():
+            return [KernelCall("gemm", labels, graph, _format(site), m=step.rows, n=op.n, k=op.k)]
+        case ops.Moe():
+            return [_moe(site, op, step, graph)]
+        case ops.Attend():
+            return [_attention(site, op, batch, graph) for batch in step.batches]
+        case ops.AttendLatent():
+            return [call for batch in step.batches for call in _latent(site, op, batch, graph)]
+        case ops.DeltaRule():
+            return [_recurrence(site, op, batch, graph) for batch in step.batches]
+        case ops.Collective():
+            return [_collective(site, op, step, device, graph)]
+    launches = 0 if isinstance(op, ops.Add) else 1  # fused into the norm after it
+    moved_bytes, flops = ceiling.traffic_bytes, ceiling.flops
+    return [
+        KernelCall("generic", (), graph, moved_bytes=moved_bytes, flops=flops, launches=launches)
+    ]
+
+
+def _format(site: Site) -> str:
+    # Emulated FP4 multiplies on the FP8 units, with a scale for each group.
+    if site.choice.execution == "exact_fp8_emulation":
+        return "fp8_block"
+    return table_format(site.weight_format, site.choice.activation_format)
+
+
+def _kv_format(site: Site) -> str:
+    return "fp8" if site.kv_format in ("fp8", "nvfp4") else "bf16"
+
+
+def _moe(site: Site, op: ops.Moe, step: Step, graph: bool) -> KernelCall:
+    return KernelCall(
+        "moe",
+        site.choice.timed_as,
+        graph,
+        _format(site),
+        tokens=step.rows * op.dp,
+        hidden=op.hidden,
+        intermediate=op.width * op.moe_tp,
+        experts=op.router.experts,
+        topk=op.router.topk,
+        gated=op.gated,
+        moe_tp=op.moe_tp,
+        moe_ep=op.moe_ep,
+    )
+
+
+def _attention(site: Site, op: ops.Attend, batch: Batch, graph: bool) -> KernelCall:
+    return KernelCall(
+        "attention_prefill" if batch.new_tokens > _SHORT_TOKENS else "attention_decode",
+        site.choice.timed_as,
+        graph,
+        kv_format=_kv_format(site),
+        batch=batch.sequences,
+        query_tokens=batch.new_tokens,
+        kv_tokens=batch.context_tokens,
+        heads=op.heads,
+        kv_heads=op.kv_heads,
+        head_dim=(op.head_dim + op.v_head_dim) // 2,
+        window=op.window or op.chunk or op.topk,
+    )
+
+
+def _latent(site: Site, op: ops.AttendLatent, batch: Batch, graph: bool) -> list[KernelCall]:
+    absorbed = op.absorbs(batch)
+    # Sparse attention has no timings: each query is priced as a decode over its own picks.
+    sequences, new_tokens = batch.sequences, batch.new_tokens
+    context_tokens = batch.context_tokens
+    if op.topk:
+        sequences, new_tokens = sequences * new_tokens, 1
+        context_tokens = batch.pairs(op.topk) // sequences
+    attend = KernelCall(
+        "mla",
+        site.choice.timed_as,
+        graph,
+        kv_format=_kv_format(site),
+        phase="decode" if absorbed else "prefill",
+        batch=sequences,
+        query_tokens=new_tokens,
+        kv_tokens=context_tokens,
+        heads=op.heads,
+    )
+    rows = batch.sequences * (batch.new_tokens if absorbed else batch.context_tokens)
+    return [attend, KernelCall("gemm", (), graph, m=rows, n=op.expanded_width, k=op.kv_rank)]
+
+
+def _recurrence(site: Site, op: ops.DeltaRule, batch: Batch, graph: bool) -> KernelCall:
+    return KernelCall(
+        "linear_attention",
+        site.choice.timed_as,
+        graph,
+        phase="decode" if batch.new_tokens == 1 else "prefill",
+        batch=batch.sequences,
+        query_tokens=batch.new_tokens,
+        k_heads=op.k_heads,
+        v_heads=op.v_heads,
+        k_dim=op.k_dim,
+        v_dim=op.v_dim,
+    )
+
+
+def _collective(
+    site: Site, op: ops.Collective, step: Step, device: Device, graph: bool
+) -> KernelCall:
+    return KernelCall(
+        "all_reduce" if op.collective == "all_reduce" else "collectives",
+        site.choice.timed_as,
+        graph,
+        collective=op.collective,
+        message_bytes=step.rows * op.row_bytes,
+        gpus=op.gpus,
+        link_gb_per_s=device.peer_gb_per_s(op.span_gpus) if op.span_gpus > op.gpus else 0,
+    )

@@ -1,0 +1,247 @@
+"""A running server: what latency and throughput a deployment gives under a load.
+
+server = Server(deployment, pricer, calibration)
+server.estimate(Load(input_tokens=1024, output_tokens=1024, concurrency=32))
+"""
+
+from msgspec import Struct
+
+from met.cost.conformal import Bound
+from met.cost.kernel_call import Basis
+from met.cost.kernel_pricer import KernelPricer
+from met.formats import ceil_div
+from met.planner.deployment import Deployment
+from met.serving.batching import Latency, latency
+from met.serving.bounds import margin, no_run_had, standing_of
+from met.serving.calibration import Quantity, ServingCalibration
+from met.serving.load import Load
+from met.serving.schedule import Limit, Schedule, Scheduler
+from met.serving.step_pricer import SharedSites
+from met.serving.step_time import time_pass
+from met.serving.work import Work, durations
+
+_WEAKEST_FIRST: tuple[Basis, ...] = ("roofline", "extrapolated", "borrowed", "measured")
+_LIMITS: dict[Limit, str] = {
+    "cache": "the cache holds",
+    "max_num_seqs": "--max-num-seqs allows",
+    "max_num_batched_tokens": "--max-num-batched-tokens keeps fed",
+}
+
+
+class TokenTime(Struct, frozen=True):
+    """Where the time per output token goes, in milliseconds."""
+
+    linear: float
+    experts: float
+    attention: float
+    other: float
+    communication: float
+    host: float  # with waits for offloaded weights, and for the longest pipeline stage
+    draft: float
+    prefill_stalls: float
+
+
+class FirstTokenTime(Struct, frozen=True):
+    """Where the time to the first token goes, in milliseconds."""
+
+    prefill: float
+    scheduling: float  # the frontend, the running step and the prompts ahead
+    queue: float  # for a place in the batch
+
+
+class ServingEstimate(Struct, frozen=True, kw_only=True):
+    """Times are means over requests. They are None where the server would not start."""
+
+    concurrency: int
+    ttft_ms: float | None = None
+    ttft_upper_ms: float | None = None
+    tpot_ms: float | None = None
+    tpot_upper_ms: float | None = None
+    tokens_per_s_per_gpu: float | None = None  # output tokens
+    requests_per_s: float | None = None  # of the whole server
+    fits: bool
+    runs: bool
+    basis: Basis
+    bound_level: float | None = None
+    running: int = 0  # requests in the batch; the rest queue
+    limited_by: Limit | None = None  # what makes them queue
+    tpot_parts_ms: TokenTime | None = None
+    ttft_parts_ms: FirstTokenTime | None = None
+    notes: tuple[str, ...] = ()
+
+    def meets(self, tpot_ms: float | None, ttft_ms: float | None) -> bool:
+        """Whether these targets hold at the bound."""
+        pairs = ((self.tpot_upper_ms, tpot_ms), (self.ttft_upper_ms, ttft_ms))
+        return all(
+            upper is not None and (target is None or upper <= target) for upper, target in pairs
+        )
+
+
+class Phase(Struct, frozen=True):
+    """One half of serving, on GPUs that do nothing else."""
+
+    time_ms: float  # a prompt's prefill, or one output token
+    upper_ms: float
+    requests_per_s: float  # of the whole server, kept busy
+    basis: Basis
+    bound_level: float
+
+
+class Server:
+    def __init__(
+        self,
+        deployment: Deployment,
+        pricer: KernelPricer,
+        calibration: ServingCalibration,
+        shared: SharedSites | None = None,
+    ) -> None:
+        """Pass one `shared` to many servers, and those with like sites price them once."""
+        self.deployment, self._pricer, self._calibration = deployment, pricer, calibration
+        self.scheduler = Scheduler(deployment, pricer, {} if shared is None else shared)
+        self._engine = calibration.coefficients(pricer.engine)
+        self._standing = standing_of(deployment, pricer, calibration)
+        self._fits = deployment.memory.fits
+        self._margins: dict[tuple[Quantity, Basis, float], Bound] = {}
+
+    def serves(self, load: Load) -> bool:
+        it = self.deployment
+        return self._fits and it.runs and load.tokens <= it.memory.limits.max_model_len
+
+    def most_concurrency(self, load: Load) -> int:
+        """Beyond this, requests only queue. The load's own concurrency is ignored."""
+        places = self.scheduler.places(load)[0] if self.serves(load) else 0
+        return places * self.deployment.circuit.layout.dp
+
+    def estimate(self, load: Load) -> ServingEstimate:
+        if not self.serves(load):
+            return self._unserved(load, runs=self.deployment.runs)
+        places, limit = self.scheduler.places(load)
+        return self.timed(load, self.scheduler.schedule(load, places), limit)
+
+    def timed(self, load: Load, schedule: Schedule, limit: Limit) -> ServingEstimate:
+        if schedule.decode.work.missing or schedule.chunk.work.missing:
+            return self._unserved(load, runs=False)
+        times, outside = latency(schedule, self._engine, time_pass), self._outside(load)
+        basis = self._basis(outside, schedule.decode.work, schedule.chunk.work)
+        tpot_upper_ms, tpot_level = self._upper("tpot", times.tpot_ns, basis, load)
+        ttft_upper_ms, ttft_level = self._upper("ttft", times.ttft_ns, basis, load)
+        requests_per_s = 1e9 * load.concurrency / times.cycle_ns
+        gpus = self.deployment.circuit.layout.gpus
+        running = min(int(schedule.running) * self.scheduler.replicas, load.concurrency)
+        notes = (
+            [f"It is extrapolated, with a wider bound: {no_run_had(outside)}."] if outside else []
+        )
+        if schedule.queued:
+            notes.append(
+                f"At concurrency {load.concurrency:,}, requests queue: {_LIMITS[limit]} only "
+                f"{running:,}, and the time to the first token counts the wait."
+            )
+        return ServingEstimate(
+            concurrency=load.concurrency,
+            ttft_ms=_ms(times.ttft_ns),
+            ttft_upper_ms=ttft_upper_ms,
+            tpot_ms=_ms(times.tpot_ns),
+            tpot_upper_ms=tpot_upper_ms,
+            tokens_per_s_per_gpu=_rate(requests_per_s * load.output_tokens / gpus),
+            requests_per_s=_rate(requests_per_s),
+            fits=self._fits,
+            runs=True,
+            basis=basis,
+            bound_level=min(tpot_level, ttft_level),
+            running=running,
+            limited_by=limit if schedule.queued else None,
+            tpot_parts_ms=self._token_time(schedule, times),
+            ttft_parts_ms=FirstTokenTime(
+                _ms(times.prefill_ns), _ms(times.wait_ns), _ms(times.queue_ns)
+            ),
+            notes=tuple(notes),
+        )
+
+    def prefill_only(self, load: Load) -> Phase | None:
+        """One prompt on an idle server, and how many a second a busy one gets through."""
+        chunks, chunk = self.scheduler.chunk(load)
+        if not self.serves(load) or chunk.work.missing:
+            return None
+        packed, prompts = self.scheduler.packed(load)
+        time_ns = chunks * time_pass(chunk, self._engine)
+        rate = 1e9 * self.scheduler.replicas * prompts / time_pass(packed, self._engine)
+        return self._phase("ttft", time_ns, rate, chunk.work, load)
+
+    def decode_only(self, load: Load) -> Phase | None:
+        """A token's time with no prompt in the way, for as many requests as have a place."""
+        if not self.serves(load):
+            return None
+        schedule = self.scheduler.schedule(load, self.scheduler.places(load)[0])
+        time_ns = latency(schedule, self._engine, time_pass).decode_ns
+        running = min(schedule.running * self.scheduler.replicas, load.concurrency)
+        rate = 1e9 * running / (time_ns * max(load.output_tokens - 1, 1))
+        return self._phase("tpot", time_ns, rate, schedule.decode.work, load)
+
+    def least_tpot_ms(self, load: Load) -> float:
+        """No concurrency gives a lower TPOT. It prices one step."""
+        step = self.scheduler.decode(load, 1)[1]
+        # Kernels' times are not quite monotonic, so a larger step may be a little faster.
+        return 0.9 * time_pass(step, self._engine) / load.tokens_per_step / 1e6
+
+    def most_tokens_per_s_per_gpu(self, load: Load) -> float:
+        """No concurrency gives more output. It prices the fullest decoding step."""
+        running = self.scheduler.places(load)[0] * self.scheduler.ranks
+        step_ns = time_pass(self.scheduler.decode(load, running)[1], self._engine)
+        gpus = ceil_div(self.deployment.circuit.layout.gpus, self.scheduler.replicas)
+        tokens = load.tokens_per_step * load.output_tokens / max(load.output_tokens - 1, 1)
+        return 1.5e9 * running * tokens / step_ns / gpus
+
+    def _unserved(self, load: Load, *, runs: bool) -> ServingEstimate:
+        fits = self._fits and load.tokens <= self.deployment.memory.limits.max_model_len
+        return ServingEstimate(concurrency=load.concurrency, fits=fits, runs=runs, basis="roofline")
+
+    def _outside(self, load: Load) -> tuple[str, ...]:
+        longest, outside = self._calibration.coverage.input_tokens, self._standing.outside
+        if load.input_tokens > longest:
+            outside += (f"a prompt of over {longest:,} tokens",)
+        if load.prefix_tokens:
+            outside += ("a cached prefix",)
+        if load.draft_tokens:
+            outside += ("speculative decoding",)
+        return outside
+
+    def _basis(self, outside: tuple[str, ...], *steps: Work) -> Basis:
+        bases = [each.basis for each in steps]
+        if outside:
+            bases.append("extrapolated")
+        return min(bases, key=_WEAKEST_FIRST.index)
+
+    def _upper(
+        self, quantity: Quantity, time_ns: float, basis: Basis, load: Load
+    ) -> tuple[float, float]:
+        if (bound := self._margins.get(key := (quantity, basis, load.alpha))) is None:
+            bound = self._margins[key] = margin(
+                self._calibration, quantity, self._standing, basis, load.alpha, self._pricer
+            )
+        return _ms(time_ns * bound.residual / 65536), bound.level
+
+    def _phase(
+        self, quantity: Quantity, time_ns: float, rate: float, work: Work, load: Load
+    ) -> Phase:
+        basis = self._basis(self._outside(load), work)
+        upper_ms, level = self._upper(quantity, time_ns, basis, load)
+        return Phase(_ms(time_ns), upper_ms, _rate(rate), basis, level)
+
+    def _token_time(self, schedule: Schedule, times: Latency) -> TokenTime:
+        gain = schedule.tokens_per_step
+        kernels = [each / gain for each in durations(schedule.decode.work, self._engine)]
+        draft_ns = 0.0
+        if schedule.draft:
+            draft_ns = schedule.drafts * time_pass(schedule.draft, self._engine) / gain
+        host_ns = times.decode_ns - draft_ns
+        for each in kernels:
+            host_ns -= each
+        return TokenTime(*map(_ms, (*kernels, max(host_ns, 0), draft_ns, times.stall_ns)))
+
+
+def _ms(time_ns: float) -> float:
+    return int(time_ns / 1e3 + 0.5) / 1e3
+
+
+def _rate(per_s: float) -> float:
+    return int(per_s * 1e6 + 0.5) / 1e6

@@ -1,0 +1,85 @@
+"""The time of one whole step: its roofline, its estimate and the bound on that."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from met.cost.conformal import DEFAULT_ALPHA
+from met.cost.fixed import scale_ns
+from met.cost.kernel_call import Basis
+from met.cost.kernel_pricer import KernelPricer
+from met.cost.plan_pricing import PricedPlan, PricedSite
+from met.planner.deployment import Deployment
+from met.serving.bounds import margin, no_run_had, standing_of
+from met.serving.calibration import Coefficients, Quantity, ServingCalibration
+from met.serving.schedule import Pass
+from met.serving.work import KINDS, durations, kind_of, work_of
+from met.sim.plan_step import plan_items
+from met.sim.step import COMPUTE, HOST, LAUNCH, LINK, Item, Task, time_step
+
+
+class StepTime(Struct, frozen=True):
+    """Where no kernel runs some site, only the roofline can be given."""
+
+    roofline_ns: int
+    estimate_ns: int | None
+    upper_ns: int | None
+    bound_level: float | None
+    basis: Basis
+    items: list[Item]  # what was scheduled, for the timeline
+    notes: tuple[str, ...] = ()
+
+
+def time_plan(
+    priced: PricedPlan,
+    deployment: Deployment,
+    pricer: KernelPricer,
+    calibration: ServingCalibration,
+) -> StepTime:
+    """A plan's step, site by site."""
+    ideal = plan_items(priced, deployment.memory, lambda each: each.ceiling.time_ns)
+    if not priced.plan.runs:
+        return StepTime(time_step(ideal), None, None, None, "roofline", ideal)
+    engine, step = calibration.coefficients(pricer.engine), priced.plan.step
+
+    def duration_ns(each: PricedSite) -> int:
+        kind = KINDS.index(kind_of(each.site.node.op))
+        return int(durations(work_of([(1, each)]), engine)[kind])
+
+    launch_ns = 0 if priced.graph else int(1e3 * engine.launch_us)
+    items = plan_items(priced, deployment.memory, duration_ns, launch_ns)
+    items.append(_sampling(items, int(host_ns(step.sequences, engine))))
+    estimate_ns, standing = time_step(items), standing_of(deployment, pricer, calibration)
+    # The basis is the kernels'. A setting that no run had only widens the bound.
+    quantity: Quantity = "ttft" if priced.plan.mode == "prefill" else "tpot"
+    widened_as = "extrapolated" if standing.outside else priced.basis
+    bound = margin(calibration, quantity, standing, widened_as, DEFAULT_ALPHA, pricer)
+    upper_ns = scale_ns(estimate_ns, bound.residual)
+    notes = [f"The bound is widened: {no_run_had(standing.outside)}."] if standing.outside else []
+    return StepTime(
+        time_step(ideal), estimate_ns, upper_ns, bound.level, priced.basis, items, tuple(notes)
+    )
+
+
+def time_pass(step: Pass, engine: Coefficients) -> int:
+    """A serving step: the same streams as a plan's, with each one's tasks joined."""
+    linear, experts, attention, other, communication = durations(step.work, engine)
+    return time_step(
+        (
+            Task("launch", LAUNCH, int(step.eager * step.work.launches * 1e3 * engine.launch_us)),
+            Task("fetch", HOST, int(step.fetch_ns)),
+            Task("kernels", COMPUTE, int((linear + experts + attention + other) * step.stretch)),
+            Task("link", LINK, int(communication * step.stretch + step.send_ns), ("kernels",)),
+            Task("sample", LAUNCH, int(host_ns(step.sequences, engine)), ("link", "fetch")),
+        )
+    )
+
+
+def host_ns(sequences: Any, engine: Coefficients) -> Any:
+    """Sampling and scheduling that the GPU's work does not hide."""
+    return 1e3 * (engine.step_us + engine.sequence_us * sequences)
+
+
+def _sampling(items: list[Item], duration_ns: int) -> Task:
+    ends = tuple(each.name for each in items if isinstance(each, Task))
+    return Task("sample and schedule", LAUNCH, duration_ns, ends[-1:])

@@ -1,0 +1,129 @@
+"""`met circuit estimate`: one deployment's latency and throughput, at each concurrency."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import asdict, replace
+
+from met.checkpoint.model import Model
+from met.errors import MetError
+from met.hardware.device import Device
+from met.planner.deployment import Deployment
+from met.planner.notes import deployment_notes
+from met.planner.plan import step_of
+from met.planner.remedies import remedies
+from met.planner.settings import Settings
+from met.report import estimate_document as doc
+from met.serving.load import REQUESTS_PER_CLIENT, Load
+from met.serving.server import ServingEstimate
+from met.workflows.workspace import Workspace
+
+
+def settings_for(settings: Settings, load: Load) -> Settings:
+    """A server for this load: as long as its requests, unless a length was given."""
+    if settings.max_model_len is not None and load.tokens > settings.max_model_len:
+        raise MetError(
+            f"is {settings.max_model_len:,}, and a request has {load.tokens:,} tokens",
+            field="--max-model-len",
+            fix="raise it, or shorten --input-tokens or --output-tokens",
+        )
+    length = settings.max_model_len or load.tokens
+    return replace(settings, max_model_len=length, draft_tokens=load.draft_tokens)
+
+
+def estimate_model(
+    workspace: Workspace,
+    model: Model,
+    device: Device,
+    settings: Settings,
+    loads: Sequence[Load],
+    targets: doc.Targets,
+) -> doc.EstimateDocument | doc.SweepDocument:
+    """The loads differ only in their concurrency."""
+    for flag, target in (("--tpot-ms", targets.tpot_ms), ("--ttft-ms", targets.ttft_ms)):
+        if target is not None and not 0 < target < float("inf"):
+            raise MetError(f"is {target}", field=flag, fix="give a time above 0, in milliseconds")
+    load = loads[0]
+    deployment = workspace.deploy(model, device, settings_for(settings, load))
+    server, circuit = workspace.server(deployment), deployment.circuit
+    estimates = [server.estimate(each) for each in loads]
+    assumed = (
+        *_verdicts(workspace, deployment, load, estimates[0]),
+        *_assumptions(deployment, settings, load, estimates[0]),
+        *deployment_notes(deployment, workspace.overhead),
+    )
+    points = tuple(
+        doc.Point(
+            **asdict(replace(estimate, notes=tuple(dict.fromkeys((*estimate.notes, *assumed))))),
+            meets_targets=(
+                estimate.meets(targets.tpot_ms, targets.ttft_ms)
+                if targets != doc.Targets()
+                else None
+            ),
+            check_command=check_command(model, each),
+        )
+        for each, estimate in zip(loads, estimates, strict=True)
+    )
+    setup = doc.Setup(
+        model.checkpoint,
+        model.guessed,
+        device.id,
+        deployment.catalog.engine,
+        circuit.layout.gpus,
+        circuit.layout,
+        circuit.kv_format,
+        deployment.memory.limits.max_model_len,
+    )
+    facts = doc.LoadFacts(*(getattr(load, name) for name in doc.LoadFacts.__struct_fields__))
+    if len(points) == 1:
+        return doc.EstimateDocument(**asdict(points[0]), setup=setup, load=facts, targets=targets)
+    notes = dict.fromkeys((*(note for each in estimates for note in each.notes), *assumed))
+    return doc.SweepDocument(setup, facts, targets, points, tuple(notes))
+
+
+def check_command(model: Model, load: Load) -> str:
+    """The benchmark that the estimate predicts. It drives any OpenAI-style server."""
+    words = [
+        *("vllm", "bench", "serve", "--model", model.checkpoint, "--dataset-name", "random"),
+        *("--random-input-len", load.prefill_tokens, "--random-output-len", load.output_tokens),
+        *(("--random-prefix-len", load.prefix_tokens) if load.prefix_tokens else ()),
+        *(() if load.equal_lengths else ("--random-range-ratio", 0.1)),
+        *("--max-concurrency", load.concurrency),
+        *("--num-prompts", REQUESTS_PER_CLIENT * load.concurrency, "--ignore-eos", "--save-result"),
+    ]
+    return shlex.join(map(str, words))
+
+
+def _verdicts(
+    workspace: Workspace, deployment: Deployment, load: Load, estimate: ServingEstimate
+) -> Iterator[str]:
+    if not estimate.runs:
+        for mode, rows in (("decode", 1), ("prefill", load.prefill_tokens)):
+            plan = deployment.plan(mode, step_of(mode, rows, load.input_tokens))  # type: ignore[arg-type]
+            yield from (
+                f"It does not run: {it.choice.why}." for it in plan.sites if not it.choice.kernel
+            )
+    if not estimate.fits:
+        memory, ways = deployment.memory, list(remedies(deployment, workspace.overhead))
+        cause = (
+            f"one request of {memory.limits.max_model_len:,} tokens does not fit in the cache"
+            if memory.fullest.cache_bytes > 0
+            else "the weights and overhead leave no room for a cache"
+        )
+        yield f"It does not fit: {cause}." + (
+            f" It fits with {', or '.join(ways)}." if ways else ""
+        )
+
+
+def _assumptions(
+    deployment: Deployment, asked: Settings, load: Load, estimate: ServingEstimate
+) -> Iterator[str]:
+    if estimate.bound_level is not None and estimate.bound_level < 1 - load.alpha - 1e-9:
+        yield (
+            f"There are too few calibrated runs for a {100 * (1 - load.alpha):g}% bound; this one "
+            f"holds {100 * estimate.bound_level:g}% of the time."
+        )
+    if asked.max_model_len is None:
+        yield f"--max-model-len is taken to be {load.tokens:,}, the length of a request."
+    if load.draft_tokens and deployment.circuit.model.draft is None:
+        yield "This model has no MTP head, so its drafts are taken to be free, as n-grams are."
