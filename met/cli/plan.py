@@ -4,10 +4,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
+from msgspec.structs import replace
 
 from met.cli.server_options import STEP, RevisionOption, count_option, takes_settings
 from met.cli.shared import (
-    CheckpointArgument,
+    CHECKPOINT_HELP,
     DeviceOption,
     OutOption,
     TreeOption,
@@ -27,8 +28,12 @@ if TYPE_CHECKING:
 @takes_settings
 def plan(
     settings: Settings,
-    checkpoint: CheckpointArgument,
     device: DeviceOption,
+    checkpoint: Annotated[str | None, typer.Argument(help=CHECKPOINT_HELP)] = None,
+    from_command: Annotated[
+        str | None,
+        typer.Option("--from-command", metavar="LINE", help="Plan this `vllm serve` line."),
+    ] = None,
     mode: Annotated[
         Mode | None, typer.Option("--mode", help="decode by default.", rich_help_panel=STEP)
     ] = None,
@@ -71,11 +76,31 @@ def plan(
             raise MetError(
                 f"{name!r} is not a check", field="--require", fix=suggest(name, REQUIREMENTS)
             )
+    ignored: tuple[str, ...] = ()
+    if from_command is not None:
+        from met.planner.launch import read_command
+
+        if checkpoint is not None:
+            raise MetError("names a model too", field="--from-command", fix="leave CHECKPOINT out")
+        command = read_command(from_command)
+        checkpoint, revision, ignored = (
+            command.checkpoint,
+            revision or command.revision,
+            command.ignored,
+        )
+        settings = settings.joined(command.settings, "--from-command")
+    if checkpoint is None:
+        raise MetError("no checkpoint is given", fix="name one, such as Qwen/Qwen3-8B")
     workspace = Workspace(open_tree(tree))
     gpu = workspace.registry.device(device)
     model = workspace.model(checkpoint, settings, revision)
     result = plan_model(workspace, model, gpu, settings, Shown(mode, rows, context))
     document = result.document
+    if ignored:
+        note = f"These parts of the command were ignored: {', '.join(ignored)}."
+        document = replace(document, notes=(note, *document.notes))
+        if out or format != "table":
+            say(note)
     renderers = {
         "table": lambda: plan_table(document, explain=explain),
         "markdown": lambda: plan_markdown(document, explain=explain),

@@ -23,9 +23,8 @@ DeviceOption = Annotated[
 OutOption = Annotated[
     Path | None, typer.Option("--out", metavar="FILE", help="Write here, not to stdout.")
 ]
-CheckpointArgument = Annotated[
-    str, typer.Argument(help="A pinned name, a folder, a config.json or a Hub id.")
-]
+CHECKPOINT_HELP = "A pinned name, a folder, a config.json or a Hub id."
+CheckpointArgument = Annotated[str, typer.Argument(help=CHECKPOINT_HELP)]
 
 
 def open_tree(given: Path | None) -> Tree:

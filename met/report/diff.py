@@ -49,7 +49,7 @@ def diff_markdown(diff: PlanDiff) -> str:
     parts = (
         f"**{headline(diff)}**\n",
         markdown_table(("site", "before", "after"), rows) if rows else "",
-        "".join(f"- {markdown(line)}\n" for line in _other_lines(diff)),
+        "".join(f"- {markdown(line.replace(' -> ', ' → '))}\n" for line in _other_lines(diff)),
     )
     return "\n".join(part for part in parts if part)
 

@@ -5,12 +5,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from msgspec import Struct
-from msgspec.structs import asdict
 
 from met.checkpoint.pins import find_pin
 from met.errors import MetError
 from met.planner.remedies import larger_deployments
-from met.planner.settings import Settings
 from met.report.matrix import Cell, cell_markdown, matrix_markdown
 from met.report.plan_document import PlanDocument
 from met.report.plan_file import plan_file
@@ -73,10 +71,7 @@ def make_goldens(workspace: Workspace, progress: Callable[[int, int], None]) -> 
 
 def _rows(instances: Instances) -> list[Instance]:
     matrix, by_id = instances.matrix, {each.id: each for each in instances.instance}
-    settings = {
-        key: value for key, value in asdict(matrix).items() if key in Settings.__struct_fields__
-    }
-    plain = [Instance(id=name, checkpoint=name, **settings) for name in matrix.checkpoints]
+    plain = [Instance(id=name, checkpoint=name, **matrix.changed()) for name in matrix.checkpoints]
     return [*(by_id[name] for name in matrix.instances), *plain]
 
 

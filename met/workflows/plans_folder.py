@@ -6,13 +6,15 @@ import tempfile
 from itertools import islice
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from met.errors import MetError
 from met.files import decode_text, read_bytes
 from met.report.matrix import Drift, embedded_plan
 from met.report.plan_file import parse_plan
 from met.tree.tree import Tree
 from met.workflows.diff import compare
-from met.workflows.matrix import Golden, Goldens
+from met.workflows.matrix import MATRIX, Golden, Goldens
 
 _MOST_LINES = 12
 
@@ -33,6 +35,9 @@ def find_drifts(folder: Path, goldens: Goldens, *, kernels_only: bool = False) -
             drifts.append(Drift(name, "missing"))
         elif (stored := read_bytes(present[name])) != golden.text.encode():
             drifts += _changed(name, stored, golden, kernels_only)
+    if any(drift.path.startswith("hw/") and drift.path != MATRIX for drift in drifts):
+        told = ("it sums up the reports under plans/hw/",)
+        drifts = [replace(each, lines=told) if each.path == MATRIX else each for each in drifts]
     return sorted(drifts, key=lambda drift: drift.path)
 
 

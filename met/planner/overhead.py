@@ -1,0 +1,62 @@
+"""Memory that an engine measures in a dummy run, and that a planner can only estimate."""
+
+from msgspec import Struct
+
+from met.circuit import ops
+from met.circuit.graph import Circuit
+from met.files import convert, read_versioned_toml
+from met.hardware.device import Device
+from met.tree.tree import Tree
+
+FILE = "calibration/memory.toml"
+# Assumed: the logs that we fit predate the subtraction of graph memory.
+GRAPH_BYTES_PER_LAYER = 256 << 10
+
+
+class Coefficients(Struct, frozen=True, forbid_unknown_fields=True):
+    base_gib: float
+    link_gib: float  # communication buffers, where GPUs share a fast link
+    per_logit_byte: float  # the sampler keeps several copies of the logits
+    per_live_byte: float
+    worst_error_gib: float  # leaving one model out
+
+
+class Demand(Struct, frozen=True):
+    """What the circuit says about the dummy run's size."""
+
+    logit_bytes: int
+    live_bytes: int  # the widest node's operands, and the residual
+    workspace_bytes: int  # of the experts
+    linked: bool
+
+    def activation_bytes(self, fit: Coefficients) -> int:
+        scaled = fit.per_logit_byte * self.logit_bytes + fit.per_live_byte * self.live_bytes
+        return int(scaled) + self.workspace_bytes
+
+    def non_torch_bytes(self, fit: Coefficients) -> int:
+        return int((fit.base_gib + fit.link_gib * self.linked) * 2**30)
+
+
+def load_coefficients(tree: Tree) -> Coefficients:
+    path = tree.files(FILE)[-1]
+    return convert(read_versioned_toml(path), Coefficients, path)
+
+
+def demand_of(circuit: Circuit, device: Device, batched_tokens: int, sequences: int) -> Demand:
+    model, gpus = circuit.model, circuit.layout.tp * circuit.layout.dp
+    nodes = [node for block in circuit.of("layers") for node in block.nodes]
+    widest = max(
+        (sum(edge.width for edge in (*node.inputs, *node.outputs)) for node in nodes), default=0
+    )
+    # Two buffers, each with a row for every (token, expert) pair.
+    routed = [
+        op.dp * op.router.topk * (max(op.width, op.hidden) + max(2 * op.width, op.hidden))
+        for node in nodes
+        if isinstance(op := node.op, ops.Moe)
+    ]
+    return Demand(
+        logit_bytes=4 * min(sequences, batched_tokens) * model.vocab,
+        live_bytes=2 * batched_tokens * (widest + model.hidden),
+        workspace_bytes=2 * batched_tokens * max(routed, default=0),
+        linked=gpus > 1 and device.link_gb_per_s > 0,
+    )

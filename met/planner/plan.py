@@ -1,0 +1,164 @@
+"""A circuit with a kernel chosen for every op, for one step on one device."""
+
+import hashlib
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from met.catalog.catalog import Catalog
+from met.catalog.query import Choice
+from met.catalog.rules import Route
+from met.circuit import ops
+from met.circuit.graph import Block, Circuit, Node
+from met.circuit.step import Batch, Step
+from met.errors import MetError
+from met.formats import Execution, Mode, parse_format
+from met.hardware.device import Device
+from met.planner.queries import query_of
+from met.planner.settings import MAX_TOKENS, Settings, check_range
+
+NO_FORMAT = "none"
+DEFAULT_CONTEXT_TOKENS = 1024
+DEFAULT_ROWS: dict[Mode, int] = {
+    "decode": 1,
+    "multi_seq": 16,
+    "verify": 4,
+    "draft": 1,
+    "prefill": DEFAULT_CONTEXT_TOKENS,
+}
+
+
+class Site(Struct, frozen=True):
+    block: Block
+    node: Node
+    choice: Choice
+    device_execution: Execution
+
+    @property
+    def name(self) -> str:
+        return f"draft.{self.node.site}" if self.block.part == "draft" else self.node.site
+
+    @property
+    def weight_format(self) -> str:
+        multiplies = self.node.scheme and isinstance(self.node.op, ops.Linear | ops.Moe)
+        return self.node.scheme.weight if multiplies and self.node.scheme else NO_FORMAT
+
+    @property
+    def kv_format(self) -> str:
+        return getattr(self.node.op, "kv_format", NO_FORMAT)
+
+
+class Arm(Struct, frozen=True):
+    """Where a runtime route sends the step: the sites whose kernel it changes."""
+
+    route: Route
+    sites: tuple[Site, ...]
+
+
+class Plan(Struct, frozen=True):
+    circuit: Circuit
+    device: Device
+    mode: Mode
+    step: Step
+    sites: tuple[Site, ...]
+
+    @property
+    def runs(self) -> bool:
+        return all(site.choice.kernel for site in self.sites)
+
+
+def step_of(mode: Mode, rows: int, context_tokens: int) -> Step:
+    check_range("--rows", rows, 1, MAX_TOKENS)
+    check_range("--context", context_tokens, 1, MAX_TOKENS)
+    if mode in ("verify", "prefill"):
+        return Step((Batch(1, rows, max(context_tokens, rows)),), every_logit=mode == "verify")
+    return Step((Batch(rows, 1, context_tokens),))
+
+
+def choose_sites(
+    circuit: Circuit,
+    blocks: tuple[Block, ...],
+    catalog: Catalog,
+    device: Device,
+    settings: Settings,
+    mode: Mode,
+    step: Step,
+    route: str = "",
+) -> tuple[Site, ...]:
+    sites: list[Site] = []
+    for block in blocks:
+        rows = block.step(step).rows
+        rounding = None
+        for node in block.nodes:
+            if isinstance(node.op, ops.View):
+                continue
+            query = query_of(circuit, node, mode, rows, route)
+            choice = catalog.choose(query, settings.backend(query.op))
+            best = choice.execution if choice.kernel else "native"
+            if query.scheme:
+                best = device.best_execution(query.scheme.weight, query.scheme.activation)
+            site = Site(block, node, choice, best)
+            if isinstance(node.op, ops.Quantise):
+                rounding = site
+                continue
+            # Rounding belongs to the product after it, and a weight-only kernel does without.
+            if rounding and parse_format(choice.activation_format).quantised:
+                done = replace(
+                    rounding.choice,
+                    execution=choice.execution,
+                    activation_format=choice.activation_format,
+                )
+                sites.append(replace(rounding, choice=done, device_execution=best))
+            rounding = None
+            sites.append(site)
+    return tuple(sites)
+
+
+def make_plan(
+    circuit: Circuit,
+    catalog: Catalog,
+    device: Device,
+    settings: Settings,
+    mode: Mode,
+    step: Step,
+    route: str = "",
+) -> Plan:
+    if mode == "draft" and circuit.model.draft is None:
+        raise MetError(
+            "has no multi-token prediction head, so it has no draft step",
+            file=circuit.model.checkpoint,
+            fix="choose another --mode; plan a separate draft model as a checkpoint of its own",
+        )
+    blocks = circuit.running(draft=mode == "draft")
+    sites = choose_sites(circuit, blocks, catalog, device, settings, mode, step, route)
+    return Plan(circuit, device, mode, step, sites)
+
+
+def route_arms(plan: Plan, catalog: Catalog, settings: Settings) -> tuple[Arm, ...]:
+    """An arm for each route that this step can take."""
+    usual = {(id(site.block), id(site.node)): site.choice.kernel for site in plan.sites}
+    arms = []
+    for route in catalog.routes:
+        if any(route.touches(site.node.op.kind, plan.mode) for site in plan.sites):
+            other = make_plan(
+                plan.circuit, catalog, plan.device, settings, plan.mode, plan.step, route.id
+            )
+            moved = (
+                site
+                for site in other.sites
+                if usual.get((id(site.block), id(site.node))) != site.choice.kernel
+            )
+            arms.append(Arm(route, tuple(moved)))
+    return tuple(arms)
+
+
+def digest(plan: Plan, arms: tuple[Arm, ...]) -> str:
+    """A SHA-256 of the kernel and format choices alone."""
+    chosen = [("", plan.sites), *((arm.route.id, arm.sites) for arm in arms)]
+    lines = (
+        f"{route}|{site.name}|{site.block.layers}|{site.choice.kernel}|{site.weight_format}|"
+        f"{site.choice.activation_format}|{site.kv_format}|{site.choice.execution}\n"
+        for route, sites in chosen
+        for site in sites
+    )
+    return hashlib.sha256("".join(lines).encode()).hexdigest()

@@ -1,0 +1,57 @@
+"""When a deployment does not fit, the nearest ones that do."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from met.circuit.build import has_experts
+from met.circuit.layout import LayoutRefused
+from met.planner.deployment import Deployment, deploy
+from met.planner.overhead import Coefficients
+
+_GPU_COUNTS = (2, 4, 8, 16, 32, 64, 128)
+
+
+def remedies(deployment: Deployment, overhead: Coefficients) -> list[str]:
+    """Flags that make it fit, each one checked by planning with it."""
+    if deployment.memory.fits:
+        return []
+    found = []
+    if longest := deployment.memory.longest_tokens:
+        found.append(f"--max-model-len {longest}")
+    if deployment.circuit.kv_format != "fp8" and _works(deployment, overhead, kv_dtype="fp8"):
+        found.append("--kv-dtype fp8")
+    if larger := next(larger_deployments(deployment, overhead), None):
+        found.append(larger.circuit.layout.flags)
+    return found
+
+
+def larger_deployments(deployment: Deployment, overhead: Coefficients) -> Iterator[Deployment]:
+    """Layouts on more GPUs that fit, fewest GPUs first, and tensor parallelism before stages."""
+    circuit, settings = deployment.circuit, deployment.settings
+    spreads = dict.fromkeys((settings.expert_parallel, has_experts(circuit.model)))
+    held_bytes = sum(stage.weights_bytes for stage in deployment.memory.stages) * settings.tp
+    for gpus in _GPU_COUNTS:
+        # No split of the weights could fit in less than half their present total.
+        if (
+            gpus <= settings.tp * settings.pp
+            or 2 * gpus * deployment.device.memory_bytes < held_bytes
+        ):
+            continue
+        for tp in (size for size in (8, 4, 2, 1) if size <= gpus):
+            for spread in spreads:
+                changes = {"tp": tp, "pp": gpus // tp, "expert_parallel": spread and tp > 1}
+                if other := _works(deployment, overhead, **changes):
+                    yield other
+
+
+def _works(deployment: Deployment, overhead: Coefficients, **changes: Any) -> Deployment | None:
+    settings = replace(deployment.settings, **changes)
+    try:
+        other = deploy(
+            deployment.circuit.model, deployment.device, deployment.catalog, settings, overhead
+        )
+    except LayoutRefused:
+        return None
+    return other if other.memory.fits and (other.runs or not deployment.runs) else None

@@ -1,0 +1,71 @@
+import shlex
+import subprocess
+
+import pytest
+
+from met.errors import MetError
+from met.planner.launch import LAUNCHERS, launch_command, read_command
+from met.planner.settings import Settings
+from tools.oracles.vllm_check import wheel_source
+
+EVERYTHING = Settings(
+    tp=2,
+    pp=2,
+    dp=4,
+    expert_parallel=True,
+    kv_dtype="fp8",
+    gpu_memory_utilization=0.85,
+    max_model_len=4096,
+    max_num_seqs=64,
+    max_num_batched_tokens=1024,
+    offload_gib=2.0,
+    moe_backend="triton",
+    enforce_eager=True,
+)
+
+
+def test_a_written_command_reads_back_as_its_settings():
+    command = read_command(launch_command("vllm", "a/b", EVERYTHING, "v1"))
+    assert (command.checkpoint, command.revision, command.ignored) == ("a/b", "v1", ())
+    assert Settings(**command.settings) == EVERYTHING
+
+
+@pytest.mark.parametrize("name", ["a b; touch x", "$(id)`id`", 'it\'s "so"\n'])
+def test_a_shell_takes_any_name_as_one_word(name):
+    line = launch_command("vllm", name, Settings()).replace("vllm serve", "printf %s", 1)
+    assert subprocess.run(["sh", "-c", line], capture_output=True, text=True).stdout == name
+
+
+def test_other_engines_count_every_gpu_in_their_tensor_size():
+    sglang, trtllm = (launch_command(each, "a/b", EVERYTHING) for each in ("sglang", "trtllm"))
+    assert "--tp-size 8 --pp-size 2 --dp-size 4 --ep-size 8 --kv-cache-dtype fp8_e4m3" in sglang
+    assert "--max-running-requests 256" in sglang and "--enable-dp-attention" in shlex.split(sglang)
+    assert "--tp_size 8 --pp_size 2 --ep_size 8" in trtllm and "--enable_attention_dp" in trtllm
+
+
+@pytest.mark.parametrize("version", ["0.24.0", "0.35.0"])
+def test_every_flag_is_in_vllms_source(version):
+    try:
+        source = (wheel_source(version) / "vllm/engine/arg_utils.py").read_text()
+    except subprocess.CalledProcessError:
+        pytest.skip("needs the vLLM wheel from PyPI")
+    assert [flag for flag in LAUNCHERS["vllm"].flags.values() if f'"{flag}"' not in source] == []
+    assert '"--tensor-parallel"' not in source
+
+
+def test_a_pasted_line_is_read_and_the_rest_is_named_without_its_values():
+    command = read_command(
+        "HF_TOKEN=secret vllm serve Qwen/Qwen3-8B \\\n  -tp 2 --max_model_len=32K "
+        "--api-key secret --trust-remote-code --no-enforce-eager > log"
+    )
+    assert command.settings == {"tp": 2, "max_model_len": 32768, "enforce_eager": False}
+    assert command.ignored == ("HF_TOKEN", "--api-key", "--trust-remote-code")
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["", "ollama run x", "vllm serve", "vllm serve 'a", "vllm serve a -tp", "vllm serve a -tp x"],
+)
+def test_a_line_that_cannot_be_read_is_refused(line):
+    with pytest.raises(MetError, match="--from-command"):
+        read_command(line)

@@ -1,0 +1,36 @@
+"""Plan in this process, through one shared workspace."""
+
+from functools import cache
+
+from met.planner.settings import Settings
+from met.tree.tree import Tree
+from met.workflows.plan import Shown, plan_model
+from met.workflows.workspace import Workspace
+
+QWEN_27B = "unsloth/Qwen3.8-27B-NVFP4"
+QWEN_35B_FP8 = "Qwen/Qwen3.6-35B-A3B-FP8"
+QWEN_35B_NVFP4 = "nvidia/Qwen3.6-35B-A3B-NVFP4"
+LLAMA_8B = "meta-llama/Llama-3.1-8B-Instruct"
+GIB = 2**30
+
+
+@cache
+def workspace(tree=None):
+    return Workspace(Tree(tree))
+
+
+def planned(checkpoint, device, mode=None, rows=None, context=None, tree=None, **settings):
+    here, chosen = workspace(tree), Settings(**settings)
+    model = here.model(str(checkpoint), chosen)
+    shown = Shown(mode, rows, context)
+    return plan_model(here, model, here.registry.device(device), chosen, shown)
+
+
+def plan(*arguments, **settings):
+    return planned(*arguments, **settings).document
+
+
+def stored_as(document, element):
+    groups = [each for each in document.groups if each.weight_format.startswith(element)]
+    assert groups, f"no {element} layer"
+    return groups

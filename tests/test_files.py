@@ -1,0 +1,44 @@
+import pytest
+
+from met.errors import MetError
+from met.files import MAX_NESTING, atomic_writer, read_json, read_text, read_toml, write_text
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"]
+)
+def test_every_usual_encoding_reads_alike(tmp_path, encoding):
+    (tmp_path / "a").write_bytes("a = 'é'\r\nb = 2\r".encode(encoding))
+    assert read_text(tmp_path / "a") == "a = 'é'\nb = 2\n"
+
+
+def test_nesting_is_refused_only_past_the_limit(tmp_path):
+    path = tmp_path / "deep.json"
+    path.write_text("[" * MAX_NESTING + "]" * MAX_NESTING)
+    assert read_json(path)
+    for depth in (MAX_NESTING + 2, 100_000):
+        path.write_text("[" * depth + "]" * depth)
+        with pytest.raises(MetError, match="nested deeper"):
+            read_json(path)
+
+
+def test_size_is_refused_only_past_the_limit(tmp_path):
+    (tmp_path / "a").write_text("12345")
+    assert read_text(tmp_path / "a", 5) == "12345"
+    with pytest.raises(MetError, match="larger than"):
+        read_text(tmp_path / "a", 4)
+
+
+def test_broken_toml_names_its_line(tmp_path):
+    (tmp_path / "a.toml").write_text("a = 1\nb = 3,350\n")
+    with pytest.raises(MetError, match=r"a\.toml:2: is not valid TOML"):
+        read_toml(tmp_path / "a.toml")
+
+
+def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path):
+    path = tmp_path / "a"
+    write_text(path, "old")
+    with pytest.raises(KeyboardInterrupt), atomic_writer(path) as stream:
+        stream.write(b"new")
+        raise KeyboardInterrupt
+    assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("a", "old")]
