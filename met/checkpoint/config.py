@@ -1,60 +1,38 @@
 """Turn a `config.json` into an unquantised `Model`, or say exactly why not."""
 
+import math
 import re
 from typing import Any
 
 from msgspec.structs import replace
 
 from met.checkpoint import common
-from met.checkpoint.families import (
-    deepseek,
-    gemma,
-    kimi_linear,
-    llama,
-    llama4,
-    mimo,
-    minimax,
-    mixtral,
-    nemotron_h,
-    qwen,
-    step,
-)
-from met.checkpoint.family import Family
 from met.checkpoint.fields import Fields
-from met.checkpoint.guess import guess
-from met.checkpoint.model import Model
+from met.checkpoint.guess import ADD_THE_FAMILY, GUESSED_FROM, guess
+from met.checkpoint.known import BY_ARCHITECTURE, BY_TYPE, UNCONFIRMED
+from met.checkpoint.model import Model, Names, Tower
 from met.checkpoint.source import diffusion_error, lora_error
 from met.checkpoint.towers import UNKNOWN_WRAPPER, WRAPPERS, Wrapper, conformer
 from met.errors import MetError
 
-_MODULES = (
-    deepseek,
-    gemma,
-    kimi_linear,
-    llama,
-    llama4,
-    mimo,
-    minimax,
-    mixtral,
-    nemotron_h,
-    qwen,
-    step,
-)
-FAMILIES: tuple[Family, ...] = tuple(family for module in _MODULES for family in module.FAMILIES)
-_BY_TYPE = {name: family for family in FAMILIES for name in family.model_types.split()}
-_BY_ARCHITECTURE = {name: family for family in FAMILIES for name in family.architectures.split()}
-
+_NESTED = ("text_config", "llm_config", "language_config")
+_HAS_WEIGHTS = ("hidden_size", "d_model", "width", "text_config")  # fields of a nested model
+_MAX_NAME_CHARACTERS = 200
 # Fields about training, generation or bookkeeping, which give a model no other shape.
 _NOT_STRUCTURAL = re.compile(
     r"_.*|.*_token_(id|ids|index)|.*(dropout|pdrop|_version|jitter_noise|_loss_coef|_loss_alpha)"
-    r"|.*(_penalty|suppress_tokens|ngram_size)|(initializer|output|return|id2|label2|unsloth).*"
+    r"|.*(_penalty|suppress_tokens|ngram_size)|(initializer|return|id2|label2|unsloth).*"
+    r"|output_(attentions|hidden_states|scores|past|router_logits)|do_sample|use_bfloat16"
     r"|architectures|model_type|auto_map|use_cache|cache_implementation|pretraining_tp|ep_size"
     r"|seq_aux|max_length|num_beams|num_beam_groups|num_return_sequences|temperature|top_k|top_p"
     r"|typical_p|num_logits_to_keep|is_llama_config|tokenizer_class|transformers\.js_config"
     r"|(quantization|compression|vision)_config|torch_dtype|dtype|is_decoder|name_or_path"
+    r"|attn_implementation|gradient_checkpointing|task_specific_params|tie_encoder_decoder"
 )
+# Switches that say something even when they are off, since the usual decoder has the thing.
+_USUALLY_ON = re.compile(r"(?!.*interleave).*(rope|rotary|gate|glu|rms|pre_?norm|causal).*")
 _NOT_A_DECODER = re.compile(
-    r".*(For(Masked|Sequence|Token|Question|Image|Audio|CTC|PreTr).*|Model)"
+    r".*(For(Masked|Sequence|Token|Question|Image|Audio|CTC|PreTr).*|(?<!ChatGLM)Model)"
 )
 _ENCODERS = re.compile(r".*(bert|electra|mpnet|clip|siglip|vit|dinov2|wav2vec2|t5|bart|whisper).*")
 
@@ -64,48 +42,65 @@ def read_config(table: Any, file: str) -> tuple[Model, Fields, Fields]:
     if not isinstance(table, dict):
         raise MetError("is not a JSON object", file=file, fix="give a model's config.json")
     top = Fields(table, file)
-    architecture = next(iter(top.items("architectures", str)), "")
-    outer_type = top.text("model_type").lower()
+    architecture = next(iter(top.items("architectures", str)), "")[:_MAX_NAME_CHARACTERS]
+    outer_type = _type_of(top)
     _refuse_other_kinds(top, architecture, outer_type)
-    nested = top.has(("text_config", "llm_config", "language_config"))
-    text = top.child(("text_config", "llm_config", "language_config")) if nested else top
-    wrapper = WRAPPERS.get(outer_type) or (UNKNOWN_WRAPPER if nested else None)
-    model_type = text.text("model_type").lower() or (wrapper.text_type if wrapper else "")
-    if wrapper and model_type == outer_type:
+    text = top.child(_NESTED) if top.has(_NESTED) else top
+    wrapper = _wrapper(top, outer_type)
+    model_type = _type_of(text)
+    if wrapper and wrapper.text_type and model_type in ("", outer_type):
         model_type = wrapper.text_type
-    family = _BY_ARCHITECTURE.get(architecture) or _BY_TYPE.get(model_type)
-    if family is None and not (architecture or model_type):
+    name = architecture or model_type
+    if not name:
         raise top.error("architectures", "is missing, and so is model_type")
+    family = BY_ARCHITECTURE.get(architecture) or BY_TYPE.get(model_type)
     # An engine picks its code by the architecture, so a known type alone is not enough.
-    named = wrapper or not architecture or architecture in _BY_ARCHITECTURE
-    guessed = family is None or not named or wrapper is UNKNOWN_WRAPPER
+    named = not architecture or architecture in BY_ARCHITECTURE
+    guessed = family is None or (not wrapper.text_type if wrapper else not named)
     if family:
         text.defaults = family.defaults
         text.skip(*family.ignored.split())
-    try:
-        model = (family.read if family else guess)(text)
-    except MetError:
-        if family is None:
-            _account_for_unread(text, architecture or model_type, refuse=True)
-        raise
-    _account_for_unread(
-        text, architecture or model_type, refuse=guessed or model_type not in _BY_TYPE
-    )
+        model = family.read(text)
+    else:
+        model = _guess(text, name)
+    _account_for_unread(text, name, refuse=guessed or model_type not in BY_TYPE)
     if guessed:
         top.note(
-            f"{architecture or model_type} is not a known architecture: it was mapped by its "
-            "fields alone, so every figure is a guess."
+            f"{name} is not a known architecture: it was mapped by its fields alone, so every "
+            "figure is a guess."
         )
+    if architecture in UNCONFIRMED:
+        top.note(UNCONFIRMED[architecture])
     if wrapper:
         model = _wrap(model, top, text, wrapper)
-    model = replace(
-        model,
-        architecture=architecture or model_type,
-        model_type=model_type,
-        guessed=guessed,
-        dtype=_served_dtype(top, text),
-    )
+    dtype = _served_dtype(top, text)
+    model = replace(model, architecture=name, model_type=model_type, guessed=guessed, dtype=dtype)
     return replace(model, notes=tuple(top.notes)), top, text
+
+
+def _type_of(c: Fields) -> str:
+    return c.text("model_type").lower()[:_MAX_NAME_CHARACTERS]
+
+
+def _wrapper(top: Fields, outer_type: str) -> Wrapper | None:
+    if outer_type in WRAPPERS:
+        return WRAPPERS[outer_type]
+    if top.has(_NESTED):
+        return UNKNOWN_WRAPPER
+    return replace(UNKNOWN_WRAPPER, names=Names()) if top.has("vision_config") else None
+
+
+def _guess(text: Fields, name: str) -> Model:
+    try:
+        return guess(text)
+    except MetError as error:
+        # What it lacks is usually there under a name of its own, so name both.
+        fix = error.fix if error.fix.startswith("write") else ADD_THE_FAMILY
+        cause = f"{error.cause}. {name} is not a known architecture"
+        foreign = [key for key in _unread(text, strictly=True) if not GUESSED_FROM.fullmatch(key)]
+        if foreign:
+            cause += f", and these fields may change its shape: {_listed(text, foreign)}"
+        raise MetError(cause, file=error.file, field=error.field, fix=fix) from None
 
 
 def _refuse_other_kinds(top: Fields, architecture: str, model_type: str) -> None:
@@ -123,31 +118,63 @@ def _refuse_other_kinds(top: Fields, architecture: str, model_type: str) -> None
         )
 
 
+def _unread(text: Fields, *, strictly: bool) -> list[str]:
+    def says_something(key: str, value: Any) -> bool:
+        if isinstance(value, float) and not math.isfinite(value):
+            return False
+        return bool(value) or (strictly and value is False and bool(_USUALLY_ON.fullmatch(key)))
+
+    shown = {key[:100]: value for key, value in text.table.items() if key not in text.read}
+    return sorted(
+        key
+        for key, value in shown.items()
+        if says_something(key, value) and not _NOT_STRUCTURAL.fullmatch(key)
+    )
+
+
+def _listed(text: Fields, keys: list[str]) -> str:
+    more = f" and {len(keys) - 20} more" if len(keys) > 20 else ""
+    return ", ".join(text.path + key for key in keys[:20]) + more
+
+
 def _account_for_unread(text: Fields, name: str, *, refuse: bool) -> None:
-    unread = [
-        text.path + key
-        for key, value in text.table.items()
-        if value and key not in text.read and not _NOT_STRUCTURAL.fullmatch(key[:200])
-    ]
-    if not unread:
-        return
-    listed = ", ".join(sorted(unread)[:20])
-    if refuse:
+    listed = _listed(text, _unread(text, strictly=refuse))
+    if listed and refuse:
         raise MetError(
             f"{name} is not a known architecture, and these fields may change its shape: {listed}",
             file=text.file,
-            fix="upgrade met, or add the family as docs/checkpoints.md shows",
+            fix=ADD_THE_FAMILY,
         )
-    text.note(f"These config fields were not used, and may matter: {listed}.")
+    if listed:
+        text.note(f"These config fields were not used, and may matter: {listed}.")
+
+
+def _towers(top: Fields, wrapper: Wrapper, hidden: int) -> tuple[Tower, ...]:
+    if top.flag("language_model_only"):
+        top.note("The config asks for the language model alone, so no tower is counted.")
+        return ()
+    towers, uncounted = [], []
+    for key, size_of in (("vision_config", wrapper.vision), ("audio_config", conformer)):
+        try:
+            towers += [size_of(top.child(key), hidden)] if top.has(key) else []
+        except MetError:
+            if wrapper.text_type:
+                raise
+            uncounted.append(key)  # of an unknown wrapper, whose fields may be any
+    uncounted += [
+        key
+        for key in _unread(top, strictly=False)
+        if isinstance(own := top.table.get(key), dict) and not own.keys().isdisjoint(_HAS_WEIGHTS)
+    ]
+    if uncounted:
+        top.note(f"Any weights of {_listed(top, uncounted)} are not counted.")
+    elif not towers:
+        top.note("The config describes no vision tower, so none is counted.")
+    return tuple(towers)
 
 
 def _wrap(model: Model, top: Fields, text: Fields, wrapper: Wrapper) -> Model:
-    towers = []
-    for key, size_of in (("vision_config", wrapper.vision), ("audio_config", conformer)):
-        if top.has(key) and not top.flag("language_model_only"):
-            towers.append(size_of(top.child(key), model.hidden))
-    if not towers:
-        top.note("The config describes no vision tower, so none is counted.")
+    towers = _towers(top, wrapper, model.hidden)
     draft, root = model.draft, wrapper.names.root
     if draft and draft.prefix.startswith("model."):
         draft = replace(draft, prefix=root + draft.prefix.removeprefix("model."))
@@ -157,7 +184,7 @@ def _wrap(model: Model, top: Fields, text: Fields, wrapper: Wrapper) -> Model:
         if text.has("tie_word_embeddings")
         else top.flag("tie_word_embeddings", model.tied)
     )
-    return replace(model, names=wrapper.names, towers=tuple(towers), tied=tied, draft=draft)
+    return replace(model, names=wrapper.names, towers=towers, tied=tied, draft=draft)
 
 
 def _served_dtype(top: Fields, text: Fields) -> str:

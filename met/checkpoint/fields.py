@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
+from functools import cached_property
 from typing import Any
 
 from met.checkpoint.model import MAX_LAYERS
@@ -9,6 +10,11 @@ from met.checkpoint.parts import MAX_DIMENSION
 from met.errors import MetError, closest
 
 Keys = str | tuple[str, ...]  # a field, or its spellings in order of preference
+MAX_LIST = 4 * MAX_LAYERS
+MAX_TEXT_CHARACTERS = 2 * MAX_LAYERS  # some configs spell their layers with a letter each
+# Far beyond any model, by how a field's name ends. Other dimensions may reach MAX_DIMENSION.
+_CEILINGS = {"hidden_size": 1 << 18, "heads": 1 << 13, "head_dim": 1 << 14, "experts": 1 << 20}
+_KIND_NAMES = {str: "names", int: "numbers", float: "numbers", dict: "tables", list: "lists"}
 _RESTORE = "restore it from the publisher's config.json"
 
 
@@ -22,11 +28,13 @@ class Fields:
         self.notes = [] if notes is None else notes
         self.defaults: Mapping[str, Any] = {}  # the family's published ones
         self.read: set[str] = set()
+        self._children: dict[str, Fields] = {}
 
     def error(self, key: str, cause: str, fix: str = _RESTORE) -> MetError:
-        return MetError(cause, file=self.file, field=self.path + key, fix=fix)
+        return MetError(cause, file=self.file, field=(self.path + key)[:300], fix=fix)
 
     def note(self, text: str) -> None:
+        text = text.encode("utf-8", "backslashreplace").decode()
         if text not in self.notes:
             self.notes.append(text)
 
@@ -37,17 +45,21 @@ class Fields:
     def has(self, keys: Keys) -> bool:
         return any(self.table.get(key) is not None for key in _spellings(keys))
 
+    @cached_property
+    def _misspelt(self) -> dict[str, str]:
+        """Keys with capitals or spaces, by what they would be without."""
+        return {plain: key for key in self.table if (plain := key.strip().lower()) != key}
+
     def _find(self, keys: Keys) -> tuple[str, Any]:
         spellings = _spellings(keys)
         self.read.update(spellings)
         for key in spellings:
             if self.table.get(key) is not None:
                 return key, self.table[key]
-        for key in self.table:
-            if key not in spellings and key.strip().lower() in spellings:
-                raise self.error(
-                    key, "is spelt in a way that no engine reads", f"write {key.strip().lower()}"
-                )
+        for key in spellings:
+            if key in self._misspelt:
+                cause = "is spelt in a way that no engine reads"
+                raise self.error(self._misspelt[key], cause, f"write {key}")
         return spellings[0], None
 
     def _value(self, keys: Keys) -> tuple[str, Any]:
@@ -63,21 +75,24 @@ class Fields:
         if value is None:
             value = self.defaults.get(key, default)
             if value is None:
-                near = closest(key, self.table.keys() - self.read, most=1)
+                unread = [each[:100] for each in self.table if each not in self.read]
+                near = closest(key, unread[:MAX_LIST], most=1)
                 fix = (
                     f"if {near[0]} is meant, correct its name; else {_RESTORE}"
                     if near
                     else _RESTORE
                 )
-                raise self.error(key, "is missing", fix)
+                raise self.error(key, "is null" if key in self.table else "is missing", fix)
             self.note(f"The config omits {self.path}{key}; its family's default is {value}.")
         return self.whole_number(key, value, 1, most)
 
     def count(self, keys: Keys, default: int = 0, most: int = MAX_DIMENSION) -> int:
-        """A dimension that may be off: an explicit null or zero gives 0."""
+        """A dimension that may be off: zero, or a null in place of the family's default."""
         key, value = self._find(keys)
+        if key.endswith("window") and _is_unbounded(value):
+            return 0
         if value is None and key not in self.table and key in self.defaults:
-            return self.size(keys)
+            return self.size(keys, most=most)
         return self.whole_number(key, default if value is None else value, 0, most)
 
     def depth(self) -> int:
@@ -88,14 +103,26 @@ class Fields:
             value = int(value)
         if type(value) is not int:
             raise self.error(key, f"is {_shown(value)}, not a whole number")
+        most = min([most, *(top for end, top in _CEILINGS.items() if key.endswith(end))])
         if not least <= value <= most:
             raise self.error(key, f"is {_shown(value)}, outside the range {least} to {most:,}")
         return value
 
     def number(self, keys: Keys, default: float) -> float:
         """A constant. NaN and infinity, which configs write for "none", give the default."""
-        key, value = self._value(keys)
-        if value is None or (isinstance(value, float) and not math.isfinite(value)):
+        return self._constant(*self._value(keys), default)
+
+    def number_at(self, key: str, layer: int, default: float) -> float:
+        """A constant that is given once, or for each layer."""
+        value = self.raw(key)
+        if isinstance(value, list):
+            if layer >= len(value):
+                raise self.error(key, f"has {len(value)} entries, too few for its layers")
+            value = value[layer]
+        return self._constant(key, value, default)
+
+    def _constant(self, key: str, value: Any, default: float) -> float:
+        if value is None or _is_unbounded(value):
             return float(self.defaults.get(key, default))
         if type(value) not in (int, float) or not 0 <= value <= 1e30:
             raise self.error(key, f"is {_shown(value)}, not a number from 0 to 1e30")
@@ -113,18 +140,22 @@ class Fields:
             return default
         if not isinstance(value, str) or not _encodable(value):
             raise self.error(key, f"is {_shown(value)}, not text")
+        if len(value) > MAX_TEXT_CHARACTERS:
+            raise self.error(key, f"is longer than {MAX_TEXT_CHARACTERS:,} characters")
         if among and value.lower() not in among:
             raise self.error(
                 key, f"is {_shown(value)}, which met cannot plan", f"it plans {', '.join(among)}"
             )
         return value.lower() if among else value
 
-    def items(self, keys: Keys, *kinds: type) -> list[Any]:
+    def items(self, keys: Keys, *kinds: type, most: int = MAX_LIST) -> list[Any]:
         key, value = self._value(keys)
         if value is None:
             return []
-        if not isinstance(value, list) or not all(isinstance(item, kinds) for item in value):
-            names = " or ".join(kind.__name__ for kind in kinds)
+        if isinstance(value, list) and len(value) > most:
+            raise self.error(key, f"has more than {most:,} entries")
+        if not isinstance(value, list) or not all(_is_one_of(item, kinds) for item in value):
+            names = " or ".join(dict.fromkeys(_KIND_NAMES[kind] for kind in kinds))
             raise self.error(key, f"is {_shown(value)}, not a list of {names}")
         return value
 
@@ -144,7 +175,9 @@ class Fields:
     def child(self, keys: Keys) -> "Fields":
         """A nested table, which is empty if it is absent."""
         key, value = self._value(keys)
-        return self.wrap(key, {} if value is None else value)
+        if key not in self._children:
+            self._children[key] = self.wrap(key, {} if value is None else value)
+        return self._children[key]
 
     def wrap(self, key: str, value: Any) -> "Fields":
         if not isinstance(value, dict):
@@ -156,8 +189,19 @@ def _spellings(keys: Keys) -> tuple[str, ...]:
     return (keys,) if isinstance(keys, str) else keys
 
 
+def _is_unbounded(value: Any) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)
+
+
+def _is_one_of(item: Any, kinds: tuple[type, ...]) -> bool:
+    if isinstance(item, str):
+        return str in kinds and _encodable(item)
+    huge = isinstance(item, int | float) and not abs(item) <= 1e30
+    return isinstance(item, kinds) and not huge
+
+
 def _encodable(text: str) -> bool:
-    return not any("\ud800" <= character <= "\udfff" for character in text)
+    return text.isascii() or not any("\ud800" <= character <= "\udfff" for character in text)
 
 
 def _shown(value: Any) -> str:

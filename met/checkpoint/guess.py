@@ -1,14 +1,28 @@
 """Map an unknown architecture by its fields alone. The caller refuses one with fields left over."""
 
+import re
+
 from met.checkpoint import common
 from met.checkpoint.families import deepseek, qwen
 from met.checkpoint.fields import Fields
 from met.checkpoint.model import Model
 from met.checkpoint.parts import Mixer
 
+ADD_THE_FAMILY = "upgrade met, or add the family as docs/checkpoints.md shows"
+# Fields that a guess understands, even where it fails before it has read them.
+GUESSED_FROM = re.compile(
+    "attention_bias|head_dim|hidden_(act|size)|intermediate_size|max_position_embeddings"
+    "|num_(attention_heads|hidden_layers|key_value_heads)|rms_norm_eps"
+    "|rope_(parameters|scaling|theta)|tie_word_embeddings|vocab_size"
+)
+
 
 def guess(c: Fields) -> Model:
     routed = bool(c.count(common.EXPERT_COUNT))
+    if (activation := common.activation(c)) != "silu":
+        # SiLU is always gated. With any other, a third of the MLP's weights would be a guess.
+        cause = f"is {activation}, and nothing says whether this architecture's MLP is gated"
+        raise c.error("hidden_act", cause, ADD_THE_FAMILY)
     if c.has("linear_num_key_heads"):
         return qwen.hybrid(c, routed)
     if c.has("kv_lora_rank") and routed:

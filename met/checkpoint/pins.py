@@ -5,13 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import fields, replace
 
+from met.checkpoint.faults import faults
 from met.checkpoint.model import MAX_LAYERS, Model, spell_layers
 from met.errors import MetError
 from met.files import convert, read_versioned_toml
 from met.tree.tree import Tree
 
 SCHEMA = 1
+MEND_PIN = "undo the edit, or delete the file and write it again with `met model pin`"
 _ID = re.compile(r"[A-Za-z0-9_][\w.-]{0,95}(/[A-Za-z0-9_][\w.-]{0,95})?", re.ASCII)
 _RUN = re.compile(r"(\d{1,4})(?:-(\d{1,4}))?", re.ASCII)
 
@@ -24,7 +27,7 @@ def is_id(name: str) -> bool:
 def pinned(tree: Tree) -> dict[str, Path]:
     """Each pin's file by its name. A team's pin replaces ours whole."""
     files = [paths[-1] for paths in tree.glob("models/*.toml").values()]
-    return {path.stem.replace("--", "/", 1): path for path in files}
+    return {_name_of(path): path for path in files}
 
 
 def find_pin(tree: Tree, name: str) -> Path | None:
@@ -42,24 +45,43 @@ def pin_path(root: Path, checkpoint: str) -> Path:
 def pin_text(model: Model) -> str:
     import tomli_w
 
-    table = _with_layers(msgspec.to_builtins(model), spell_layers)
+    table = _with_layers(msgspec.to_builtins(_plain_defaults(model)), spell_layers)
     header = "# Written by `met model pin`, from the publisher's config.\n"
     return header + tomli_w.dumps({"schema": SCHEMA, **table})
 
 
 def read_pin(path: Path) -> Model:
-    def layers(text: Any) -> list[int]:
-        runs = [_RUN.fullmatch(run) for run in str(text).split(",")[: MAX_LAYERS + 1]]
-        if not all(runs):
-            raise MetError(f"{text!r} is not like 0-2,4", file=path, field="layers", fix=fix)
-        return [n for run in runs if run for n in range(int(run[1]), int(run[2] or run[1]) + 1)]
+    """A pin may have been edited by hand, so it is checked as a config is."""
 
-    fix = "write it again with `met model pin`"
+    def layers(text: Any) -> list[int]:
+        runs = [_RUN.fullmatch(run.strip()) for run in str(text).split(",", MAX_LAYERS)]
+        spans = [range(int(run[1]), int(run[2] or run[1]) + 1) for run in runs if run]
+        if not (all(runs) and all(spans)) or sum(map(len, spans)) > MAX_LAYERS:
+            cause = f"{str(text)[:40]!r} is not like 0-2,4, or is over {MAX_LAYERS} layers"
+            raise MetError(cause, file=path, field="layers", fix=MEND_PIN)
+        return sorted(layer for span in spans for layer in span)
+
     model = convert(_with_layers(read_versioned_toml(path, SCHEMA), layers), Model, path)
-    indices = sorted(layer for group in model.groups for layer in group.layers)
-    if not 0 < len(indices) <= MAX_LAYERS or indices != list(range(len(indices))):
-        raise MetError("do not cover each layer once", file=path, field="groups", fix=fix)
-    return model
+    for field, cause in faults(model):
+        raise MetError(cause, file=path, field=field, fix=MEND_PIN)
+    return replace(model, checkpoint=_name_of(path))
+
+
+def _name_of(path: Path) -> str:
+    return path.stem.replace("--", "/", 1)
+
+
+def _plain_defaults(value: Any) -> Any:
+    """msgspec leaves a default out only if it is the very object, not an equal one."""
+    if isinstance(value, tuple):
+        return tuple(map(_plain_defaults, value))
+    if not isinstance(value, msgspec.Struct):
+        return value
+    changes = {}
+    for field in fields(value):
+        own = getattr(value, field.name)
+        changes[field.name] = field.default if own == field.default else _plain_defaults(own)
+    return replace(value, **changes)
 
 
 def _with_layers(data: Any, change: Any) -> Any:

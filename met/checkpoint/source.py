@@ -1,8 +1,8 @@
 """Where a checkpoint's files are, and whether they are a model that can be planned."""
 
+import gc
 import os
 import re
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
@@ -74,7 +74,7 @@ def lone_config(path: Path) -> Folder:
         raise MetError("is not the model's config", file=path, fix="give the folder that it is in")
     side = path.with_name("hf_quant_config.json")
     name = folder_name(path.parent) if path.name.lower() == CONFIG else path.stem
-    return Folder(name.replace("--", "/", 1), path.parent, {side.name: 0} if side.is_file() else {})
+    return Folder(_as_id(name), path.parent, {side.name: 0} if side.is_file() else {})
 
 
 def folder_name(path: Path) -> str:
@@ -83,7 +83,11 @@ def folder_name(path: Path) -> str:
     repository = whole.parent.parent.name
     cached = whole.parent.name == "snapshots" and repository.startswith(_CACHED_REPOSITORY)
     name = repository.removeprefix(_CACHED_REPOSITORY) if cached else whole.name
-    return name.replace("--", "/", 1) or "model"
+    return _as_id(name) or "model"
+
+
+def _as_id(name: str) -> str:
+    return name.encode("utf-8", "replace").decode().replace("--", "/", 1)
 
 
 def read_table(source: Source, file: str, limit_bytes: int) -> Any:
@@ -115,15 +119,9 @@ def _parse_quickly(data: bytes) -> Any:
     if msgspec.json.encode(table).count(b":") != data.count(b":"):
         return None
     level = [table]
-    for _ in range(MAX_NESTING - 1):
-        level = [
-            child for each in level for child in _children(each) if type(child) in (dict, list)
-        ]
+    for _ in range(MAX_NESTING):
+        level = gc.get_referents(*level)  # each container's items, at C's speed
     return None if level else table
-
-
-def _children(value: Any) -> Iterable[Any]:
-    return value.values() if type(value) is dict else value if type(value) is list else ()
 
 
 def refuse_unless_model(source: Source) -> None:

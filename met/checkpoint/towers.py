@@ -75,6 +75,17 @@ def _pixtral(v: Fields, hidden: int) -> Tower:
     return Tower("vision", layers, _patches(v, width) + 4 * width**2 + hidden * (width + hidden))
 
 
+def _step(v: Fields, hidden: int) -> Tower:
+    width = v.size(("width", "hidden_size"), 1536)
+    depth = v.size(("layers", "num_hidden_layers"), 47, MAX_LAYERS)
+    inner = int(width * min(v.number("mlp_ratio", 8960 / 1536), 64))
+    layer = 4 * _linear(width, width) + _linear(inner, width) + _linear(width, inner) + 6 * width
+    positions = (v.size("image_size", 728) // v.size("patch_size")) ** 2
+    shrink = _linear(2 * width, 9 * width) + _linear(4 * width, 18 * width)
+    whole = _patches(v, width) + (positions + 1) * width + shrink
+    return Tower("vision", depth * layer + 4 * width * hidden, whole)
+
+
 def _any_vision(v: Fields, hidden: int) -> Tower:
     width, layers = _encoder(v)
     return Tower("vision", layers, hidden * (width + hidden))
@@ -90,7 +101,7 @@ def conformer(a: Fields, hidden: int) -> Tower:
 class Wrapper(Struct, frozen=True):
     vision: Callable[[Fields, int], Tower]
     names: Names
-    text_type: str = ""  # where its `text_config` names no model type
+    text_type: str = ""  # where its `text_config` names none; empty for an unknown wrapper
 
 
 _INSIDE = Names("model.language_model.")
@@ -110,5 +121,6 @@ WRAPPERS = {
     "kimi_k25": Wrapper(_kimi, _AROUND, "kimi_k2"),
     "kimi_k3": Wrapper(_kimi, _AROUND, "kimi_linear"),
     "minimax_m3_vl": Wrapper(_minimax, _AROUND, "minimax_m3_vl"),
+    "step3p7": Wrapper(_step, Names(), "step3p5"),
     "mistral3": Wrapper(_pixtral, _AROUND, "mistral"),
 }

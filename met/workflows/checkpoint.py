@@ -5,7 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from met.checkpoint.model import Model
-from met.checkpoint.pins import find_pin, is_id, pinned, read_pin
+from met.checkpoint.pins import MEND_PIN, find_pin, is_id, pinned, read_pin
+from met.circuit.build import build_circuit
 from met.errors import MetError, closest
 from met.tree.tree import Tree
 
@@ -21,7 +22,7 @@ def load_model(tree: Tree, checkpoint: str, revision: str | None = None) -> Mode
     exists = os.path.exists(path)  # noqa: PTH110 (Path's raises on a name that is too long)
     name = _hub_id(checkpoint)
     if not exists and not revision and (pin := find_pin(tree, name)):
-        return read_pin(pin)
+        return load_pin(pin)
     # A pinned model needs none of the families or dialects, so they load only here.
     from met.checkpoint.hub import NotOnHub
     from met.workflows.model_files import from_hub, from_path
@@ -40,6 +41,24 @@ def load_model(tree: Tree, checkpoint: str, revision: str | None = None) -> Mode
         if near := _did_you_mean(tree, name, path):
             error.fix = f"{near} If not, {error.fix}"
         raise
+
+
+def load_pin(path: Path) -> Model:
+    """A pin whose formats all belong to a matrix: a misspelt one would count as unquantised."""
+    model = read_pin(path)
+    if model.stored:
+        held = {
+            (node.module, layer)
+            for block in build_circuit(model).blocks
+            for node in block.nodes
+            if node.role
+            for layer in block.layers or (None,)
+        }
+        for index, stored in enumerate(model.stored):
+            if any((stored.module, layer) not in held for layer in stored.layers or (None,)):
+                cause = f"{stored.module!r} is not a matrix of each of its `layers`"
+                raise MetError(cause, file=path, field=f"stored[{index}].module", fix=MEND_PIN)
+    return model
 
 
 def _hub_id(checkpoint: str) -> str:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from met.checkpoint import parts
 from met.checkpoint.model import Model, spell_layers
-from met.checkpoint.pins import pin_path, pin_text, pinned, read_pin
+from met.checkpoint.pins import find_pin, pin_path, pin_text, pinned
 from met.circuit.build import build_circuit
 from met.circuit.graph import Block, Circuit, Edge, distinct_weights
 from met.errors import MetError
@@ -15,13 +15,13 @@ from met.files import write_text
 from met.formats import Scheme
 from met.report.model import BlockRow, EdgeRow, LayerRow, Listed, NodeRow, Shown, SiteRow
 from met.tree.tree import BUILT_IN, Tree
-from met.workflows.checkpoint import load_model
+from met.workflows.checkpoint import load_model, load_pin
 
 
 def list_models(tree: Tree) -> list[Listed]:
     listed = []
     for name, path in sorted(pinned(tree).items(), key=lambda item: item[0].lower()):
-        model = read_pin(path)
+        model = load_pin(path)
         circuit = build_circuit(model)
         held: Counter[str] = Counter()
         for row in _sites(circuit):
@@ -75,6 +75,9 @@ def pin_model(tree: Tree, checkpoint: str, name: str | None, revision: str | Non
     model = load_model(tree, checkpoint, revision)
     model = replace(model, checkpoint=name or model.checkpoint)
     path = pin_path(tree.team, model.checkpoint)
+    # Names ignore letter case, so a second spelling must replace the first, not hide behind it.
+    if (same := find_pin(tree, model.checkpoint)) and same.parent == path.parent:
+        path = same
     write_text(path, pin_text(model))
     return path
 

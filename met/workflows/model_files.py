@@ -5,6 +5,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from met.checkpoint.config import read_config
+from met.checkpoint.faults import faults
 from met.checkpoint.fields import Fields
 from met.checkpoint.headers import Headers, read_headers
 from met.checkpoint.hub import HubFailed, open_repository
@@ -55,6 +56,9 @@ def _from_config(source: Source, config: str = CONFIG) -> Model:
     if declared := read_quantisation(top, text, _side_file(source, top.notes)):
         model = assign_schemes(model, declared.scheme_of)
         model = replace(model, kv_format=declared.kv_format or model.kv_format)
+    for field, cause in faults(model):
+        fix = "restore the publisher's config.json"
+        raise MetError(f"describes a model whose {field} {cause}", file=top.file, fix=fix)
     return replace(model, checkpoint=source.name, notes=tuple(top.notes))
 
 

@@ -118,7 +118,11 @@ def _alike(weight: str, declared: str, columns: int) -> bool:
 def _stored_name(module: Module, held: Modules) -> str | None:
     """The stored module that speaks for a fused one: its first part, or stacked experts."""
     fused = bare(module.name)
-    names = (bare(module.parts[0]), fused, f"{fused}.gate_up_proj", f"{fused}.up_proj")
+    names = [bare(module.parts[0]), fused]
+    if module.role == "experts":
+        parent = fused.rpartition(".")[0]
+        names += [f"{fused}.gate_up_proj", f"{fused}.up_proj"]
+        names += [f"{parent}.up_proj", f"{parent}.input_linear"]
     return next((name for name in names if packing.values_of(held.get(name, {}))), None)
 
 

@@ -57,7 +57,7 @@ def _engine_spellings(name: str) -> tuple[str, ...]:
 
 
 def listed(q: Fields, key: Keys) -> list[str]:
-    names = q.items(key, str)
+    names = q.items(key, str, most=MAX_PATTERNS)
     check_list(q, key if isinstance(key, str) else next(filter(q.has, key), key[0]), names)
     return [name for name in names if name]
 

@@ -52,7 +52,7 @@ def read_gptq(q: Fields, text: Fields) -> Declared:
         for rule in rules
     ]
     key = "modules_in_block_to_quantize"
-    rows = q.items(key, list, str)
+    rows = q.items(key, list, str, most=names.MAX_PATTERNS)
     listed = [str(name) for row in rows for name in ([row] if isinstance(row, str) else row)]
     names.check_list(q, key, listed)
     allowed = names.containing(q, key, listed)

@@ -1,0 +1,35 @@
+"""The dense GLM-4: half of each head is rotated, and the 0414 release norms each output too."""
+
+from functools import partial
+
+from met.checkpoint import common
+from met.checkpoint.family import Family
+from met.checkpoint.fields import Fields
+from met.checkpoint.model import Model
+from met.checkpoint.parts import Sublayer
+
+
+def _glm(c: Fields, post_norms: tuple[str, str] = ("", "")) -> Model:
+    rope = common.rope(c, c.size("head_dim"), interleaved=True)
+    attention = common.attention(c, rope=rope, out_bias=False)
+    mlp = common.mlp(c, projections=("gate_up_proj", "down_proj"))
+    layer = (
+        Sublayer(attention, "input_layernorm", post_norms[0]),
+        Sublayer(mlp, "post_attention_layernorm", post_norms[1]),
+    )
+    return common.model(c, [layer] * c.depth())
+
+
+_glm4 = partial(_glm, post_norms=("post_self_attn_layernorm", "post_mlp_layernorm"))
+_DEFAULTS = {
+    "attention_bias": True,
+    "head_dim": 128,
+    "num_key_value_heads": 2,
+    "partial_rotary_factor": 0.5,
+    "rms_norm_eps": 1.5625e-7,
+}
+
+FAMILIES = (
+    Family(_glm, "glm", "GlmForCausalLM", defaults=_DEFAULTS),
+    Family(_glm4, "glm4", "Glm4ForCausalLM", defaults=_DEFAULTS),
+)
