@@ -1,1 +1,22 @@
-"""Plan a model on an accelerator without the accelerator."""
+"""Plan a model on an accelerator without the accelerator.
+
+`plan`, `estimate`, `search` and `MetError` are the only public names.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from met.errors import MetError
+
+if TYPE_CHECKING:
+    from met.api import estimate, plan, search
+
+__all__ = ["MetError", "estimate", "plan", "search"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, as every command starts by importing this package.
+    if name in __all__:
+        from met import api
+
+        return getattr(api, name)
+    raise AttributeError(f"module 'met' has no attribute {name!r}")

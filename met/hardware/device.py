@@ -87,6 +87,7 @@ class Device(Struct, frozen=True, forbid_unknown_fields=True):
     network_gb_per_s: Rate | None = None  # between nodes, per GPU
     l2_mb: Rate | None = None
     watts: Rate | None = None
+    price_per_hour: Rate | None = None  # of one GPU; a team's own, as we ship none
     shared_memory: bool = False  # the CPU uses the same memory
     unverified: tuple[str, ...] = ()  # fields that were recalled, with no source seen
     derived: tuple[str, ...] = ()  # fields computed from other published figures

@@ -5,7 +5,8 @@ from msgspec.structs import replace
 
 from met.catalog.catalog import Catalog
 from met.checkpoint.model import Model
-from met.circuit.graph import Circuit
+from met.circuit.graph import Circuit, distinct_weights
+from met.circuit.layout import Layout, LayoutRefused
 from met.circuit.overrides import cache_format
 from met.circuit.step import Step
 from met.formats import Mode, parse_format
@@ -35,12 +36,40 @@ class Deployment(Struct, frozen=True):
         return mode != "prefill" and bool(sizes) and step.rows <= sizes[-1]
 
 
+class Circuits:
+    """One model's circuits, built once for the many deployments of a search."""
+
+    def __init__(self) -> None:
+        self._built: dict[tuple[str, Layout, str], Circuit | LayoutRefused] = {}
+
+    def sharded(self, model: Model, layout: Layout, kv_format: str) -> Circuit:
+        if (key := (model.dtype, layout, kv_format)) not in self._built:
+            try:
+                self._built[key] = shard(model, layout, kv_format)
+            except LayoutRefused as refusal:
+                self._built[key] = refusal
+        if isinstance(found := self._built[key], LayoutRefused):
+            raise LayoutRefused(found.cause)
+        return found
+
+    def whole_bytes(self, model: Model) -> int:
+        """The language model's weights: no layout holds less over all its GPUs."""
+        blocks = self.sharded(model, Layout(), model.dtype).running()
+        return sum(count * weight.bytes for _, weight, count in distinct_weights(blocks))
+
+
 def deploy(
-    model: Model, device: Device, catalog: Catalog, settings: Settings, overhead: Coefficients
+    model: Model,
+    device: Device,
+    catalog: Catalog,
+    settings: Settings,
+    overhead: Coefficients,
+    circuits: Circuits | None = None,
 ) -> Deployment:
     """Raises `LayoutRefused` for a layout that the engine would not start with."""
     model = _in_a_type_it_has(model, device)
-    circuit = shard(model, layout_of(model, settings), _kv_format(model, catalog, settings))
+    layout, kv_format = layout_of(model, settings), _kv_format(model, catalog, settings)
+    circuit = (circuits or Circuits()).sharded(model, layout, kv_format)
     return load(circuit, device, catalog, settings, overhead)
 
 

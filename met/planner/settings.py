@@ -80,3 +80,8 @@ def parse_count(text: str) -> int:
     if count is None or abs(count - round(count)) > 1e-6:
         raise ValueError(f"{text!r} is not a count such as 4096, 32k (32,000) or 32K (32,768)")
     return round(count)
+
+
+def check_positive(flag: str, value: float | None) -> None:
+    if value is not None and not 0 < value <= 1e15:
+        raise MetError(f"is {value}", field=flag, fix="give a number above 0")

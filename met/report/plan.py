@@ -2,11 +2,10 @@
 
 import re
 import shutil
-import textwrap
 from collections.abc import Iterable, Iterator
 
 from met.report.plan_document import Group, PlanDocument
-from met.report.text import Row, duration, markdown, markdown_table, plain, size, text_table
+from met.report.text import Row, duration, markdown, markdown_table, paragraph, size, text_table
 
 # Ops with no choice of kernel worth a row of their own.
 _SMALL = ("norm", "rope", "activation", "add", "route", "quantise", "elementwise", "embedding")
@@ -35,29 +34,20 @@ def title(plan: PlanDocument) -> str:
 
 
 def plan_table(plan: PlanDocument, *, explain: bool = False) -> str:
-    width = max(shutil.get_terminal_size((100, 24)).columns, 40)
-
-    def wrapped(label: str, text: str, indent: int) -> str:
-        first, later = label.ljust(indent), " " * indent
-        wrapper = textwrap.TextWrapper(
-            width, first, later, break_on_hyphens=False, break_long_words=False
-        )
-        return wrapper.fill(plain(text)) + "\n"
-
     sections = [
-        wrapped("", title(plan), 0),
-        "".join(wrapped(label, text, 8) for label, text in summary(plan)),
-        _site_table(plan, width),
-        "".join(wrapped("-", text, 2) for text in _reasons(plan)),
-        "".join(wrapped("Gap", text, 8) for text in _fallbacks(plan))
-        + "".join(wrapped("Route", text, 8) for text in routes(plan, moving_only=not explain))
-        + "".join(wrapped("Note", note, 8) for note in plan.notes),
+        paragraph("", title(plan)),
+        "".join(paragraph(label, text) for label, text in summary(plan)),
+        _site_table(plan, shutil.get_terminal_size((100, 24)).columns),
+        "".join(paragraph("-", text, 2) for text in _reasons(plan)),
+        "".join(paragraph("Gap", text) for text in _fallbacks(plan))
+        + "".join(paragraph("Route", text) for text in routes(plan, moving_only=not explain))
+        + "".join(paragraph("Note", note) for note in plan.notes),
     ]
     if explain:
         sections.append(text_table(_GAP_HEADER, gap_rows(plan)))
         for heading, losses in _explanations(plan):
             sections.append(
-                wrapped("", heading, 0) + "".join(wrapped("  -", each, 4) for each in losses)
+                paragraph("", heading) + "".join(paragraph("  -", each, 4) for each in losses)
             )
     return "\n".join(section for section in sections if section)
 

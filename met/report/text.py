@@ -1,6 +1,8 @@
 """Shared pieces of every report: safe text, units, tables, JSON and CSV."""
 
 import re
+import shutil
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -40,6 +42,16 @@ def duration(time_ns: float | None) -> str:
         if abs(time_ns) >= scale:
             return f"{time_ns / scale:.2f} {unit}"
     return f"{time_ns:.0f} ns"
+
+
+def paragraph(label: str, text: str, indent: int = 8) -> str:
+    """Text wrapped to the terminal, hanging after its label. A pipe gets 100 columns."""
+    width = min(max(shutil.get_terminal_size((100, 24)).columns, 40), 100)
+    first, later = label.ljust(indent * bool(label)), " " * (indent * bool(label))
+    wrapper = textwrap.TextWrapper(
+        width, first, later, break_on_hyphens=False, break_long_words=False
+    )
+    return wrapper.fill(plain(text)) + "\n"
 
 
 def text_table(header: Sequence[str], rows: Iterable[Row]) -> str:
@@ -83,3 +95,7 @@ def csv_text(header: Sequence[str], rows: Iterable[Row]) -> str:
         [csv_cell(cell) for cell in row] for row in (header, *rows)
     )
     return stream.getvalue()
+
+
+def record_json(record: msgspec.Struct) -> str:
+    return json_text(msgspec.structs.asdict(record))

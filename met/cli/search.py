@@ -1,0 +1,93 @@
+"""`met circuit search`."""
+
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from met.cli.server_options import LOAD, RevisionOption, count_option, takes_settings
+from met.cli.shared import CheckpointArgument, OutOption, TreeOption, emit, open_tree, progress
+from met.errors import MetError
+from met.planner.settings import Settings
+
+if TYPE_CHECKING:
+    from met.report.search import SearchDocument
+
+
+def _option(flag: str, help: str, metavar: str = "F", panel: str = "The search") -> Any:
+    return typer.Option(flag, metavar=metavar, help=help, rich_help_panel=panel)
+
+
+@takes_settings
+def search(
+    settings: Settings,
+    context: typer.Context,
+    checkpoint: CheckpointArgument,
+    input_tokens: Annotated[int, count_option("--input-tokens", help="Of a prompt.", panel=LOAD)],
+    output_tokens: Annotated[int, count_option("--output-tokens", help="Of a reply.", panel=LOAD)],
+    requests_per_s: Annotated[
+        float | None, _option("--requests-per-s", "Sizes the number of replicas.", panel=LOAD)
+    ] = None,
+    tpot_ms: Annotated[float | None, _option("--tpot-ms", "The most time for each token.")] = None,
+    ttft_ms: Annotated[float | None, _option("--ttft-ms", "The most time to the first.")] = None,
+    alpha: Annotated[float, _option("--alpha", "How often a bound may fail.")] = 0.1,
+    device: Annotated[
+        list[str] | None, _option("--device", "Search only these; repeat it.", "ID")
+    ] = None,
+    max_gpus: Annotated[int, _option("--max-gpus", "Of one replica.", "N")] = 8,
+    price: Annotated[
+        list[str] | None, _option("--price", "Of one GPU; ranks by cost.", "ID=PER_HOUR")
+    ] = None,
+    top: Annotated[int, _option("--top", "Candidates to keep for each device.", "N")] = 3,
+    format: Annotated[Literal["table", "json", "csv", "html"], typer.Option("--format")] = "table",
+    out: OutOption = None,
+    revision: RevisionOption = None,
+    tree: TreeOption = None,
+) -> None:
+    """Find the cheapest deployment that meets a latency target at the bound.
+
+    A layout or cache flag that you give is held fixed, and the others are searched.
+
+    \b
+    Example: met search Qwen/Qwen3-32B-FP8 --input-tokens 1024 \\
+        --output-tokens 1024 --tpot-ms 30
+    """
+    from met.report.search import search_csv, search_table
+    from met.report.text import record_json
+    from met.serving.load import Load
+    from met.serving.search import Goal
+    from met.serving.search_space import AXES
+    from met.workflows.search import Scope, search_model
+    from met.workflows.workspace import Workspace
+
+    sources = {axis: context.get_parameter_source(axis) for axis in AXES}
+    fixed = frozenset(
+        axis for axis, source in sources.items() if source and source.name != "DEFAULT"
+    )
+    names = tuple(name.strip() for each in device or () for name in each.split(","))
+    scope = Scope(names, max_gpus, _prices(price or []), requests_per_s, top, fixed)
+    goal = Goal(Load(input_tokens, output_tokens, alpha=alpha), tpot_ms, ttft_ms)
+    workspace = Workspace(open_tree(tree))
+    with progress("Searching") as update:
+        document = search_model(workspace, checkpoint, settings, goal, scope, revision, update)
+    renderers = {"table": search_table, "json": record_json, "csv": search_csv, "html": _page}
+    emit(renderers[format](document), out)
+
+
+def _prices(entries: list[str]) -> dict[str, float]:
+    prices: dict[str, float] = {}
+    for entry in entries:
+        name, equals, amount = entry.rpartition("=")
+        try:
+            price = float(amount if equals else "")
+        except ValueError:
+            cause = f"{entry!r} is not a device and a number"
+            raise MetError(cause, field="--price", fix="write it like h100-sxm=2.50") from None
+        if prices.setdefault(name, price) is not price and prices[name] != price:
+            raise MetError(f"gives {name} two prices", field="--price", fix="keep one")
+    return prices
+
+
+def _page(document: "SearchDocument") -> str:
+    from met.report.html.search import search_page
+
+    return search_page(document)

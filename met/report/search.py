@@ -1,0 +1,162 @@
+"""What `met circuit search` reports: its JSON records, and its text."""
+
+from msgspec import Struct
+
+from met.report.estimate_document import LoadFacts, Targets
+from met.report.text import Row, csv_text, paragraph, plain, text_table
+from met.serving.server import ServingEstimate
+
+
+class Candidate(ServingEstimate, frozen=True, kw_only=True):
+    device: str
+    gpus: int  # of one replica
+    tp: int
+    pp: int
+    dp: int
+    expert_parallel: bool
+    kv_dtype: str
+    max_model_len: int
+    max_num_seqs: int
+    layout: str  # in a few words
+    at_risk: bool
+    risk: str | None  # why
+    cost_per_million_tokens: float | None  # output tokens, in the currency of the prices
+    replicas: int | None
+    command: str
+
+
+class FrontierPoint(Struct, frozen=True):
+    concurrency: int
+    tokens_per_s_per_gpu: float
+    tpot_ms: float
+    tpot_upper_ms: float
+    ttft_ms: float
+    ttft_upper_ms: float
+
+
+class Frontier(Struct, frozen=True):
+    """One leading deployment at each concurrency."""
+
+    device: str
+    layout: str
+    points: tuple[FrontierPoint, ...]
+
+
+class PoolFacts(Struct, frozen=True):
+    servers: int
+    gpus: int  # of each
+    layout: str
+
+
+class SeparatePools(Struct, frozen=True):
+    device: str
+    calibrated: bool
+    gpus: int
+    prefill: PoolFacts
+    decode: PoolFacts
+    decode_concurrency: int  # of each server
+    transfer_ms: float
+    ttft_ms: float  # the transfer included, and no queue
+    tpot_ms: float
+    tokens_per_s_per_gpu: float
+    shared_tokens_per_s_per_gpu: float  # the best candidate's
+
+
+class SearchDocument(Struct, frozen=True, kw_only=True):
+    checkpoint: str
+    engine: str
+    load: LoadFacts
+    targets: Targets
+    ranked_by: str  # a key of the candidates
+    deployments: int  # that fit, and that have kernels
+    candidates: tuple[Candidate, ...]
+    nearest: Candidate | None  # when there is no candidate
+    limited_by: str | None  # what keeps the nearest from the targets
+    separate_pools: SeparatePools | None
+    frontier: tuple[Frontier, ...]
+    notes: tuple[str, ...]
+
+
+_COLUMNS = (
+    *("device", "gpus", "tp", "pp", "dp", "expert_parallel", "kv_dtype", "concurrency", "at_risk"),
+    *("ttft_ms", "ttft_upper_ms", "tpot_ms", "tpot_upper_ms", "tokens_per_s_per_gpu", "basis"),
+    *("cost_per_million_tokens", "replicas", "command"),
+)
+_MOST_ROWS = 12
+
+
+def search_csv(document: SearchDocument) -> str:
+    rows = ([getattr(each, name) for name in _COLUMNS] for each in document.candidates)
+    return csv_text(_COLUMNS, rows)
+
+
+def search_title(document: SearchDocument) -> str:
+    load, targets = document.load, document.targets
+    wanted = (("TPOT", targets.tpot_ms), ("TTFT", targets.ttft_ms))
+    limits = "".join(f", {name} within {time_ms:g} ms" for name, time_ms in wanted if time_ms)
+    tokens = f"{load.input_tokens:,} tokens in, {load.output_tokens:,} out"
+    return f"{document.checkpoint}, {document.engine}: {tokens}{limits}"
+
+
+def search_table(document: SearchDocument) -> str:
+    sections = [paragraph("", search_title(document))]
+    shown = _leading(document.candidates)
+    for at_risk, heading in ((False, "These hold at the bound:"), (True, "These are at risk:")):
+        if rows := [each for each in shown if each.at_risk == at_risk]:
+            risks = dict.fromkeys(each.risk for each in rows if each.risk)
+            why = paragraph("Risk", f"{'; or '.join(risks)}.") if risks else ""
+            sections.append(f"{heading}\n{_rows(rows)}{why}")
+    if document.nearest:
+        heading = "Nothing meets the targets. The nearest is:"
+        limit = paragraph("Limit", document.limited_by or "")
+        sections.append(f"{heading}\n{_rows([document.nearest])}{limit}")
+    if best := next(iter(document.candidates), document.nearest):
+        sections.append(f"Serve   {plain(best.command)}\n")
+    if document.separate_pools:
+        sections.append(paragraph("Pools", pools_words(document.separate_pools)))
+    notes = list(document.notes)
+    if hidden := len(document.candidates) - len(shown):
+        notes.append(f"--format csv or json has {hidden} more candidates, and every command.")
+    return "\n".join([*sections, "".join(paragraph("Note", note) for note in notes)])
+
+
+def pools_words(pools: SeparatePools) -> str:
+    prefill, decode = (f"{it.servers} x ({it.layout})" for it in (pools.prefill, pools.decode))
+    return (
+        f"Not calibrated: on {pools.device}, {prefill} for prefill and {decode} for decode give "
+        f"{pools.tokens_per_s_per_gpu:,.0f} tok/s/GPU, against "
+        f"{pools.shared_tokens_per_s_per_gpu:,.0f} on shared GPUs. TPOT is {pools.tpot_ms:.1f} ms, "
+        f"and TTFT {pools.ttft_ms:,.0f} ms, of which {pools.transfer_ms:.1f} moves the cache."
+    )
+
+
+def _leading(candidates: tuple[Candidate, ...]) -> list[Candidate]:
+    """Too many for a screen become each device's best: all that hold, and a few at risk."""
+    if len(candidates) <= _MOST_ROWS:
+        return list(candidates)
+    firsts: dict[tuple[bool, str], Candidate] = {}
+    for each in candidates:
+        firsts.setdefault((each.at_risk, each.device), each)
+    safe = [each for each in firsts.values() if not each.at_risk]
+    risky = [each for each in firsts.values() if each.at_risk]
+    return safe + risky[: max(_MOST_ROWS - len(safe), 3)]
+
+
+def _rows(candidates: list[Candidate]) -> str:
+    priced = any(each.cost_per_million_tokens is not None for each in candidates)
+    replicated = candidates[0].replicas is not None
+
+    def row(it: Candidate) -> Row:
+        cost = "-" if it.cost_per_million_tokens is None else f"{it.cost_per_million_tokens:.3f}"
+        return (
+            *(it.device, it.layout, f"{it.concurrency:,}"),
+            *(f"{it.tpot_ms:.1f}", f"{it.tpot_upper_ms:.1f}", f"{it.ttft_upper_ms:,.0f}"),
+            f"{it.tokens_per_s_per_gpu:,.0f}",
+            *[cost] * priced,
+            *[it.replicas] * replicated,
+        )
+
+    header = ["device", "layout", "users", "TPOT", "upper", "TTFT up", "tok/s/GPU"]
+    return text_table(
+        header + ["cost/M"] * priced + ["replicas"] * replicated, map(row, candidates)
+    )
