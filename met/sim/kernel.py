@@ -18,7 +18,7 @@ from met.sim.frontends.functions import Function, functions
 from met.sim.frontends.gpu import Share
 from met.sim.frontends.llo import Llo
 from met.sim.frontends.lowering import Lowering
-from met.sim.frontends.mlir import Module, parse
+from met.sim.frontends.mlir import DUMP_AGAIN, Module, parse
 from met.sim.frontends.mosaic import Mosaic
 from met.sim.frontends.triton import Triton
 from met.sim.frontends.windows import lower_tpu_kernel
@@ -120,7 +120,14 @@ class _Run(Struct, frozen=True):
         lowering = dialect(
             self.module, self.functions, self.args, self.device, self.device.tensor_core
         )
-        program = lower_tpu_kernel(lowering, grid)
+        try:
+            program = lower_tpu_kernel(lowering, grid)
+        except ValueError:
+            raise MetError(
+                "its grid, arguments and index maps do not match",
+                line=lowering.kernel.op.line,
+                fix=DUMP_AGAIN,
+            ) from None
         self.progress(2, 3)
         resolved = resolve(program, extrapolate=self.extrapolate)
         tree = schedule(resolved.items, lowering.kernel.name, extrapolate=self.extrapolate)

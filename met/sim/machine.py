@@ -25,7 +25,7 @@ from met.sim.program import (
 from met.sim.scalars import OPERATIONS, Guards, Value
 from met.sim.stream import COMPUTE, Group, Item, Task
 
-MAX_INSTRUCTIONS = 2_000_000
+MAX_INSTRUCTIONS = 4_000_000
 WAIT_NS = 1
 # What a task waits for so as not to start before the compute stream has reached it.
 ISSUE = Task("issue", COMPUTE, 0)

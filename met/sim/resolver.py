@@ -64,16 +64,18 @@ class _LoopRun:
         stop = self.trips + trips
         marks: list[_Mark] = []
         failures: Counter[int] = Counter()
+        self._mark(marks, self.trips, self.machine.executed)
         while self.trips < stop and not self.ended:
             del marks[: -2 * MAX_PERIOD_STRETCHES]
             began, executed = self.trips, self.machine.executed
-            stretches = _likely_period(marks, failures)
+            # Most loops repeat from their second trip on, and a wrong guess costs little.
+            stretches = 1 if len(marks) == 2 else _likely_period(marks, failures)
             past = marks[-1 - stretches] if stretches else None
             if past is None or 2 * (began - past.trips) > stop - began:
                 self._trip(items)
             elif (unskipped := self._probe(past, stop, items)) is not None:
                 failures[stretches] += 1
-                marks += unskipped
+                marks += unskipped[1:]
                 continue
             self._mark(marks, began, executed)
         return marks
@@ -127,8 +129,15 @@ class _LoopRun:
         outer.absorb(machine.guards, level, skipped)
         machine.guards, machine.probes = outer, level - 1
         self.trips += skipped * period
-        items += [Repeat(skipped + 1, tuple(body))] if skipped else body
-        return None if skipped else marks
+        if not skipped:
+            items += body
+            return marks
+        # The stretches that hinted at the period are copies of it too.
+        while items[-len(body) :] == body:
+            del items[-len(body) :]
+            skipped += 1
+        items.append(Repeat(skipped + 1, tuple(body)))
+        return None
 
     def _settle_results(self, level: int) -> None:
         """A while loop's results are made in its head, so they too may still be drifting."""

@@ -25,9 +25,9 @@ class StraightLine:
         """Note that `results` come `latency_ns` after the last of `operands`."""
         known = self._latency_ns
         if known:
-            latency_ns += max((known.get(each, 0.0) for each in operands), default=0.0)
-        if latency_ns:
-            known.update(dict.fromkeys(results, latency_ns))
+            latency_ns += max([0.0, *(known[each] for each in operands if each in known)])
+        for each in results if latency_ns else ():
+            known[each] = latency_ns
 
     def forget(self, register: int) -> None:
         self._latency_ns.pop(register, None)

@@ -44,6 +44,10 @@ class Builder:
 
     def define(self, op: Op, registers: Sequence[int] | None = None) -> list[int]:
         """Bind an op's results: to `registers`, or as values known only at run time."""
+        if registers is None and len(op.results) == 1 and not gives_scalars(op):
+            # Nearly every op of a large dump: one vector, which no --arg can name.
+            self.scope[op.results[0]] = register = self.register(op.results[0])
+            return [register]
         if registers is None:
             named = gives_scalars(op)
             registers = [

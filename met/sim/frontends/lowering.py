@@ -7,7 +7,7 @@ from met.errors import MetError
 from met.files import MAX_NESTING
 from met.sim.frontends.builder import Builder
 from met.sim.frontends.functions import Function
-from met.sim.frontends.mlir import Block, Module, Op
+from met.sim.frontends.mlir import DUMP_AGAIN, Block, Module, Op
 from met.sim.program import Branch, Loop
 
 MAX_LOWERED_OPS = 2_000_000
@@ -95,7 +95,7 @@ class Lowering(Builder):
                 raise MetError(
                     f"this {op.name} does not have the operands and types that it should",
                     line=op.line,
-                    fix="dump the kernel again, and give the file unedited",
+                    fix=DUMP_AGAIN,
                 ) from None
         self._depth -= 1
         return yielded

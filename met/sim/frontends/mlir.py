@@ -15,16 +15,19 @@ from met.errors import MetError
 from met.files import MAX_NESTING
 
 MAX_RESULTS = 100_000
+DUMP_AGAIN = "dump the kernel again, and give the file unedited"
 _VALUE = re.compile(r"%[\w$.-]+(?:#\d+)?")
 _HEAD = re.compile(r'(?:(%[^=]*)=\s*)?("?)([a-z_]\w*\.[\w.]+|module|return|call)\b\2')
 _STARTS = re.compile(
     r'%[^=()<>]*=|"\w+\.[\w.]+"|[a-z_]\w*\.[\w.]+(?![\w.]|\s*=)|(module|return)\b|[}^]|[#!][\w.]+ ='
 )
 _ATTRIBUTE = re.compile(r'[\w."-]+ =')
-_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?')
 _SHAPED = re.compile(
     r"\b(vector|memref|tensor|memdesc|tensordesc)<((?:(?:\d+|\?)x)*+)(?:!tt\.ptr<)?(!?[\w.]+)"
 )
+_AS_ROUND = bytes.maketrans(b"{[", b"((")
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"(){}[]"))
 _PLACE = re.compile(r'"([^"]*)":(\d+)')
 
 
@@ -41,22 +44,23 @@ class Block(Struct):
 class Op(Struct, gc=False):
     name: str
     results: list[str]
+    operands: list[str]  # every value that its first line names
     text: str  # all that follows the name, apart from regions and the location
     line: int
     location: str
     regions: tuple[list[Block], ...] = ()
-
-    @property
-    def operands(self) -> list[str]:
-        return values(self.text)
 
     def attribute(self, key: str) -> int | None:
         found = re.search(rf'\b{re.escape(key)}"? = (-?\d+)', self.text)
         return int(found[1]) if found else None
 
     def array(self, key: str) -> list[int]:
-        found = re.search(rf"\b{key} = array<i\d+:([^>]*)>", self.text)
-        return [int(each) for each in found[1].split(",")] if found else []
+        found = re.search(rf"\b{key} = array<i\d+:((?: *-?\d{{1,19}} *,?)++)>", self.text)
+        if not found and re.search(rf"\b{key} = (?!array<i\d+>)", self.text):
+            raise MetError(
+                "is not an array of whole numbers", line=self.line, field=key, fix=DUMP_AGAIN
+            )
+        return [int(each) for each in re.findall(r"-?\d+", found[1])] if found else []
 
 
 class Shape(Struct, frozen=True):
@@ -126,7 +130,7 @@ def every_op(ops: list[Op]) -> Iterator[Op]:
 def parse(text: str) -> Module:
     module = Module([], {})
     around: list[tuple[Op, list[Op]]] = []  # each open op, and the list that holds it
-    ops = module.ops
+    ops, results = module.ops, 0
     for line, statement in _statements(text):
         opens = statement[-1] == "{"
         if statement[0] in "#!":
@@ -144,6 +148,9 @@ def parse(text: str) -> Module:
             op.text, op.location = op.text + " " + rest, location or op.location
         else:
             ops.append(op := _op(statement, line))
+            results += len(op.results)
+            if results > len(text):  # each has its type printed, so a true dump is longer
+                raise _unreadable(statement, line)
         if opens:
             around.append((op, ops))
             if len(around) > MAX_NESTING:
@@ -178,7 +185,7 @@ def _op(statement: str, line: int) -> Op:
             raise _unreadable(statement, line)
         results += [f"{name}#{index}" for index in range(int(count))] if count else [name]
     text, location = _split_location(statement[head.end() :])
-    return Op(head[3], results, text, line, location)
+    return Op(head[3], results, values(text), text, line, location)
 
 
 def _split_location(text: str) -> tuple[str, str]:
@@ -220,8 +227,8 @@ def _statements(text: str) -> Iterator[tuple[int, str]]:
 def _depth(text: str) -> int:
     if '"' in text:
         text = _STRING.sub("", text)
-    count = text.count
-    return count("(") + count("{") + count("[") - count(")") - count("}") - count("]")
+    brackets = text.encode("utf-8", "replace").translate(_AS_ROUND, _NOT_BRACKETS)
+    return 2 * brackets.count(b"(") - len(brackets)
 
 
 def _without_comment(line: str) -> str:

@@ -12,10 +12,12 @@ from msgspec import Struct
 
 from met.errors import MetError
 from met.sim.frontends.functions import Function
+from met.sim.frontends.mlir import DUMP_AGAIN
 from met.sim.frontends.tpu import WORD_BYTES, Buffer, TpuLowering
 from met.sim.program import Assume, Instruction, Program, Start, Wait, reachable, sources
 from met.sim.stream import Work
 
+MAX_GRID_AXES = 16
 _ON_CHIP = ("vmem", "smem")
 
 
@@ -51,6 +53,8 @@ def lower_tpu_kernel(lowering: TpuLowering, grid: Sequence[int] | None) -> Progr
 
 def _bounds(kernel: Function, grid: Sequence[int] | None) -> Sequence[int]:
     bounds = kernel.op.array("iteration_bounds")
+    if len(bounds) > MAX_GRID_AXES:
+        raise MetError(f"its grid has more than the limit of {MAX_GRID_AXES} axes", fix=DUMP_AGAIN)
     example = ",".join(str(bound) if bound > 0 else "N" for bound in bounds)
     if grid is None and "N" in example:
         raise MetError(

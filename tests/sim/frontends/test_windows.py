@@ -54,6 +54,11 @@ def test_a_grid_set_at_run_time_must_be_given():
     assert blocks_copied(text, grid=(4, 2)) == (8, 4)
 
 
+def test_an_index_map_of_the_wrong_arity_is_refused():
+    with pytest.raises(MetError, match="do not match"):
+        simulate(windowed("2, 2", BOTH).replace("@in(", "@in(%k: i32, "), toy())
+
+
 def test_buffers_that_overflow_vmem_are_noted():
     text = windowed("2, 2", BOTH)
     assert simulate(text.replace("memref<8x", "memref<512x"), toy()).notes == ()
