@@ -16,7 +16,7 @@ def matrix(
         bool, typer.Option("--kernels-only", help="With --check, compare digests alone.")
     ] = False,
     format: Annotated[
-        Literal["table", "markdown", "json", "csv"], typer.Option("--format")
+        Literal["table", "markdown", "json", "csv", "html"], typer.Option("--format")
     ] = "table",
     out: OutOption = None,
     tree: TreeOption = None,
@@ -26,6 +26,7 @@ def matrix(
     Example: met circuit matrix --check --format markdown
     """
     from met.report import matrix as report
+    from met.report.html.matrix import matrix_page
     from met.report.text import record_json
     from met.workflows.matrix import make_goldens
     from met.workflows.plans_folder import find_drifts, plans_folder, write_plans
@@ -49,6 +50,7 @@ def matrix(
         ),
         "json": lambda: record_json(document),
         "csv": lambda: report.matrix_csv(document.cells),
+        "html": lambda: matrix_page(document),
     }
     emit(renderers[format](), out)
     raise typer.Exit(int(bool(drifts)))

@@ -1,0 +1,1 @@
+"""Self-contained pages: one module for each, and the pieces that they share."""

@@ -1,0 +1,80 @@
+"""Place a chart's labels clear of its marks, its lines and each other. Units are pixels."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from math import cos, dist, radians, sin
+
+from msgspec import Struct
+
+from met.report.html.chart import Point
+
+FONT_PX = 12
+MARK_PX = 9
+_CHARACTER_PX = 7.7  # a digit of the widest usual font
+_SHARED_PX, _SHARED_MOST = 5, 3  # marks this close are told by one label
+
+
+class Box(Struct, frozen=True):
+    centre: Point
+    width: float
+    height: float
+
+    def overlaps(self, other: "Box") -> bool:
+        across, up = (2 * abs(a - b) for a, b in zip(self.centre, other.centre, strict=True))
+        return across < self.width + other.width and up < self.height + other.height
+
+    def holds(self, other: "Box") -> bool:
+        across, up = (2 * abs(a - b) for a, b in zip(self.centre, other.centre, strict=True))
+        return across <= self.width - other.width and up <= self.height - other.height
+
+
+class Label(Struct, frozen=True):
+    text: str
+    mark: Point
+    box: Box
+
+
+def place_labels(
+    marks: Sequence[tuple[Point, str]], lines: Sequence[Sequence[Point]], frame: Box
+) -> list[Label]:
+    """Each label takes the nearest free place. One with none is left to its mark's tooltip."""
+    taken = [Box(at, MARK_PX + 2, MARK_PX + 2) for at, _ in marks]
+    taken += [dot for line in lines for dot in _dots(line)]
+    placed = []
+    for at, texts in _gathered(marks):
+        text = ",".join(texts)
+        near = [each for each in taken if dist(each.centre, at) < 160]
+        for box in _places(at, _CHARACTER_PX * len(text) + 3, FONT_PX + 3):
+            if frame.holds(box) and not any(map(box.overlaps, near)):
+                placed.append(Label(text, at, box))
+                taken += [box, *_dots((at, box.centre))]
+                break
+    return placed
+
+
+def _gathered(marks: Sequence[tuple[Point, str]]) -> list[tuple[Point, list[str]]]:
+    groups: list[tuple[Point, list[str]]] = []
+    for at, text in (each for each in marks if each[1]):
+        for other, texts in groups:
+            if dist(at, other) < _SHARED_PX and len(texts) < _SHARED_MOST:
+                texts.append(text)
+                break
+        else:
+            groups.append((at, [text]))
+    return groups
+
+
+def _places(at: Point, width: float, height: float) -> Iterator[Box]:
+    for gap in (7, 14, 22, 32, 44, 60, 80):
+        for degrees in (0, -45, -90, 180, 90, 45, 135, -135, -22, -68, 22, 112, 158):
+            across, up = cos(radians(degrees)), sin(radians(degrees))
+            x, y = at[0] + across * (gap + width / 2), at[1] + up * (gap + height / 2)
+            yield Box((round(x, 1), round(y, 1)), width, height)
+
+
+def _dots(line: Sequence[Point]) -> Iterator[Box]:
+    for start, end in pairwise(line):
+        steps = min(int(dist(start, end) / 6), 200) + 1
+        for step in range(steps + 1):
+            x, y = (a + (b - a) * step / steps for a, b in zip(start, end, strict=True))
+            yield Box((x, y), 2, 2)
