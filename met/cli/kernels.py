@@ -78,7 +78,7 @@ def scan(
     from met.cuda.scan import Build
     from met.report.kernels import scan_csv, scan_table
     from met.report.text import json_text
-    from met.workflows.kernels import scan_sources
+    from met.workflows.scan import scan_sources
 
     build = Build(tuple(define or ()), tuple(undefine or ()), tuple(include or ()))
     opened = open_tree(tree)

@@ -34,13 +34,16 @@ class Compiler:
     ) -> Built:
         # With -c, nvcc would also build the arch without its suffix, which has no FP4 or wgmma.
         flags = ["-cubin", "-std=c++17", "-x", "cu", f"-arch={arch}"]
-        flags += [f"-D{name}" for name in sorted(macros)]
-        flags += [f"-I{folder.resolve()}" for folder in include_dirs]
         with tempfile.TemporaryDirectory() as scratch:
-            # nvcc hands its arguments to a shell, so a file's own name must not be among them.
-            wrapper = Path(scratch, "unit.cu")
-            wrapper.write_bytes(b'#include "%s"\n' % bytes(source.resolve()))
-            return _build([str(self.nvcc), *flags, wrapper.name], Path(scratch))
+            # nvcc hands its arguments to a shell, so no name from a tree may be among them.
+            for index, folder in enumerate(include_dirs):
+                Path(scratch, f"root{index}").symlink_to(folder.resolve(), target_is_directory=True)
+                flags.append(f"-Iroot{index}")
+            defines = "".join(f"#define {name} 1\n" for name in sorted(macros)).encode()
+            Path(scratch, "unit.cu").write_bytes(
+                defines + b'#include "%s"\n' % bytes(source.resolve())
+            )
+            return _build([str(self.nvcc), *flags, "unit.cu"], Path(scratch))
 
     def assemble(self, ptx: str, arch: str) -> Built:
         with tempfile.TemporaryDirectory() as scratch:

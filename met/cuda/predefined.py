@@ -42,6 +42,7 @@ _SETTLED = (
     "__clang__",
     "__APPLE__",
     "__INTELLISENSE__",
+    "__CLION_IDE__",
     "_MSC_VER",
     "_WIN",
     "USE_ROCM",
@@ -53,7 +54,7 @@ _TOOLCHAIN = ("__", "_CCCL", "CCCL_", "CUB_", "THRUST_", "CUBLAS_VER", "HIP_", "
 _STANDARD_HEADER = re.compile(
     r"(cuda|cub|thrust|hip|hipcub|rocprim|nv|crt|sys|cooperative_groups)/.*"
     r"|(cuda|cuda_(runtime(_api)?|device_runtime_api|fp\d+|bf16|pipeline\w*|awbarrier\w*)"
-    r"|cudaTypedefs|cublas(_v2|Lt)?|curand(_kernel)?|cooperative_groups|mma|math_constants"
+    r"|nvrtc|cudaTypedefs|cublas(_v2|Lt)?|curand(_kernel)?|cooperative_groups|mma|math_constants"
     r"|device_(launch_parameters|functions)|(vector|driver|builtin)_types|std(io|lib|int|def|arg)"
     r"|stdbool|assert|math|float|limits|string|inttypes|time|errno|unistd|pthread|dlfcn)\.h"
 )

@@ -107,7 +107,7 @@ def _contradictions(
 def _relative(message: str, roots: Sequence[Path]) -> str:
     for root in roots:
         message = message.replace(f"{root.resolve()}{os.sep}", "")
-    return re.sub(r"\S*tmpxft\S*", "(generated)", message)
+    return re.sub(r"\S*tmpxft\S*", "(generated)", re.sub(r"^root\d+/", "", message))
 
 
 def _notes(classes: Sequence[DeviceClass], table: dict[str, dict[str, Support]]) -> tuple[str, ...]:

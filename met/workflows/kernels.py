@@ -1,4 +1,4 @@
-"""`met kernels scan` and `met kernels check`."""
+"""`met kernels check`: compare a tree's registry, rules and sources with each other."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +10,6 @@ from met.catalog.load import list_engines, load_engine
 from met.catalog.reach import check_rules
 from met.catalog.rules import Rule
 from met.catalog.targets import Target, list_targets
-from met.cuda.predefined import TOOLKIT
 from met.cuda.scan import Build, Kernel, relative_name, scan
 from met.errors import MetError, suggest
 from met.files import line_of, read_versioned_toml
@@ -20,22 +19,6 @@ from met.hardware.registry import Registry, load_registry
 from met.tree.tree import Tree, overlay_by_id
 
 Progress = Callable[[int, int], None]
-_MOST_MISSING_NOTED = 8
-
-
-class MissingInclude(Struct, frozen=True):
-    name: str
-    file: str
-    line: int
-
-
-class ScanReport(Struct, frozen=True):
-    device: str
-    arch: str
-    files: int
-    kernels: tuple[Kernel, ...]
-    missing_includes: tuple[MissingInclude, ...]  # the first place that asks for each
-    notes: tuple[str, ...]
 
 
 class CheckReport(Struct, frozen=True):
@@ -43,47 +26,6 @@ class CheckReport(Struct, frozen=True):
     checked: dict[str, int]
     instructions: Mapping[str, Mapping[str, str]] = {}  # by arch, then instruction; from ptxas
     notes: tuple[str, ...] = ()
-
-
-def scan_sources(
-    tree: Tree, path: Path, device_name: str, build: Build, progress: Progress
-) -> ScanReport:
-    registry = load_registry(tree)
-    device = registry.device(device_name)
-    device_class = registry.class_of(device)
-    _check_flags(build)
-    # A guard that the class leaves undefined is known to be so, whatever header is missing.
-    given = {each.partition("=")[0] for each in build.defines}
-    unset = sorted(registry.guards.keys() - device_class.macros - given)
-    build = structs.replace(build, undefines=(*build.undefines, *unset))
-    result = scan(path, device_class, build, progress)
-    root = (path if path.is_dir() else path.parent).resolve()
-    missing: dict[str, MissingInclude] = {}
-    for each in sorted(result.missing, key=lambda each: each.angled):
-        place = relative_name(each.file, root)
-        missing.setdefault(each.name, MissingInclude(each.name, place, each.line))
-    notes = [
-        f"missing include {each.name} ({each.file}:{each.line})"
-        for each in list(missing.values())[:_MOST_MISSING_NOTED]
-    ]
-    if missing:
-        more = len(missing) - len(notes)
-        notes.append(f"{more} more are missing; " * bool(more) + "-I DIR says where headers are")
-    compiler = TOOLKIT if device_class.vendor == "nvidia" else "the vendor's compiler"
-    notes.append(f"read as {compiler} would; a build file may set macros or leave out whole files")
-    return ScanReport(
-        device.id, device.arch, result.files, result.kernels, tuple(missing.values()), tuple(notes)
-    )
-
-
-def _check_flags(build: Build) -> None:
-    for flag, values in (("-D", build.defines), ("-U", build.undefines)):
-        for value in values:
-            if not (value.partition("=")[0] if flag == "-D" else value).isidentifier():
-                raise MetError(f"{value!r} is not a macro", field=flag, fix=f"write {flag} NAME")
-    for folder in build.include_dirs:
-        if not folder.is_dir():
-            raise MetError("is not a folder", file=folder, field="-I", fix="check the path")
 
 
 def check_tree(tree: Tree, *, compile_too: bool, progress: Progress) -> CheckReport:
