@@ -51,15 +51,16 @@ def conformal_bound(residuals: Sequence[int], alpha: float, dispatcher: Dispatch
     return Bound(residual, level)
 
 
-def residuals_by_group(groups: Iterable[Sequence[float]]) -> tuple[int, ...]:
+def residuals_by_group(groups: Iterable[Sequence[float]], count: int = 0) -> tuple[int, ...]:
     """Sorted 16.16 residuals, one a group, from each group's ratios of measured to estimated.
 
     Rows of a group are not independent. So every group weighs the same in one pooled
-    distribution, and that is cut into only as many quantiles as there are groups.
+    distribution, and that is cut into only as many quantiles as there are groups,
+    or into `count` where these groups stand in for that many.
     """
     filled = [group for group in groups if len(group)]
     weighted = sorted((ratio, 1 / len(group)) for group in filled for ratio in group)
-    count = min(len(filled), MOST_RESIDUALS)
+    count = min(count or len(filled), MOST_RESIDUALS)
     residuals: list[int] = []
     seen = 0.0
     for ratio, weight in weighted:

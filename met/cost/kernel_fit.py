@@ -31,7 +31,7 @@ Progress = Callable[[int, int], None]
 _FOLDS = 5
 _MANY_FAMILIES = 100  # with this many, one fold leaves out enough of them
 _FITTED_ROWS, _FINAL_ROWS = 2000, 4000  # of a series: more rows no longer move its curves
-_FEW_ROWS = 500  # a series with fewer leans on the calibration that is already there
+_FEW_ROWS, _FEW_FAMILIES = 500, 8  # a series with fewer leans on the known calibration
 _PROBES = 3000
 _HOST_BOUND_NS = 30_000  # no GEMM of a few microseconds' work takes this long on the GPU
 
@@ -96,7 +96,8 @@ def fit_table(timed: Timed, known: KernelLibrary | None, progress: Progress) -> 
     for done, (name, batches) in enumerate(grouped.items(), start=1):
         rows = _SeriesRows(timed, name, batches)
         prior = np.zeros(timed.table.coefficients)
-        if known is not None and len(rows.times_ns) < _FEW_ROWS:
+        few = len(rows.times_ns) < _FEW_ROWS or len(np.unique(rows.families)) < _FEW_FAMILIES
+        if known is not None and few:
             first = batches[0]
             want = Want(first.device, first.engine, first.call, planned=not rows.host_bound)
             prior = from_stored(known.sources(timed.table, want)[0].coefficients)

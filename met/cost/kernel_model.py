@@ -22,6 +22,7 @@ from met.cost.sum_product import LEAF, PRODUCT, SUM, SumProduct, quantise, refer
 STORED_OCTAVE = 256  # a coefficient is a base-2 logarithm, in these steps
 CURVE_OCTAVES = 4  # a curve stays within 1/16 and 16
 WEIGHT_OCTAVES = 12
+_SPARE_OCTAVES = 3
 
 
 class Arithmetic(Struct, frozen=True):
@@ -55,6 +56,11 @@ def lane_of(call: KernelCall) -> int:
     return ROUTINGS.index(call.routing)
 
 
+def _share_octaves(table: Table, coefficients: Sequence[int]) -> list[int]:
+    """Each weight's powers of two move into its term's leaf, where a small share needs the bits."""
+    return [each // STORED_OCTAVE + _SPARE_OCTAVES for each in coefficients[: len(table.terms)]]
+
+
 def circuit_of(table: Table, coefficients: Sequence[int]) -> SumProduct:
     """Its leaves are the curves, then each term's share of the base."""
     curves, terms = len(table.curves), len(table.terms)
@@ -69,7 +75,8 @@ def circuit_of(table: Table, coefficients: Sequence[int]) -> SumProduct:
     offsets = [sum(counts[:node]) for node in range(len(counts))]
     weights = [1.0] * sum(counts)
     weights[offsets[-2] : offsets[-1]] = [
-        exp2(each * (OCTAVE // STORED_OCTAVE)) / ONE for each in coefficients[:terms]
+        exp2(each * (OCTAVE // STORED_OCTAVE) - octaves * OCTAVE) / ONE
+        for each, octaves in zip(coefficients, _share_octaves(table, coefficients), strict=False)
     ]
     return SumProduct(
         (LEAF,) * leaves + (PRODUCT,) * terms + (SUM, PRODUCT),
@@ -90,6 +97,7 @@ class KernelModel:
         # Each knot as its index among the powers of two.
         finer, middle = OCTAVE // STORED_OCTAVE, CURVE_OCTAVES * OCTAVE
         self._knots = arithmetic.vector([each * finer + middle for each in coefficients])
+        self._share_scales = [math.ldexp(ONE, each) for each in _share_octaves(table, coefficients)]
         self._curves = [
             (each.axis, int(each.octaves * OCTAVE), each.start, each.knots * (each.lanes > 1))
             for each in table.curves
@@ -115,7 +123,8 @@ class KernelModel:
         base_ns = 0.0
         for term in terms:  # not `sum`, whose rounding changed in Python 3.12
             base_ns = base_ns + term
-        leaves += [whole(term / base_ns * ONE + 0.5) for term in terms]
+        for term, scale in zip(terms, self._share_scales, strict=True):
+            leaves.append(whole(term / base_ns * scale + 0.5))
         return base_ns, evaluate(self.circuit, dispatcher, scratch, leaves)
 
 
@@ -133,5 +142,6 @@ def reference_ns(
         steps = coefficients[at] * (1 - past) + coefficients[at + 1] * past
         leaves.append(2 ** (steps / STORED_OCTAVE))
     base_ns: float = sum(terms)
-    shares = [term / base_ns for term in terms]
+    scaled = zip(terms, _share_octaves(table, coefficients), strict=True)
+    shares = [math.ldexp(term / base_ns, octaves) for term, octaves in scaled]
     return base_ns * reference(circuit_of(table, coefficients), leaves + shares)

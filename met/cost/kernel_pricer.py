@@ -103,7 +103,7 @@ class KernelPricer:
         if call.table not in _ATTENTION:
             return self._fitted(call)
         prices = [self._fitted(each) for each in timed_equivalents(call)]
-        if len(prices) == 1:
+        if len(prices) == 1 and (call.query_tokens < 2 or call.kv_tokens <= call.query_tokens):
             return prices[0]
         return KernelPrice(
             max(each.estimate_ns for each in prices),
@@ -170,7 +170,7 @@ def timed_equivalents(call: KernelCall) -> list[KernelCall]:
     if new < 1 or (new == 1 and not prefill):
         return [call if call.kv_tokens == total else replace(call, kv_tokens=total * (new > 0))]
     if is_mla and not prefill:
-        # Absorbed queries of several tokens share the latent cache just as more heads would.
+        # Absorbed queries of several tokens share one pass over the latent cache.
         return [replace(call, kv_tokens=total)]
     window = 0 if is_mla else call.window
     pairs = int(attended_pairs(total, window) - attended_pairs(total - new, window))

@@ -8,12 +8,14 @@ from met.cost.kernel_tables import Table
 from met.cost.physics import most
 
 INSIDE = 0
-EDGE = 1  # a shape family past the fitted ones
+EDGE = 1  # a shape family past the fitted ones, or a size where the kernel changes its method
 UNSEEN = 2  # the same, where so few families were timed that they say little of any other
 EXTRAPOLATED = 3
 
 FAR = 5  # a size this many times outside the fitted range is extrapolated
 _FEW_FAMILIES = 4
+# Collectives change algorithm somewhere in here, so neighbouring sizes say less of each other.
+_SWITCH_FROM_BYTES, _SWITCH_TO_BYTES = 1 << 18, 1 << 26
 _SMALL_SIZE = 256  # below a width this small, there is only the launch floor
 
 
@@ -39,6 +41,8 @@ class Range:
         for name, low, high in self._family:
             size = getattr(call, name)
             past = past | (size > high) | (size < low)
+        message_bytes = call.message_bytes
+        past = past | (message_bytes >= _SWITCH_FROM_BYTES) & (message_bytes <= _SWITCH_TO_BYTES)
         return far * EXTRAPOLATED + (1 - far) * past * (UNSEEN if self._few else EDGE)
 
     def distance(self, call: KernelCall, ignored: tuple[str, ...] = ()) -> Any:

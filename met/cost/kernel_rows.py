@@ -101,13 +101,14 @@ def _required(table: Table) -> list[str]:
 
 
 def split_rows(codes: Sequence[Indices]) -> list[Indices]:
-    """The rows of each distinct combination of small whole numbers, in their first order."""
+    """The rows of each distinct combination of small whole numbers, in the order of the numbers."""
     key = np.zeros(len(codes[0]), np.int64)
     for column in codes:
         if int(key.max()) >= 1 << 31:
             key = np.unique(key, return_inverse=True)[1]
         key = key * (int(column.max()) + 1) + column
-    order = np.argsort(key, kind="stable")
+    small = key.astype(np.uint16) if key.max() < 1 << 16 else key  # these sort by radix
+    order = np.argsort(small, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(key[order])) + 1)
 
 
@@ -182,7 +183,19 @@ def _sizes(sheet: Sheet, table: Table) -> tuple[dict[str, Any], list[Refusal]]:
                 cell = column.cell(bad[rows[0]])
                 cause = f"{cell[:40]!r} is not a whole number from {smallest} to 2^40"
                 refusals.append(Refusal(bad[rows], name, cause, fix))
+    for part, total in (("kv_heads", "heads"), ("topk", "experts")):
+        if part in sizes and len(rows := np.flatnonzero(sizes[part] > sizes[total])):
+            refusals.append(Refusal(rows, part, f"is more than {total}", "check the two columns"))
     return sizes, refusals
+
+
+def continued_rows(sheet: Sheet, table: Table) -> Indices:
+    """Attention rows of several tokens after a cached prefix, which no timed row is like."""
+    if not {"query_tokens", "kv_tokens"} <= sheet.columns.keys() or "heads" not in table.sizes:
+        return np.zeros(0, np.int64)
+    new, total = sheet.numbers("query_tokens"), sheet.numbers("kv_tokens")
+    untimed = (new > 1) | (table.name == "attention_prefill")
+    return np.flatnonzero(untimed & (new < total) & (total <= LARGEST_SIZE))
 
 
 def _grouped(text: str) -> bool:

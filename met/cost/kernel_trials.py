@@ -16,8 +16,8 @@ from met.cost.kernel_rows import Batch, split_rows
 from met.hardware.registry import Registry
 
 _TRIAL_SHARE, _TRIAL_ROWS = 10, 100  # where whole series are left out, one row in ten is priced
-_GROUP_ROWS = 64
-_EDGE_GROUPS = 30
+_GROUP_ROWS = 200
+_EDGE_GROUPS = 9  # the fewest that give a 90% bound
 
 
 class Trial(Struct, frozen=True):
@@ -88,12 +88,11 @@ def kernel_trials(timed: Timed, fit: Fit, pool: Pool) -> list[Trial]:
 
 
 def family_groups(timed: Timed) -> Indices:
-    """A group is a shape family on one class, in one engine and one set of formats."""
+    """A group is a shape family on one class of device and one engine, in every format."""
     names: dict[Hashable, int] = {}
     kinds = np.zeros(len(timed.times_ns), np.int64)
     for batch in timed.batches:
-        name = batch.device.class_id, batch.engine, key_of(timed.table, batch.call)
-        kinds[batch.rows] = names.setdefault(name, len(names))
+        kinds[batch.rows] = names.setdefault((batch.device.class_id, batch.engine), len(names))
     return timed.families * len(names) + kinds
 
 
@@ -116,13 +115,15 @@ def family_residuals(timed: Timed, estimate_ns: Indices, reach: Indices) -> Resi
     return {"family": every} if every else {}
 
 
-def residuals_of(times_ns: Floats, estimate_ns: Indices, groups: Indices) -> tuple[int, ...]:
+def residuals_of(
+    times_ns: Floats, estimate_ns: Indices, groups: Indices, count: int = 0
+) -> tuple[int, ...]:
     """Of the rows that have an estimate."""
     rows = np.flatnonzero(estimate_ns)
     if not len(rows):
         return ()
     ratios = times_ns[rows] / estimate_ns[rows]
-    return residuals_by_group(_thinned(ratios[each]) for each in split_rows([groups[rows]]))
+    return residuals_by_group([_thinned(ratios[at]) for at in split_rows([groups[rows]])], count)
 
 
 def _thinned(ratios: Floats) -> Sequence[float]:

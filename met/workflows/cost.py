@@ -44,7 +44,7 @@ def calibration_folder(out: Path) -> Path:
         raise MetError(
             "holds the built-in calibration",
             file=folder,
-            fix="write to your own tree, which `met init` makes; `make calibration` refits this one",
+            fix="write to your own tree, which `met init` makes",
         )
     if folder.exists() and not folder.is_dir():
         raise MetError(

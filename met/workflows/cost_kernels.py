@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from met.cost.calibration import (
     SCHEMA,
@@ -13,12 +14,22 @@ from met.cost.calibration import (
     replaced,
 )
 from met.cost.conformal import conformal_bound
-from met.cost.curve_fit import Floats
+from met.cost.curve_fit import Floats, Indices
 from met.cost.dispatch import IntegerDispatcher
+from met.cost.fixed import Overflow
 from met.cost.kernel_batch import BASES, BatchPricer, Prices
 from met.cost.kernel_fit import Timed, fit_table, timed_rows
 from met.cost.kernel_library import KernelLibrary
-from met.cost.kernel_rows import KERNEL_COLUMNS, TIME_COLUMN, Batch, Refusal, batches_of, table_of
+from met.cost.kernel_pricer import KernelPricer
+from met.cost.kernel_rows import (
+    KERNEL_COLUMNS,
+    TIME_COLUMN,
+    Batch,
+    Refusal,
+    batches_of,
+    continued_rows,
+    table_of,
+)
 from met.cost.kernel_tables import TABLES
 from met.cost.kernel_trials import family_residuals, family_trials, run_trials
 from met.cost.outcomes import Fitted, Prediction, Score, score_of
@@ -75,6 +86,9 @@ class KernelTables:
         for sheet in sheets:
             table, times_ns = table_of(sheet), _times_ns(sheet)
             batches, refusals = batches_of(sheet, table, setting.registry)
+            if len(rows := continued_rows(sheet, table)):
+                cause = "only whole prompts and single new tokens can be fitted"
+                refusals.append(Refusal(rows, "kv_tokens", cause, "remove the rows with a prefix"))
             if refusals:
                 first = min(refusals, key=lambda each: each.rows[0])
                 raise sheet.error(int(first.rows[0]), first.column, first.cause, first.fix)
@@ -103,14 +117,38 @@ def _times_ns(sheet: Sheet) -> Floats:
 
 
 def _priced(sheet: Sheet, setting: Setting) -> tuple[list[Batch], list[Refusal], Prices]:
-    batches, refusals = batches_of(sheet, table_of(sheet), setting.registry)
+    table = table_of(sheet)
+    batches, refusals = batches_of(sheet, table, setting.registry)
     pricer = BatchPricer(KernelLibrary.of_tree(setting.tree, setting.registry), setting.alpha)
     prices, done = Prices.blank(len(sheet)), 0
     for batch in batches:
         pricer.price([batch], prices)
         done += len(batch.rows)
         setting.progress(done, len(sheet))
+    if len(rows := continued_rows(sheet, table)):
+        kv_tokens = np.zeros(len(sheet), np.int64)
+        kv_tokens[rows] = sheet.numbers("kv_tokens")[rows]
+        for batch in batches:
+            _price_continued(batch, kv_tokens, prices, setting, pricer.library)
     return batches, refusals, prices
+
+
+def _price_continued(
+    batch: Batch, kv_tokens: Indices, prices: Prices, setting: Setting, library: KernelLibrary
+) -> None:
+    """Price the rows that have `kv_tokens` one at a time, as a plan would."""
+    tree, registry, alpha = setting.tree, setting.registry, setting.alpha
+    pricer = KernelPricer(tree, registry, batch.device, batch.engine, alpha=alpha, library=library)
+    for index in np.flatnonzero(kv_tokens[batch.rows]).tolist():
+        row = batch.rows[index]
+        call = replace(batch.row(index), kv_tokens=int(kv_tokens[row]), graph=False)
+        try:
+            price = pricer.price(call)
+        except Overflow:
+            prices.estimate_ns[row] = prices.level[row] = prices.basis[row] = 0
+            continue
+        prices.estimate_ns[row], prices.upper_ns[row] = price.estimate_ns, price.upper_ns
+        prices.level[row], prices.basis[row] = price.level, BASES.index(price.basis)
 
 
 def _fit(timed: Timed, folder: Path, setting: Setting, progress: Progress) -> tuple[Fitted, str]:

@@ -45,7 +45,7 @@ class Study:
     fit: Fit
     estimates_ns: dict[str, np.ndarray]  # by pool
     reach: np.ndarray  # of each row, from the fit that left its family out
-    devices: np.ndarray  # each row's
+    generations: np.ndarray  # of each row's device
 
 
 def read(name: str) -> Timed:
@@ -81,10 +81,10 @@ def study_of(timed: Timed, fit: Fit) -> Study:
         trials["format"] = kernel_trials(timed, fit, "format")
     prices = {pool: run_trials(timed, each, REGISTRY) for pool, each in trials.items()}
     estimates_ns = {pool: each.estimate_ns for pool, each in prices.items()}
-    devices = np.empty(len(timed.times_ns), object)
+    of_rows = np.zeros(len(timed.times_ns), np.int64)
     for batch in timed.batches:
-        devices[batch.rows] = batch.device.id
-    return Study(timed, fit, estimates_ns, prices["family"].reach, devices)
+        of_rows[batch.rows] = generation(batch.device.id)
+    return Study(timed, fit, estimates_ns, prices["family"].reach, of_rows)
 
 
 def residuals(study: Study, usable: np.ndarray | bool = True) -> dict[str, tuple[int, ...]]:
@@ -92,17 +92,19 @@ def residuals(study: Study, usable: np.ndarray | bool = True) -> dict[str, tuple
     timed, by_series = study.timed, series_groups(study.timed)
     pools = family_residuals(timed, study.estimates_ns["family"] * usable, study.reach)
 
-    def pool_of(name: str, rows: np.ndarray | bool = True) -> tuple[int, ...]:
-        return residuals_of(timed.times_ns, study.estimates_ns[name] * (usable & rows), by_series)
+    def pool_of(name: str, rows: np.ndarray | bool = True, count: int = 0) -> tuple[int, ...]:
+        estimate_ns = study.estimates_ns[name] * (usable & rows)
+        return residuals_of(timed.times_ns, estimate_ns, by_series, count)
 
     for name in study.estimates_ns.keys() - {"family"}:
         pools[name] = pool_of(name)
     # A device's series err together, so a new one is bounded by the generation that fared worst.
-    generations = {device: generation(device) for device in set(study.devices)}
-    of_rows = np.array([generations[device] for device in study.devices])
-    candidates = [pool_of("device", of_rows == each) for each in sorted(set(generations.values()))]
+    candidates = [pools["device"]]
+    for each in np.unique(study.generations):
+        if len(pool_of("device", study.generations == each)) >= FEWEST_SERIES:
+            candidates.append(pool_of("device", study.generations == each, len(pools["device"])))
     pools["device"] = max(
-        (each for each in (pools["device"], *candidates) if len(each) >= FEWEST_SERIES),
+        candidates,
         key=lambda each: conformal_bound(each, DEFAULT_ALPHA, IntegerDispatcher()).residual,
     )
     return {name: values for name, values in pools.items() if values}
@@ -122,10 +124,13 @@ def generic_residuals() -> tuple[int, ...]:
     return residuals_of(timed.times_ns, estimate_ns, series_groups(timed))
 
 
+def table_text(name: str) -> str:
+    if name == "generic":
+        pools, series = {"roofline": generic_residuals()}, ()
+    else:
+        pools, series = residuals(study(name)), study(name).fit.series
+    return calibration_text(Calibration(SCHEMA, name, SOURCE, pools, series))
+
+
 def refit() -> dict[str, str]:
-    fitted = [
-        Calibration(SCHEMA, name, SOURCE, residuals(study(name)), study(name).fit.series)
-        for name in TABLES
-    ]
-    fitted.append(Calibration(SCHEMA, "generic", SOURCE, {"roofline": generic_residuals()}, ()))
-    return {file_name(each.table): calibration_text(each) for each in fitted}
+    return {file_name(name): table_text(name) for name in (*TABLES, "generic")}

@@ -1,0 +1,193 @@
+"""How well kernels are priced when their shape family, device, kernel or format is left out."""
+
+import numpy as np
+
+from met.cost.calibration import key_of
+from met.cost.conformal import DEFAULT_ALPHA, conformal_bound
+from met.cost.dispatch import IntegerDispatcher
+from met.cost.fixed import ONE
+from met.cost.kernel_batch import BatchPricer, Prices
+from met.cost.kernel_library import KernelLibrary
+from met.cost.kernel_model import reference_ns
+from met.cost.kernel_tables import COMMUNICATION, TABLES
+from met.cost.kernel_trials import device_trials, family_trials, run_trials
+from met.cost.outcomes import Score, score_of
+from met.cost.physics import rates_of
+from met.files import write_text
+from met.report.text import markdown_table
+from met.tree.tree import Tree
+from tools.accuracy._scatter import scatter_svg
+from tools.bench.harness import ROOT
+from tools.calibration.kernels import REGISTRY, Study, generation, residuals, study
+
+TARGETS = {"gemm": 0.05, "moe": 0.13, "all_reduce": 0.08, "collectives": 0.08}  # others: 6%
+
+TEXT = """
+## Kernels
+
+The timings are the {rows:,} of aiconfigurator 0.12.0 (NVIDIA, Apache 2.0). An error is
+|estimate / measured - 1|, from the fixed-point path, and every row counts the same.
+[calibration.md](calibration.md) describes the model.
+
+### Shape families left out
+
+A family, such as one `(n, k)`, leaves the fit on every device at once. Tables with 100 families
+or more lose a fifth of them; the others lose each fifth in turn. For coverage, the left-out
+families are split in two, and each half is bounded by the residuals of the other.
+The form of the curves was chosen on the H100 and B200 rows of these tables.
+
+{families}
+![Predicted against measured kernel times, on left-out shape families](img/kernels.svg)
+
+The series that fare worst, of those with 100 left-out rows or more:
+
+{worst}
+### Devices left out
+
+Each device is priced from the others and its datasheet, on one row in ten of its compute kernels
+(all tables but the collectives). Its bound uses only the errors made on other generations.
+B300 has no other member in its class, but borrows from B200. The two constants that carry a
+curve to another device were chosen on these same trials, so the A100 and RTX PRO 6000 figures
+are somewhat hopeful.
+
+{devices}
+### Kernels and formats left out
+
+These errors bound what was never timed, such as Marlin's GEMM. The median error is followed by
+the ratio of the 90% bound to the estimate. The last column leaves out a generation of devices.
+
+{borrowed}
+### Fixed point
+
+On {checked:,} rows drawn from every shipped series, the 16.16 path is at most {gap:.2%} from the
+float reference (target: 0.5%).
+"""
+
+
+def section() -> str:
+    studies = {name: study(name) for name in TABLES}
+    write_text(ROOT / "docs/img/kernels.svg", scatter_svg(_points(studies), "microseconds"))
+    gaps = np.concatenate([_fixed_point_gaps(each) for each in studies.values()])
+    return TEXT.format(
+        rows=sum(len(each.timed.times_ns) for each in studies.values()),
+        families=_families(studies),
+        worst=_worst(studies),
+        devices=_devices([each for name, each in studies.items() if name not in COMMUNICATION]),
+        borrowed=_borrowed(studies),
+        checked=len(gaps),
+        gap=gaps.max(),
+    )
+
+
+def _score(times_ns: np.ndarray, estimate_ns: np.ndarray, upper_ns: np.ndarray) -> Score:
+    return score_of(("", "", ""), times_ns, estimate_ns, upper_ns)
+
+
+def _cells(score: Score, target: float) -> list[str]:
+    figures = (score.median_error, target, score.p90_error, score.coverage, score.median_margin)
+    return [f"{score.priced:,}", *(f"{each:.1%}" for each in figures)]
+
+
+_HEADER = ("Rows", "Median error", "Target", "p90 error", "Under 90% bound", "Bound over estimate")
+
+
+def _families(studies: dict[str, Study]) -> str:
+    rows = []
+    for name, each in studies.items():
+        timed, estimate_ns = each.timed, each.estimates_ns["family"]
+        left_out = np.unique(timed.families[estimate_ns > 0])
+        first_half, upper_ns = np.isin(timed.families, left_out[::2]), np.zeros_like(estimate_ns)
+        for half in (first_half, ~first_half):
+            pools = residuals(each, ~half)
+            prices = run_trials(timed, family_trials(timed, each.fit), REGISTRY, pools)
+            upper_ns[half] = prices.upper_ns[half]
+        score = _score(timed.times_ns, estimate_ns, upper_ns)
+        rows.append([name, *_cells(score, TARGETS.get(name, 0.06))])
+    return markdown_table(("Table", *_HEADER), rows)
+
+
+def _worst(studies: dict[str, Study]) -> str:
+    found = []
+    for name, each in studies.items():
+        series: dict[tuple[str, ...], list[np.ndarray]] = {}
+        for batch in each.timed.batches:
+            key = " ".join(key_of(each.timed.table, batch.call))
+            label = (name, batch.device.id, batch.engine, key, *batch.call.labels)
+            series.setdefault(label, []).append(batch.rows)
+        for label, parts in series.items():
+            rows = np.concatenate(parts)
+            estimate_ns = each.estimates_ns["family"][rows]
+            score = _score(each.timed.times_ns[rows], estimate_ns, estimate_ns)
+            if score.priced >= 100:
+                found.append((score.median_error, label))
+    return markdown_table(
+        ("Table", "Device", "Engine", "Setting", "Kernel", "Median error"),
+        [(*label, f"{error:.0%}") for error, label in sorted(found, reverse=True)[:6]],
+    )
+
+
+def _devices(studies: list[Study]) -> str:
+    parts: dict[str, list[np.ndarray]] = {}
+    for each in studies:
+        pools = {at: residuals(each, each.generations != at) for at in np.unique(each.generations)}
+        for device, trial in device_trials(each.timed, each.fit, REGISTRY, kin=False).items():
+            prices = run_trials(each.timed, [trial], REGISTRY, pools[generation(device)])
+            columns = np.array([each.timed.times_ns, prices.estimate_ns, prices.upper_ns])
+            parts.setdefault(device, []).append(columns[:, prices.estimate_ns > 0])
+    classes = [REGISTRY.devices[device].class_id for device in parts]
+    rows = [
+        [device, *_cells(_score(*np.hstack(its)), 0.15 if classes.count(name) > 1 else 0.3)]
+        for (device, its), name in zip(parts.items(), classes, strict=True)
+    ]
+    return markdown_table(("Device", *_HEADER), rows)
+
+
+def _borrowed(studies: dict[str, Study]) -> str:
+    library = KernelLibrary.of_tree(Tree(), REGISTRY)
+
+    def cell(each: Study, pool: str) -> str:
+        if pool not in each.estimates_ns:
+            return "-"
+        estimate_ns, values = (
+            each.estimates_ns[pool],
+            library.table(each.timed.table.name).residuals[pool],
+        )
+        error = _score(each.timed.times_ns, estimate_ns, estimate_ns).median_error
+        bound = conformal_bound(values, DEFAULT_ALPHA, IntegerDispatcher())
+        return f"{error:.0%}, {bound.residual / ONE:.2f}x"
+
+    return markdown_table(
+        ("Table", "Kernel", "Format", "Generation"),
+        [
+            (name, *(cell(each, pool) for pool in ("kernel", "format", "device")))
+            for name, each in studies.items()
+        ],
+    )
+
+
+def _points(studies: dict[str, Study]) -> dict[str, list[tuple[float, float]]]:
+    panels = {}
+    for name, each in studies.items():
+        estimate_ns = each.estimates_ns["family"]
+        rows = np.random.RandomState(0).permutation(np.flatnonzero(estimate_ns))[:300]
+        panels[name] = [(each.timed.times_ns[at] / 1000, estimate_ns[at] / 1000) for at in rows]
+    return panels
+
+
+def _fixed_point_gaps(each: Study) -> list[float]:
+    timed, library = each.timed, KernelLibrary.of_tree(Tree(), REGISTRY)
+    shipped = {(e.setting, e.kernel): e for e in library.table(timed.table.name).series}
+    batches = [batch.only(slice(None, None, len(batch.rows) // 50 + 1)) for batch in timed.batches]
+    prices = Prices.blank(len(timed.times_ns))
+    BatchPricer(library, DEFAULT_ALPHA).price(batches, prices)
+    gaps = []
+    for batch in batches:
+        setting = batch.device.id, batch.engine, key_of(timed.table, batch.call)
+        coefficients, rates = (
+            shipped[setting, *batch.call.labels].coefficients,
+            rates_of(batch.device),
+        )
+        for index, row in enumerate(batch.rows):
+            exact_ns = reference_ns(timed.table, coefficients, batch.row(index), rates)
+            gaps.append(abs(prices.estimate_ns[row] / exact_ns - 1))
+    return gaps
