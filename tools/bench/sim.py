@@ -3,6 +3,7 @@
 import gzip
 import re
 import tempfile
+import time
 import timeit
 from collections.abc import Iterator
 from pathlib import Path
@@ -43,7 +44,8 @@ def _step_us() -> float:
         for task in (Task(f"go{n}", LAUNCH, 5000), Task(f"op{n}", COMPUTE, 9000 + n, (f"go{n}",)))
     ]
     step = [*(Task(f"head{n}", COMPUTE, 7000) for n in range(10)), Repeat(61, layer)]
-    return min(timeit.repeat(lambda: time_step(step), number=100, repeat=20)) / 100 * 1e6
+    seconds = timeit.repeat(lambda: time_step(step), timer=time.process_time, number=200)
+    return min(seconds) / 200 * 1e6
 
 
 def _tenfold(text: str) -> str:
