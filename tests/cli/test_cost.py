@@ -93,7 +93,8 @@ def test_predict_counts_a_cached_prefix(write, predict):
     header = "device,format,heads,kv_heads,head_dim,batch,query_tokens,kv_tokens\n"
     rows = [f"h100-sxm,bf16,32,8,128,1,2048,{total}\n" for total in (2048, 16384)]
     fresh, continued = predict(write(header + "".join(rows)))
-    assert 10 < float(continued["estimate_us"]) / float(fresh["estimate_us"]) < 16  # 15x the pairs
+    roofline_us = 4 * 32 * 128 * (16384**2 - 14336**2) / 2 / 989.5e6
+    assert roofline_us < float(continued["estimate_us"]) < 15 * float(fresh["estimate_us"])  # pairs
     assert (fresh["basis"], continued["basis"]) == ("measured", "borrowed")
 
 
