@@ -14,6 +14,7 @@ from met.cli.shared import (
     TreeOption,
     emit,
     open_tree,
+    pinned_names,
     say,
 )
 from met.errors import MetError, suggest
@@ -29,7 +30,9 @@ if TYPE_CHECKING:
 def plan(
     settings: Settings,
     device: DeviceOption,
-    checkpoint: Annotated[str | None, typer.Argument(help=CHECKPOINT_HELP)] = None,
+    checkpoint: Annotated[
+        str | None, typer.Argument(help=CHECKPOINT_HELP, autocompletion=pinned_names)
+    ] = None,
     from_command: Annotated[
         str | None,
         typer.Option("--from-command", metavar="LINE", help="Plan this `vllm serve` line."),

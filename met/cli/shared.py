@@ -2,29 +2,61 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from met.errors import MetError
 from met.files import write_text
 from met.report.text import plain
 from met.tree.tree import Tree, find_tree
+
+
+def device_ids(incomplete: str) -> list[str]:
+    """For shell completion."""
+    from met.hardware.registry import load_registry
+
+    return _starting(incomplete, lambda tree: load_registry(tree).devices)
+
+
+def pinned_names(incomplete: str) -> list[str]:
+    """For shell completion."""
+    from met.checkpoint.pins import pinned
+
+    return _starting(incomplete, pinned)
+
+
+def _starting(incomplete: str, names_of: Callable[[Tree], Iterable[str]]) -> list[str]:
+    try:
+        names = names_of(find_tree(None, Path.cwd()))
+    except MetError:
+        return []
+    return [name for name in names if name.startswith(incomplete)]
+
 
 TreeOption = Annotated[
     Path | None,
     typer.Option("--tree", metavar="DIR", help="A team's kernel tree; else the nearest upward."),
 ]
 DeviceOption = Annotated[
-    str, typer.Option("--device", metavar="ID", help="An id from `met device list`, or a name.")
+    str,
+    typer.Option(
+        "--device",
+        metavar="ID",
+        help="An id from `met device list`, or a name.",
+        autocompletion=device_ids,
+    ),
 ]
 OutOption = Annotated[
     Path | None, typer.Option("--out", metavar="FILE", help="Write here, not to stdout.")
 ]
 CHECKPOINT_HELP = "A pinned name, a folder, a config.json or a Hub id."
-CheckpointArgument = Annotated[str, typer.Argument(help=CHECKPOINT_HELP)]
+CheckpointArgument = Annotated[
+    str, typer.Argument(help=CHECKPOINT_HELP, autocompletion=pinned_names)
+]
 
 
 def open_tree(given: Path | None) -> Tree:

@@ -255,12 +255,12 @@ def _notes(
 ) -> Iterator[str]:
     if not deployments:
         yield (
-            f"No layout of up to {scope.max_gpus} GPUs both fits and has kernels. Raise --max-gpus, "
-            "or see why with `met plan`."
+            f"No layout of up to {scope.max_gpus} GPUs both fits and has kernels. Raise "
+            "--max-gpus, or see why with `met plan`."
         )
         return
     yield (
-        f"Times are means in ms, and each upper bound holds {100 * (1 - goal.load.alpha):g}% of "
+        f"Times are means in ms, and each bound holds {100 * (1 - goal.load.alpha):g}% of "
         f"the time. {deployments:,} deployments of up to {scope.max_gpus} GPUs were compared."
     )
     if prices:

@@ -1,0 +1,37 @@
+import os
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+MET = Path(sys.executable).with_name("met")
+
+
+def test_version(met):
+    assert met("--version").out == f"met {version('met-planner')}\n"
+
+
+def test_no_arguments_show_the_commands(met):
+    assert "estimate" in met().out and "matrix" in met("circuit").out
+
+
+def test_a_misspelt_command_is_one_error(met):
+    assert met("circuit", "plon").refused("plan")
+
+
+def test_the_shell_completes_commands_and_devices():
+    def completions(line):
+        words = {"COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
+        env = os.environ | words | {"_MET_COMPLETE": "complete_bash"}
+        return subprocess.run([MET], env=env, capture_output=True, text=True).stdout.split()
+
+    assert completions("met circuit ma") == ["matrix"]
+    assert completions("met plan x --device h200") == ["h200-sxm"]
+    assert completions("met plan unsloth/") == ["unsloth/Qwen3.8-27B-NVFP4"]
+
+
+def test_a_reader_that_leaves_early_causes_no_noise():
+    reading, writing = os.pipe()
+    os.close(reading)
+    done = subprocess.run([MET, "device", "list"], stdout=writing, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (0, b"")
