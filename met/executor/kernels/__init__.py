@@ -1,0 +1,1 @@
+"""The arithmetic of each op, in NumPy and float32."""

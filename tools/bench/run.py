@@ -1,0 +1,99 @@
+"""A 128-token prefill of SmolLM2-135M, against transformers in float32, and its peak memory."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tools.bench.harness import MET, ROOT, Result, timed
+from tools.oracles.logits import torch_python
+from tools.oracles.logits_cases import HUB_CACHE, SMOL
+
+TOKENS = list(range(1000, 1128))
+PARAMETERS = 134_515_008
+# Idle BLAS threads spin, which would count as CPU time.
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+def measure() -> list[Result]:
+    from huggingface_hub import snapshot_download
+
+    files = ["*.json", "model.safetensors"]
+    folder = snapshot_download(SMOL, allow_patterns=files, cache_dir=HUB_CACHE)
+    ours = _prefill_seconds(sys.executable, "met", folder)
+    theirs = _prefill_seconds(torch_python(), "transformers", folder)
+    with tempfile.TemporaryDirectory() as scratch:
+        peak_mb = timed(
+            *(MET, "circuit", "run", folder, "--device", "h100-sxm", "--max-new-tokens", "1"),
+            *("--prompt-tokens", ",".join(map(str, TOKENS)), "--logits", Path(scratch, "l.npy")),
+            runs=1,
+        ).peak_mb
+    weights_mb = 4 * PARAMETERS / 1e6
+    return [
+        Result(
+            "run: 128-token prefill, CPU time on one thread",
+            f"{ours:.2f} s, {ours / theirs:.2f} x transformers' {theirs:.2f} s",
+            "2 x",
+            ours <= 2 * theirs,
+        ),
+        Result(
+            "run: peak memory",
+            f"{peak_mb:.0f} MB, {peak_mb / weights_mb:.2f} x the float32 weights",
+            "2 x",
+            peak_mb <= 2 * weights_mb,
+        ),
+    ]
+
+
+def _prefill_seconds(python: str | Path, side: str, folder: str) -> float:
+    command = [python, "-m", "tools.bench.run", side, folder]
+    return float(subprocess.check_output(command, cwd=ROOT, env=os.environ | ONE_THREAD))
+
+
+def _met(folder):
+    from met.checkpoint.source import open_folder
+    from met.circuit.build import build_circuit
+    from met.executor.modelled import ModelledExecutor
+    from met.executor.protocol import device_profile
+    from met.executor.runner import Runner
+    from met.executor.tensors import Tensors, weight_files
+    from met.executor.weights import Weights
+    from met.tree.tree import Tree
+    from met.workflows.checkpoint import load_model
+    from met.workflows.run_formats import Formats, prepare
+    from met.workflows.workspace import Workspace
+
+    workspace, source = Workspace(Tree()), open_folder(Path(folder))
+    model, device = load_model(workspace.tree, folder), workspace.registry.device("h100-sxm")
+    program = prepare(workspace, model, device, "vllm", Formats(), len(TOKENS)).program
+    weights = Weights(Tensors(source, weight_files(source)), build_circuit(model))
+    executor = ModelledExecutor(device_profile(device))
+    runner = Runner(program, executor, weights.load, lambda done, total: None)
+
+    def prefill():
+        runner.start(len(TOKENS))
+        runner.forward(TOKENS, every_logit=True)
+
+    return prefill
+
+
+def _transformers(folder):
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return torch.inference_mode()(lambda: model(torch.tensor([TOKENS])))
+
+
+if __name__ == "__main__":
+    prefill = {"met": _met, "transformers": _transformers}[sys.argv[1]](sys.argv[2])
+    seconds = []
+    for _ in range(6):
+        start = time.process_time()
+        prefill()
+        seconds.append(time.process_time() - start)
+    print(statistics.median(seconds[1:]))
