@@ -11,6 +11,7 @@ from met.checkpoint.fields import Fields
 from met.checkpoint.guess import ADD_THE_FAMILY, GUESSED_FROM, guess
 from met.checkpoint.known import BY_ARCHITECTURE, BY_TYPE, UNCONFIRMED
 from met.checkpoint.model import Model, Names, Tower
+from met.checkpoint.resaved import respell
 from met.checkpoint.source import diffusion_error, lora_error
 from met.checkpoint.towers import UNKNOWN_WRAPPER, WRAPPERS, Wrapper, conformer
 from met.errors import MetError
@@ -60,6 +61,7 @@ def read_config(table: Any, file: str) -> tuple[Model, Fields, Fields]:
     if family:
         text.defaults = family.defaults
         text.skip(*family.ignored.split())
+        respell(text, model_type)
         model = family.read(text)
     else:
         model = _guess(text, name)
@@ -178,12 +180,7 @@ def _wrap(model: Model, top: Fields, text: Fields, wrapper: Wrapper) -> Model:
     draft, root = model.draft, wrapper.names.root
     if draft and draft.prefix.startswith("model."):
         draft = replace(draft, prefix=root + draft.prefix.removeprefix("model."))
-    # The language model's own word comes first, then the wrapper's, then the family's.
-    tied = (
-        model.tied
-        if text.has("tie_word_embeddings")
-        else top.flag("tie_word_embeddings", model.tied)
-    )
+    tied = top.flag("tie_word_embeddings", model.tied)  # as in vLLM, the wrapper's word comes first
     return replace(model, names=wrapper.names, towers=towers, tied=tied, draft=draft)
 
 

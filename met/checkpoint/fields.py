@@ -67,7 +67,8 @@ class Fields:
         return key, self.defaults.get(key) if value is None else value
 
     def raw(self, keys: Keys) -> Any:
-        return self._value(keys)[1]
+        value = self._value(keys)[1]
+        return None if value == [] else value
 
     def size(self, keys: Keys, default: int | None = None, most: int = MAX_DIMENSION) -> int:
         """A positive dimension. A default that stands in for it is noted."""
@@ -154,6 +155,8 @@ class Fields:
             return []
         if isinstance(value, list) and len(value) > most:
             raise self.error(key, f"has more than {most:,} entries")
+        if isinstance(value, list) and int in kinds and float not in kinds:
+            value = [int(x) if isinstance(x, float) and x.is_integer() else x for x in value]
         if not isinstance(value, list) or not all(_is_one_of(item, kinds) for item in value):
             names = " or ".join(dict.fromkeys(_KIND_NAMES[kind] for kind in kinds))
             raise self.error(key, f"is {_shown(value)}, not a list of {names}")

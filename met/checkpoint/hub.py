@@ -32,6 +32,7 @@ class Repository(msgspec.Struct, frozen=True):
     commit: str
     sizes: dict[str, int]  # bytes of each file, by its path in the repository
     complete: bool = True  # false where only the files in the cache are known
+    reachable: bool = True
 
     def label(self, file: str = "") -> str:
         """What an error calls one of its files."""
@@ -43,7 +44,9 @@ class Repository(msgspec.Struct, frozen=True):
 
         # By commit, so that the branch that other programs load offline is not moved.
         with _explained(self.name, file=file):
-            return Path(hf_hub_download(self.name, file, revision=self.commit))
+            offline = not self.reachable  # else the client retries for half a minute
+            path = hf_hub_download(self.name, file, revision=self.commit, local_files_only=offline)
+            return Path(path)
 
     def cached(self, file: str) -> Path | None:
         return _in_cache(self.name, file, self.commit)
@@ -85,7 +88,7 @@ def open_repository(name: str, revision: str | None = None) -> Repository:
         return _list_files(name, revision)
     except NotOnHub:
         if known := _recall(name, f"files-{revision}", Repository) or _snapshot(name, revision):
-            return known
+            return msgspec.structs.replace(known, reachable=False)
         raise
 
 
@@ -181,7 +184,8 @@ def _explain(error: BaseException, name: str, revision: str, file: str) -> MetEr
     if isinstance(error, OSError) and error.filename and error.errno:
         cause = f"the Hub's cache cannot be used ({os.strerror(error.errno)})"
         return MetError(cause, file=error.filename, fix="point HF_HOME at a writable folder")
-    why = f"HTTP {status}" if status else type(error).__name__
+    asked = not isinstance(error, errors.LocalEntryNotFoundError)
+    why = f"HTTP {status}" if status else type(error).__name__ if asked else "no answer"
     return kind(
         f"the Hub is unreachable ({why}), and {subject} is not in its cache",
         fix=f"check the network and HF_ENDPOINT and try again, or {elsewhere}",

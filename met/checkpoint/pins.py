@@ -37,7 +37,7 @@ def find_pin(tree: Tree, name: str) -> Path | None:
 
 
 def pin_path(root: Path, checkpoint: str) -> Path:
-    if not is_id(checkpoint):
+    if not is_id(checkpoint) or "--" in checkpoint:
         raise MetError(f"{checkpoint!r} cannot name a pin", fix="give --name ORG/NAME")
     return root / "models" / f"{checkpoint.replace('/', '--')}.toml"
 

@@ -192,7 +192,7 @@ def _drop_renamed(
     values: Counter[str],
     expected: dict[str, _Expected],
 ) -> None:
-    """Where a layer gains just what it lacks, its tensors are only named or fused otherwise."""
+    """Where a layer or the model gains just what it lacks, tensors are only named otherwise."""
 
     def layer(key: str) -> str:
         return match[1] if (match := _LAYER.match(key)) else ""
@@ -203,7 +203,7 @@ def _drop_renamed(
     for key in absent:
         balance[layer(key)] -= expected[key].values_bytes
     for keys in (extra, absent):
-        for key in [key for key in keys if balance[layer(key)] == 0]:
+        for key in [key for key in keys if balance[layer(key)] == 0 or balance.total() == 0]:
             del keys[key]
 
 

@@ -35,6 +35,7 @@ def read(outer: Fields, text: Fields, usual: str = "") -> Declared:
     algorithm = q.text("quant_algo", usual, among=(*ALGORITHMS, _MIXED))
     if not algorithm:
         if kv_format(q):
+            q.note("The checkpoint names no quant_algo, so only its cache is taken as quantised.")
             return Declared(lambda module: None, kv_format(q))
         raise q.error("quant_algo", "is missing")
     if "nvfp4" in algorithm and q.count("group_size", 16) != 16:

@@ -1,0 +1,73 @@
+"""Parameter counts, against transformers'."""
+
+import csv
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from met.checkpoint.known import FAMILIES
+from met.circuit.build import build_circuit
+from tests.checkpoint.files import load
+
+CASES = tomllib.loads(Path(__file__).with_name("families.toml").read_text())
+# What transformers 5.27.1 builds beside the language model; test_oracle.py takes them again.
+TOWERS = {
+    "Qwen--Qwen3-VL-2B-Instruct": 406_957_056,
+    "Qwen--Qwen3.5-35B-A3B": 446_571_248,
+    "RedHatAI--Llama-4-Scout-17B-16E-Instruct-FP8-dynamic": 871_932_416,
+    "google--gemma-3-27b-it": 423_060_336,
+    "google--gemma-4-26B-A4B": 572_792_112,
+    "google--gemma-4-E4B-it": 478_087_456,
+    "moonshotai--Kimi-K2.5": 471_143_920,
+    "nvidia--MiniMax-M3-NVFP4": 865_567_232,
+}
+
+
+def config_of(case):
+    return {key: value for key, value in CASES[case].items() if key != "counts"}
+
+
+def tower_parameters(model):
+    return sum(tower.split_parameters + tower.whole_parameters for tower in model.towers)
+
+
+@pytest.fixture(scope="module")
+def published(shared):
+    with (shared / "checkpoints" / "parameters.csv").open() as stream:
+        counts = {row["checkpoint"]: row["text_parameters"] for row in csv.DictReader(stream)}
+    return {name: (load(shared / "checkpoints" / name), count) for name, count in counts.items()}
+
+
+def test_every_published_config_is_known_and_has_its_count(published):
+    counted = {name: pair for name, pair in published.items() if pair[1]}
+    ours = {name: build_circuit(model).parameters() for name, (model, _) in counted.items()}
+    assert ours == {name: int(count) for name, (_, count) in counted.items()}
+    assert len(ours) == 93
+    assert not [name for name, (model, _) in published.items() if model.guessed]
+
+
+def test_only_the_mappings_that_nothing_confirms_say_so(published):
+    noted = [name for name, (model, _) in published.items() if "unconfirmed" in str(model.notes)]
+    steps = ["stepfun-ai--Step-3.7-Flash", "stepfun-ai--Step-3.7-Flash-FP8"]
+    assert noted == ["moonshotai--Kimi-K3", *steps]
+
+
+@pytest.mark.parametrize("name", TOWERS)
+def test_a_tower_has_its_size(published, name):
+    assert tower_parameters(published[name][0]) == pytest.approx(TOWERS[name], rel=2e-4)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_family_with_no_published_config_has_its_count(tmp_path, case):
+    model, (text, towers) = load(tmp_path, config_of(case)), CASES[case]["counts"]
+    assert (build_circuit(model).parameters(), model.guessed) == (text, False)
+    assert tower_parameters(model) == pytest.approx(towers, rel=2e-4)
+    assert "were not used" not in str(model.notes)
+
+
+def test_no_two_families_claim_one_name():
+    names = [
+        name for each in FAMILIES for name in f"{each.model_types} {each.architectures}".split()
+    ]
+    assert len(names) == len(set(names))
