@@ -1,7 +1,7 @@
 """Number formats, such as `fp8/block128`, and the bytes that a tensor takes in each."""
 
 import re
-from functools import cache
+from functools import cache, lru_cache
 from typing import Literal
 
 from msgspec import Struct
@@ -100,6 +100,12 @@ def parse_format(text: str) -> Format:
     if not usual or (element in _FIXED_GROUP and match[2] != usual):
         raise MetError(f"{text!r} is not a format", fix=f"use {element}/{usual}".rstrip("/"))
     return Format(element, match[3] or match[2], int(match[4] or 0))
+
+
+@lru_cache(maxsize=1 << 14)
+def matrix_bytes(format: str, rows: int, columns: int, zero_points: bool = False) -> int:
+    """`Format.bytes` by the format's spelling. A search asks for the same few very often."""
+    return parse_format(format).bytes(rows, columns, zero_points=zero_points)
 
 
 class Scheme(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

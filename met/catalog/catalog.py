@@ -1,11 +1,13 @@
 """One engine's rules on one device: which kernel runs an op, and why no earlier one does."""
 
+from collections.abc import Callable
+from operator import attrgetter
 from pathlib import Path
 
 from msgspec import Struct
 
 from met.catalog.conditions import Conditions, first_unmet
-from met.catalog.facts import Facts, device_facts, query_facts, scheme_facts
+from met.catalog.facts import Facts, device_facts, fields_behind, query_facts, scheme_facts
 from met.catalog.parse import backend_name
 from met.catalog.query import Choice, Loss, Query
 from met.catalog.rules import Engine, Gate, Rule
@@ -29,6 +31,8 @@ class _Shortlist(Struct, frozen=True):
     gates: tuple[tuple[Gate, Conditions], ...]
     candidates: tuple[_Candidate, ...]
     backends: frozenset[str]  # if there are none, no flag governs this format
+    tested: Callable[[Query], object]  # the fields of a query that can change the answer
+    answers: dict[object, Choice] = {}
 
 
 class Catalog:
@@ -50,8 +54,13 @@ class Catalog:
 
     def choose(self, query: Query, forced: str | None = None) -> Choice:
         """Load gates, then the first rule that matches. `forced` is a backend flag's value."""
-        backend = self.backend(query.op, forced)
         shortlist = self._shortlist(query.op, query.scheme)
+        if (choice := shortlist.answers.get(key := (shortlist.tested(query), forced))) is None:
+            choice = shortlist.answers[key] = self._decide(query, forced, shortlist)
+        return choice
+
+    def _decide(self, query: Query, forced: str | None, shortlist: _Shortlist) -> Choice:
+        backend = self.backend(query.op, forced)
         fell_back = bool(
             backend
             and backend not in shortlist.backends
@@ -142,11 +151,14 @@ class Catalog:
             return _Candidate(rule, pending(rule.scope), pending(rule.when), loss)
 
         rules = [rule for rule in self.rules if possible(rule.scope)]
+        gates = [gate for gate in self._engine.gates if possible(gate.when)]
+        tests = [gate.when for gate in gates] + [it for rule in rules for it in rule.conditions]
         found = self._shortlists[op, scheme] = _Shortlist(
             facts,
-            tuple((it, pending(it.when)) for it in self._engine.gates if possible(it.when)),
+            tuple((gate, pending(gate.when)) for gate in gates),
             tuple(map(candidate, rules)),
             frozenset(name for rule in rules for name in rule.backends),
+            attrgetter(*fields_behind({each.fact for test in tests for each in test})),
         )
         return found
 

@@ -114,6 +114,19 @@ def scheme_facts(op: str, scheme: Scheme | None) -> Facts:
     }
 
 
+def fields_behind(facts: set[str]) -> list[str]:
+    """The fields of a query from which `query_facts` makes these facts."""
+    derived = {
+        "routing": ("scoring", "score_bias", "renormalise"),
+        "k_in_groups": ("k",),
+        "n_in_groups": ("n",),
+        "uneven_heads": ("head_dim", "v_head_dim"),
+        "kv_format": ("kv_format",),
+    }
+    own = facts & _QUERY_FIELDS.keys()
+    return sorted({"dtype", *own, *(field for fact in facts for field in derived.get(fact, ()))})
+
+
 def query_facts(query: Query, forced: str, fell_back: bool) -> Facts:
     facts: Facts = {name: getattr(query, name) for name in _QUERY_FIELDS}
     group = (parse_format(query.scheme.weight).size if query.scheme else 0) or 1

@@ -131,5 +131,5 @@ def _conditions(engine: Engine) -> Iterator[tuple[Place, Condition]]:
     for gate in engine.gates:
         yield from ((gate.place, each) for each in gate.when)
     for rule in engine.rules:
-        for group in (rule.scope, rule.when, *rule.unless, *(when for when, _ in rule.cases)):
+        for group in rule.conditions:
             yield from ((rule.place, each) for each in group)

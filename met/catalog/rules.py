@@ -56,6 +56,10 @@ class Rule(Struct, frozen=True, kw_only=True):
     symbol: str
     guard: str
 
+    @property
+    def conditions(self) -> tuple[Conditions, ...]:
+        return (self.scope, self.when, *self.unless, *(when for when, _ in self.cases))
+
 
 class Gate(Struct, frozen=True):
     """The engine refuses to load an op for which every condition holds."""

@@ -42,6 +42,7 @@ class Server(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     graph_rows_per_seq: Count = 1  # no graph is larger than this times max_num_seqs
     graphs_outside_budget: tuple[str, ...] = ()  # model types, or "*"
     auto_kv_follows_checkpoint: bool = True
+    unlisted_architectures: tuple[str, ...] = ()  # that we map, and its model registry lacks
     reserve: Reserve | None = None
     # Kept free whatever the utilization: the larger of a floor and a share of the activation peak.
     margin_mib: Mib = 0

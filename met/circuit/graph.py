@@ -11,7 +11,7 @@ from met.checkpoint.model import Model, Role
 from met.circuit import ops
 from met.circuit.layout import Layout, stage_layers
 from met.circuit.step import Batch, Step
-from met.formats import Scheme, parse_format
+from met.formats import Scheme, matrix_bytes
 
 Part = Literal["embedding", "layers", "head", "draft", "tower"]
 
@@ -24,7 +24,7 @@ class Edge(Struct, frozen=True):
     format: str
 
     def bytes(self, rows: int) -> int:
-        return parse_format(self.format).bytes(rows, self.width)
+        return matrix_bytes(self.format, rows, self.width)
 
 
 class Weight(Struct, frozen=True):
@@ -44,8 +44,7 @@ class Weight(Struct, frozen=True):
     @property
     def bytes(self) -> int:
         rows, columns = prod(self.shape[:-1]), self.shape[-1]
-        one = parse_format(self.format).bytes(rows, columns, zero_points=self.zero_points)
-        return self.experts * one
+        return self.experts * matrix_bytes(self.format, rows, columns, self.zero_points)
 
 
 class Node(Struct, frozen=True):
@@ -62,20 +61,24 @@ class Node(Struct, frozen=True):
     def matrices(self) -> tuple[Weight, ...]:
         return tuple(weight for weight in self.weights if len(weight.shape) == 2)
 
+    def touched_bytes(self, step: Step) -> int:
+        """The weights that a step reads: of a table or of experts, only those that it uses."""
+        if isinstance(self.op, ops.Embedding):
+            return self.outputs[0].bytes(step.rows)
+        held = sum([weight.bytes for weight in self.weights])
+        return int(held * self.op.share_touched(step)) if isinstance(self.op, ops.Moe) else held
+
     def traffic_bytes(self, step: Step, input_format: str | None = None) -> int:
-        """Bytes through memory: each operand once, and of a table only the rows that are used."""
-        op, rows = self.op, step.rows
+        """Bytes through memory, each operand once."""
+        op = self.op
         if isinstance(op, ops.View | ops.Collective):
             return 0
-        weights = sum(weight.bytes for weight in self.weights)
-        if isinstance(op, ops.Embedding):
-            weights = self.outputs[0].bytes(rows)
-        elif isinstance(op, ops.Moe):
-            weights, rows = int(weights * op.share_touched(step)), rows * op.dp
-        edges = [*self.inputs, *self.outputs]
-        if input_format:
-            edges[0] = replace(edges[0], format=input_format)
-        return weights + sum(edge.bytes(rows) for edge in edges) + op.cache_traffic_bytes(step)
+        rows = step.rows * (op.dp if isinstance(op, ops.Moe) else 1)
+        first, *others = self.inputs + self.outputs
+        moved = matrix_bytes(input_format or first.format, rows, first.width)
+        for edge in others:
+            moved += edge.bytes(rows)
+        return self.touched_bytes(step) + moved + op.cache_traffic_bytes(step)
 
 
 class Block(Struct, frozen=True):

@@ -39,11 +39,11 @@ class Step(Struct, frozen=True):
 
     @property
     def rows(self) -> int:
-        return sum(batch.sequences * batch.new_tokens for batch in self.batches)
+        return sum([batch.sequences * batch.new_tokens for batch in self.batches])
 
     @property
     def sequences(self) -> int:
-        return sum(batch.sequences for batch in self.batches)
+        return sum([batch.sequences for batch in self.batches])
 
 
 def _triangle(side: int) -> int:

@@ -1,6 +1,6 @@
 """Devices, their classes, and the instructions and guards that tie the two together."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, cast
 
 from msgspec import Meta, Struct, field
 
@@ -62,7 +62,7 @@ class Roofline(Struct, frozen=True):
 
     def tflops(self, element: str) -> float:
         """The peak for an element type; one without a peak computes in 16 bits."""
-        peaks = {str(name): rate for name, rate in self.peak_tflops.items()}
+        peaks = cast(dict[str, float], self.peak_tflops)
         wanted = "fp8" if element == "mxfp8" else element
         return peaks.get(wanted) or peaks.get("bf16") or peaks["fp16"]
 

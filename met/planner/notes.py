@@ -11,11 +11,21 @@ from met.planner.overhead import Coefficients
 
 def deployment_notes(deployment: Deployment, overhead: Coefficients) -> list[str]:
     return [
+        *_engine(deployment),
         *deployment.circuit.model.notes,
         *_memory(deployment, overhead),
         *_layout(deployment),
         *_device(deployment),
     ]
+
+
+def _engine(deployment: Deployment) -> Iterator[str]:
+    catalog, architecture = deployment.catalog, deployment.circuit.model.architecture
+    if architecture in catalog.server.unlisted_architectures:
+        yield (
+            f"{catalog.engine} does not list the architecture {architecture}, and may not load it. "
+            "These are the kernels that its rules would pick."
+        )
 
 
 def _memory(deployment: Deployment, overhead: Coefficients) -> Iterator[str]:

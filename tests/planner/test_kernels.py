@@ -131,3 +131,11 @@ def test_each_recipe_changes_a_format_and_the_digest(checkpoint):
         {(g.site, g.weight_format) for g in each.groups} for each in (declared, recipe)
     )
     assert before != after
+
+
+def test_an_architecture_that_the_release_lacks_is_noted(shared):
+    def noted(engine):
+        notes = plan(shared / "checkpoints/moonshotai--Kimi-K3", "b200", engine=engine).notes
+        return any("does not list the architecture" in note for note in notes)
+
+    assert noted("vllm@0.24") and not noted("vllm@0.35")
