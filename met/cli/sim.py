@@ -21,6 +21,7 @@ class SimFormat(StrEnum):
     tree = "tree"
     json = "json"
     csv = "csv"
+    html = "html"
 
 
 def sim(
@@ -49,6 +50,7 @@ def sim(
     Example: met sim matmul.ttgir --device h100-sxm --grid 32,32 --trace matmul.json
     """
     from met.report import sim as report
+    from met.report.html.sim import sim_page
     from met.report.trace import trace_text
     from met.workflows.sim import simulate_dump
 
@@ -69,6 +71,7 @@ def sim(
         SimFormat.tree: report.summary_and_tree_text,
         SimFormat.json: lambda result: json_text(report.sim_document(result)),
         SimFormat.csv: report.stalls_csv,
+        SimFormat.html: sim_page,
     }
     emit(render[output_format](result), out)
 

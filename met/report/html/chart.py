@@ -1,5 +1,6 @@
 """A chart of marks and lines, described apart from the library that draws it."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -7,12 +8,12 @@ from msgspec import Struct
 from met.report.html.markup import Html, tag
 
 Point = tuple[float, float]
-Shape = Literal["circle", "square", "triangle", "diamond", "wedge", "plus", "cross"]
+Shape = Literal["circle", "square", "triangle", "cross"]
 Dash = Literal["unbroken", "dashed", "dotted"]
 
 
 class Axis(Struct, frozen=True):
-    """Logarithmic: every figure drawn here spans decades."""
+    """Linear if it starts at zero, else logarithmic."""
 
     title: str
     low: float
@@ -35,7 +36,6 @@ class Mark(Struct, frozen=True):
     look: Look
     tip: str
     label: str = ""  # a few characters
-    hollow: bool = False
     reach: float | None = None  # a whisker runs to this x
 
 
@@ -43,6 +43,7 @@ class Line(Struct, frozen=True):
     points: tuple[Point, ...]
     dash: Dash = "unbroken"
     colour: str = "ink"
+    width: float = 1.5
 
 
 class Chart(Struct, frozen=True):
@@ -52,16 +53,24 @@ class Chart(Struct, frozen=True):
     y: Axis
     lines: tuple[Line, ...]
     marks: tuple[Mark, ...]
+    band: tuple[Point, ...] = ()  # the corners of a shaded area
+    heading: str = ""
 
 
-def figure(chart: Chart, *below: Html, width: int = 560) -> Html:
-    """The chart with its legend, or a line on how to get it."""
+def figure(panels: Sequence[Chart], *below: Html, width: int = 540, height: int = 400) -> Html:
+    """Charts above their legend, or a line on how to get them."""
     try:
         from met.report.html.plot import svg
     except ImportError:
         command = tag("code", 'pip install ".[html]"')
         words = ("This chart needs matplotlib. Run ", command, " in a clone of met.")
         return tag("p", words, class_="absent")
-    # A drawing shrunk to a phone's width cannot be read, so a phone gets its own.
-    drawings = (svg(chart, "wide", width, 400), svg(chart, "narrow", 330, 340))
-    return tag("figure", drawings, tag("figcaption", below))
+
+    def panel(chart: Chart) -> Html:
+        heading = tag("h3", chart.heading) if chart.heading else None
+        # A drawing shrunk to a phone's width cannot be read, so a phone gets its own.
+        narrow = svg(chart, "narrow", 330, height * 85 // 100)
+        return tag("div", heading, svg(chart, "wide", width, height), narrow)
+
+    drawn = tag("div", map(panel, panels), class_="beside" if len(panels) > 1 else None)
+    return tag("figure", drawn, tag("figcaption", below))

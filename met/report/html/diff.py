@@ -29,7 +29,7 @@ def diff_page(diff: PlanDiff) -> str:
 
 def site_changes(diff: PlanDiff) -> Html:
     rows = [(each.site, side(each.before), side(each.after)) for each in diff.sites]
-    return tag("div", table(("site", "before", "after"), rows), class_="prose") if rows else Html()
+    return table(("site", "before", "after"), rows, look="prose")
 
 
 def other_changes(diff: PlanDiff) -> Html:
@@ -68,6 +68,6 @@ def _times(diff: PlanDiff) -> Html:
         for each in (row(name, "before", before, "striped"), row("", "after", after, "solid"))
     )
     return join(
-        tag("div", table(("figure", "plan", "time", ""), rows, ("time",)), class_="bars"),
+        table(("figure", "plan", "time", ""), rows, ("time",), "bars"),
         caption(f"Basis of the estimate: {old.basis} before, {new.basis} after."),
     )

@@ -11,7 +11,7 @@ from met.report.html.chart import Point
 FONT_PX = 12
 MARK_PX = 9
 _CHARACTER_PX = 7.7  # a digit of the widest usual font
-_SHARED_PX, _SHARED_MOST = 5, 3  # marks this close are told by one label
+_SHARED_PX, _SHARED_MOST = 10, 7  # marks this close are told by one label
 
 
 class Box(Struct, frozen=True):
@@ -65,7 +65,7 @@ def _gathered(marks: Sequence[tuple[Point, str]]) -> list[tuple[Point, list[str]
 
 
 def _places(at: Point, width: float, height: float) -> Iterator[Box]:
-    for gap in (7, 14, 22, 32, 44, 60, 80):
+    for gap in (7, 18, 28, 42, 60, 80):
         for degrees in (0, -45, -90, 180, 90, 45, 135, -135, -22, -68, 22, 112, 158):
             across, up = cos(radians(degrees)), sin(radians(degrees))
             x, y = at[0] + across * (gap + width / 2), at[1] + up * (gap + height / 2)

@@ -7,8 +7,10 @@ from msgspec import Struct
 
 from met.sim.events import STALLS, Event, Node, Span, counted
 
-COLUMNS = 240
-_MOST_UNROLLED_EVENTS = 50_000  # a fold with more is taken as even
+_COLUMNS = 240
+# Trips narrower than this would beat against the columns and draw false waves.
+_EVEN_COLUMNS = 6
+_MOST_UNROLLED_EVENTS = 50_000  # a fold with more is spread evenly too
 
 
 class Piece(Struct, frozen=True):
@@ -26,10 +28,10 @@ class Lane:
 
     def __init__(self, tree: Span, stream: str, start_ns: int, end_ns: int) -> None:
         self._stream, self._start_ns, self._end_ns = stream, start_ns, end_ns
-        self._column_ns = (end_ns - start_ns) / COLUMNS
+        self._column_ns = (end_ns - start_ns) / _COLUMNS
         self._totals: dict[int, tuple[int, int, int]] = {}
         self.events: list[Piece] = []
-        self._busy, self._stalled = [0.0] * COLUMNS, [0.0] * COLUMNS
+        self._busy, self._stalled = [0.0] * _COLUMNS, [0.0] * _COLUMNS
         self._walk(tree, 0)
 
     def pooled(self) -> Iterator[Piece]:
@@ -38,7 +40,7 @@ class Lane:
         levels = [(round(busy, 2), round(stalled, 2)) for busy, stalled in pairs]
         first = 0
         for index, level in enumerate(levels, 1):
-            if index == COLUMNS or levels[index] != level:
+            if index == _COLUMNS or levels[index] != level:
                 if any(level):
                     yield Piece(self._time_ns(first), self._time_ns(index), *level)
                 first = index
@@ -61,8 +63,7 @@ class Lane:
         copies = range(first, min(ceil((self._end_ns - start_ns) / period_ns), node.count))
         busy_ns, stall_ns, events = self._total(node)
         too_many = len(copies) > 3 and len(copies) * events > _MOST_UNROLLED_EVENTS
-        # Copies only a few columns wide would beat against the columns and draw false waves.
-        if too_many or period_ns < self._column_ns * (4 if node.count > 1 else 1):
+        if too_many or period_ns < _EVEN_COLUMNS * self._column_ns:
             length_ns = end_ns - start_ns
             self._pool(Piece(start_ns, end_ns, busy_ns / length_ns, stall_ns / length_ns))
             return
@@ -92,7 +93,7 @@ class Lane:
 
     def _pool(self, piece: Piece) -> None:
         left = max((piece.start_ns - self._start_ns) / self._column_ns, 0)
-        right = min((piece.end_ns - self._start_ns) / self._column_ns, COLUMNS)
+        right = min((piece.end_ns - self._start_ns) / self._column_ns, _COLUMNS)
         for column in range(int(left), ceil(right)):
             covered = min(right, column + 1) - max(left, column)
             self._busy[column] += covered * piece.busy

@@ -70,7 +70,9 @@ def scrolling(content: Html) -> Html:
     return tag("div", content, class_="scroll", tabindex=0)
 
 
-def table(header: Sequence[str], rows: Iterable[Row], numeric: Sequence[str] = ()) -> Html:
+def table(
+    header: Sequence[str], rows: Iterable[Row], numeric: Sequence[str] = (), look: str | None = None
+) -> Html:
     """The columns named in `numeric` are aligned right."""
     classes = ["n" if name in numeric else None for name in header]
 
@@ -82,7 +84,9 @@ def table(header: Sequence[str], rows: Iterable[Row], numeric: Sequence[str] = (
     body = [line("td", row) for row in rows]
     if not body:
         return Html()
-    return scrolling(tag("table", tag("thead", line("th", header)), tag("tbody", body)))
+    return scrolling(
+        tag("table", tag("thead", line("th", header)), tag("tbody", body), class_=look)
+    )
 
 
 def swatch(look: str) -> Html:

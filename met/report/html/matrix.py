@@ -29,6 +29,7 @@ from met.report.plan_document import PlanDocument
 
 # Fixed, so that a shade means the same time in every team's matrix.
 _SHADE_STARTS_MS = (4, 8, 16, 32, 64)
+_STARS = {"measured": "", "borrowed": " *"}
 
 
 def matrix_page(document: MatrixDocument) -> str:
@@ -37,9 +38,9 @@ def matrix_page(document: MatrixDocument) -> str:
     return page(
         "circuit matrix",
         "Models and devices",
-        tag("p", words._verdict(document), class_="lead"),
-        section("Out of date", drifts),
+        tag("p", words._verdict(document).replace("`", ""), class_="lead"),
         section("Estimate of one decode step", _heat_map(cells) if cells else None),
+        section("Out of date", drifts),
         (_details(cell.plan, f"cell-{index}") for index, cell in enumerate(cells)),
     )
 
@@ -72,11 +73,13 @@ def _heat_map(cells: Sequence[Cell]) -> Html:
     used = {each for cell in cells for each in _executions(cell.plan)}
     return join(
         caption(
-            "Each model is on the fewest GPUs that hold it. Under each estimate are that count "
-            "and the estimate's basis. Select a cell for its plan."
+            "Each model is on the fewest GPUs that hold it. Select a cell for its plan. The basis "
+            "is measured, but * is borrowed and ** is extrapolated or the roofline."
         ),
         key((f"heat-{index}", text) for index, text in enumerate(shades)),
-        key(execution_entry(each) for each in EXECUTION_LOOKS if each in used),
+        tag(
+            "div", key(execution_entry(it) for it in EXECUTION_LOOKS if it in used), class_="inked"
+        ),
         scrolling(tag("table", tag("thead", head), tag("tbody", rows), class_="heat")),
     )
 
@@ -90,7 +93,7 @@ def _cell(plan: PlanDocument, target: str) -> Html:
         "button",
         tag("b", (swatch(EXECUTION_LOOKS[each].classes) for each in _executions(plan))),
         tag("strong", microseconds(time_us)),
-        tag("small", f"{gpus} GPU{'s' * (gpus > 1)}, {plan.time.basis}"),
+        tag("small", f"{gpus} GPU{'s' * (gpus > 1)}", _STARS.get(plan.time.basis, " **")),
         class_=f"heat-{bisect_right(_SHADE_STARTS_MS, time_us / 1e3)}",
         popovertarget=target,
         title=words.execution_summary(plan),

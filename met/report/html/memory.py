@@ -23,7 +23,8 @@ def memory_bar(plan: PlanDocument, scale_bytes: int | None = None) -> Html:
         for look, _, amount in limits
     )
     legend = key((look, f"{name}: {size(round(amount))}") for look, name, amount in parts + limits)
-    return join(tag("div", fills, lines, class_="bar"), legend)
+    capacity = f"background-size:{percent(memory.total_bytes, scale_bytes)}"
+    return join(tag("div", fills, lines, class_="bar", style=capacity), legend)
 
 
 def extent_bytes(plan: PlanDocument) -> int:

@@ -39,6 +39,8 @@ def plan_tiles(plan: PlanDocument) -> list[Tile]:
         if memory.fits
         else f"one request of {tokens} needs {size(memory.request_cache_bytes)}"
     )
+    if memory.kv_cache_bytes <= 0:
+        room = "no room for a cache"
     shown = f"{step.mode}, {step.rows:,} row{'s' * (step.rows > 1)}"
     guessed = "; the architecture is GUESSED" * plan.model.guessed
     level = f"{time.bound_level:.0%} bound on its error" if time.bound_level else "no bound"
@@ -53,7 +55,7 @@ def plan_tiles(plan: PlanDocument) -> list[Tile]:
 
 
 def kernel_table(plan: PlanDocument) -> Html:
-    return table(words._SITE_HEADER, words._site_rows(plan), ("n",))
+    return table(words._SITE_HEADER, words._site_rows(plan), ("n", "roofline"))
 
 
 def _explanations(plan: PlanDocument) -> Html:

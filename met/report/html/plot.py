@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import IdentityTransform
 
 from met.report.html.chart import Axis, Chart, Mark, Point
@@ -18,17 +19,9 @@ from met.report.html.markup import Html
 from met.report.text import plain
 
 # matplotlib takes only literal colours, so each variable of page.css has a stand-in.
-_VARIABLES = ("ink", "muted", "rule", "card", "blue", "orange", "green", "purple", "red", "teal")
+_VARIABLES = ("ink", "muted", "rule", "card", "band", "blue", "orange", "green", "red")
 _COLOURS = {name: f"#0000{index:02x}" for index, name in enumerate(_VARIABLES, 1)}
-_MARKERS = {
-    "circle": "o",
-    "square": "s",
-    "triangle": "^",
-    "diamond": "D",
-    "wedge": "v",
-    "plus": "P",
-    "cross": "X",
-}
+_MARKERS = {"circle": "o", "square": "s", "triangle": "^", "cross": "X"}
 _DASHES = {"unbroken": "-", "dashed": "--", "dotted": ":"}
 _LEFT, _BOTTOM, _RIGHT, _TOP = 62, 44, 14, 8  # fixed, so that no font moves the plot
 _DPI = 72  # at which a point is a pixel
@@ -45,9 +38,11 @@ def svg(chart: Chart, variant: str, width: int, height: int) -> Html:
             (_LEFT / width, _BOTTOM / height, inner_width / width, inner_height / height)
         )
         _draw_axes(axes, chart)
+        if chart.band:
+            axes.fill(*zip(*chart.band, strict=True), color=_COLOURS["band"], zorder=0)
         for line in chart.lines:
             colour, dash = _COLOURS[line.colour], _DASHES[line.dash]
-            axes.plot(*zip(*line.points, strict=True), color=colour, linestyle=dash)
+            axes.plot(*zip(*line.points, strict=True), dash, color=colour, linewidth=line.width)
         for index, mark in reversed(list(enumerate(chart.marks))):  # the first lies on top
             _draw_mark(axes, mark, f"mark-{index}")
         centre = (_LEFT + inner_width / 2, _BOTTOM + inner_height / 2)
@@ -68,7 +63,7 @@ def _settings(salt: str) -> Iterator[None]:
 
 
 def _draw_axes(axes: Axes, chart: Chart) -> None:
-    axes.set(xscale="log", yscale="log")
+    axes.set(xscale="log" if chart.x.low else "linear", yscale="log" if chart.y.low else "linear")
     axes.minorticks_off()
     for drawn, axis in ((axes.xaxis, chart.x), (axes.yaxis, chart.y)):
         ticks = _ticks(axis)
@@ -85,6 +80,9 @@ def _draw_axes(axes: Axes, chart: Chart) -> None:
 
 def _ticks(axis: Axis) -> list[float]:
     """The finest round figures of which at most eight fall on the axis."""
+    if not axis.low:
+        evens = MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(0, axis.high)
+        return [float(each) for each in evens if each <= axis.high]
     powers = range(floor(log10(axis.low)), ceil(log10(axis.high)) + 1)
     for digits in ((1, 1.5, 2, 3, 4, 5, 7), (1, 2, 5), (1, 3), (1,)):
         rounds = (float(f"{digit}e{power}") for power in powers for digit in digits)
@@ -98,20 +96,20 @@ def _tick_label(value: float) -> str:
     for suffix, scale in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
         if value >= scale:
             return f"{value / scale:g}{suffix}"
-    return f"{value:g}" if value >= 0.001 else f"{value:.0e}".replace("e-0", "e-")
+    return f"{value:g}" if not 0 < value < 0.001 else f"{value:.0e}".replace("e-0", "e-")
 
 
 def _draw_mark(axes: Axes, mark: Mark, name: str) -> None:
     (x, y), colour, card = mark.at, _COLOURS[mark.look.colour], _COLOURS["card"]
     if mark.reach is not None:
-        axes.plot([x, mark.reach], [y, y], "|-", color=colour, linewidth=1, markevery=[1])
+        axes.plot([x, mark.reach], [y, y], "|-", color=colour, linewidth=1.5, markevery=[1])
     axes.plot(
         *mark.at,
         marker=_MARKERS[mark.look.shape],
-        markersize=MARK_PX - 1.5 * (mark.look.shape in ("square", "diamond")) - mark.hollow,
-        markerfacecolor=card if mark.hollow else colour,
-        markeredgecolor=colour if mark.hollow else card,
-        markeredgewidth=1.3 if mark.hollow else 0.6,
+        markersize=MARK_PX - 1.5 * (mark.look.shape == "square"),
+        markerfacecolor=colour,
+        markeredgecolor=card,
+        markeredgewidth=0.6,
         zorder=3,
         gid=name,
     )

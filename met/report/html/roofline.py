@@ -34,7 +34,7 @@ def roofline(plan: PlanDocument) -> Html:
         )
         for number, group in enumerate(drawn, 1)
     )
-    names = table(("point", "site", "estimate", "share", ""), rows, ("estimate", "share"))
+    names = table(("#", "site", "estimate", "share", ""), rows, ("estimate", "share"))
     return tag("div", _chart(plan.device, drawn), names, class_="beside") if drawn else Html()
 
 
@@ -57,7 +57,7 @@ def _chart(device: DeviceFacts, groups: list[Group]) -> Html:
         legend.append((f"line {dash}", f"{', '.join(formats)} peak, {peak:,g} TFLOP/s"))
     used = {group.execution for group in groups}
     return figure(
-        Chart("roofline", "Each site under the device's roofline", x, y, tuple(lines), marks),
+        [Chart("roofline", "Each site under the device's roofline", x, y, tuple(lines), marks)],
         key([*(execution_entry(each) for each in EXECUTION_LOOKS if each in used), *legend]),
         caption(
             f"Lines are {device.roofline} ceilings; the slope is {device.dram_gb_per_s:,g} GB/s. "

@@ -1,8 +1,9 @@
-"""An event tree on a time axis: all of it, then one trip of the loop that takes longest."""
+"""An event tree on a time axis: all of it, then a close-up of the loop that takes longest."""
 
+from collections import Counter
 from collections.abc import Iterator
 
-from met.report.html.lanes import COLUMNS, Lane, Piece
+from met.report.html.lanes import Lane, Piece
 from met.report.html.markup import Html, caption, join, key, percent, tag
 from met.report.text import duration
 from met.sim.events import FOLD, Span
@@ -25,43 +26,56 @@ def timeline(tree: Span) -> Html:
         _close_up(tree, streams[:MOST_LANES]),
         key([("solid", "computing"), ("spotted", "copying or launching"), ("striped", "stalled")]),
         caption(
-            f"Events shorter than 1/{COLUMNS} of the width are pooled: the height is the share of "
-            "time that they take. --trace writes them for Perfetto.",
+            "Events and trips too short to draw are pooled: the height is the share of time that "
+            "they take. To zoom in, write a file for Perfetto with --trace.",
             f" {left_out} more streams are not drawn." * bool(left_out),
         ),
     )
 
 
 def _close_up(tree: Span, streams: list[str]) -> Html:
-    loops = list(_inner_loops(tree, tree.name, 1))
+    loops = list(_inner_loops(tree, 1))
+    totals_ns: Counter[tuple[str, int]] = Counter()
+    for loop, times in loops:
+        start_ns, end_ns = _computing(loop)
+        totals_ns[loop.name, loop.line] += times * (end_ns - start_ns)
     if not loops:
         return Html()
-    _, name, window = max(loops, key=lambda loop: loop[0])
-    heading = tag("h3", f"One trip of {name}: {duration(window[1] - window[0])}")
+    loop = max((each for each, _ in loops), key=lambda each: totals_ns[each.name, each.line])
+    # The first trips fill the pipeline, and a fold holds the pattern that they settle into.
+    trips = [child for child in loop.children if isinstance(child, Span)]
+    trip = next((each for each in trips if each.kind == FOLD), trips[len(trips) // 2])
+    start_ns, end_ns = _computing(trip)
+    window = (start_ns, start_ns + (end_ns - start_ns) // trip.count)
+    if window[0] == window[1]:
+        return Html()
+    line = f" at line {loop.line}" * bool(loop.line)
+    heading = tag("h3", f"Close-up of the loop{line} ({loop.name})")
     return join(heading, _lanes(tree, streams, window, Html()))
 
 
-def _inner_loops(span: Span, name: str, times: int) -> Iterator[tuple[int, str, Window]]:
-    """Each fold that holds no other: its time over all copies, its loop, and its first copy."""
-    times *= span.count
+def _inner_loops(span: Span, times: int) -> Iterator[tuple[Span, int]]:
+    """Each loop of several trips that holds no other, and how many times it runs."""
     spans = [child for child in span.children if isinstance(child, Span)]
-    own_name = name if span.kind == FOLD else span.name
-    inner = [loop for child in spans for loop in _inner_loops(child, own_name, times)]
+    inner = [loop for child in spans for loop in _inner_loops(child, times * span.count)]
     yield from inner
-    computing = [stream for stream in span.extent_ns if is_compute(stream)]
-    if span.kind == FOLD and computing and not inner:
-        start_ns, period_ns = span.extent_ns[computing[0]][0], span.period_ns[computing[0]]
-        if period_ns:
-            yield times * period_ns, name, (start_ns, start_ns + period_ns)
+    if span.kind == "loop" and sum(each.count for each in spans) > 1 and not inner:
+        yield span, times
+
+
+def _computing(span: Span) -> Window:
+    """Its extent on the stream that leads it; copies and launches may run far ahead."""
+    extents = [each for stream, each in span.extent_ns.items() if is_compute(stream)]
+    return min(extents, default=(0, 0))
 
 
 def _parts(tree: Span, window: Window) -> Html:
     """The outermost loops, named above the lanes."""
-    parts = []
+    parts, end_ns = [], 0
     for child in tree.children:
-        if isinstance(child, Span) and child.kind != FOLD:
-            extents = [each for stream, each in child.extent_ns.items() if is_compute(stream)]
-            start_ns, end_ns = extents[0] if extents else (0, 0)
+        if isinstance(child, Span) and child.kind == "loop":
+            # A later pipeline stage opens by waiting for the one before it.
+            start_ns, end_ns = (max(each, end_ns) for each in _computing(child))
             if end_ns - start_ns >= _NAMED_SHARE * window[1]:
                 tip = f"{child.name}: {duration(end_ns - start_ns)}"
                 place = _place(start_ns, end_ns, window)
