@@ -31,7 +31,7 @@ _NOT_STRUCTURAL = re.compile(
     r"|attn_implementation|gradient_checkpointing|task_specific_params|tie_encoder_decoder"
 )
 # Switches that say something even when they are off, since the usual decoder has the thing.
-_USUALLY_ON = re.compile(r"(?!.*interleave).*(rope|rotary|gate|glu|rms|pre_?norm|causal).*")
+_USUALLY_ON = re.compile(r"(?!.*(interleave|mrope)).*(rope|rotary|gate|glu|rms|pre_?norm|causal).*")
 _NOT_A_DECODER = re.compile(
     r".*(For(Masked|Sequence|Token|Question|Image|Audio|CTC|PreTr).*|(?<!ChatGLM)Model)"
 )

@@ -1,7 +1,7 @@
 """Read which tensors a checkpoint's safetensors files hold, without reading any weights."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from math import prod
 from typing import Annotated, TypeVar
@@ -56,10 +56,10 @@ class _Incomplete(Exception):
     """Part of a checkpoint says nothing sure of the whole, so the config stands alone."""
 
 
-def read_headers(source: Source) -> Headers:
+def read_headers(source: Source, progress: Callable[[int, int], None] | None = None) -> Headers:
     try:
         files = _weight_files(source)
-        lengths = _each(partial(_header_length, source), files)
+        lengths = list(_each(partial(_header_length, source), files))
         if sum(lengths) > MAX_HEADER_BYTES:
             cause = f"its safetensors headers pass the limit of {MAX_HEADER_BYTES:,} bytes"
             raise MetError(cause, file=source.label(), fix=_ALONE)
@@ -68,7 +68,9 @@ def read_headers(source: Source) -> Headers:
     entries: dict[str, _Entry] = {}
     short = []
     headers = _each(partial(_header, source), files, lengths)
-    for file, length, header in zip(files, lengths, headers, strict=True):
+    for done, (file, length, header) in enumerate(zip(files, lengths, headers, strict=True), 1):
+        if progress:
+            progress(done, len(files))
         entries |= header
         end = max((entry.data_offsets[1] for entry in header.values()), default=0)
         if source.sizes[file] < _LENGTH_BYTES + length + end:
@@ -77,14 +79,15 @@ def read_headers(source: Source) -> Headers:
     return Headers(_folded(entries), (note,) if short else ())
 
 
-def _each(read: Callable[..., T], *columns: Sequence[object]) -> list[T]:
+def _each(read: Callable[..., T], *columns: Sequence[object]) -> Iterator[T]:
     if len(columns[0]) < 2:
-        return list(map(read, *columns))
+        yield from map(read, *columns)
+        return
     from concurrent.futures import ThreadPoolExecutor
 
     pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
     try:
-        return list(pool.map(read, *columns))
+        yield from pool.map(read, *columns)
     finally:
         pool.shutdown(cancel_futures=True)
 

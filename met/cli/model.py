@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from met.cli.shared import CheckpointArgument, TreeOption, emit, open_tree, say
+from met.cli.shared import CheckpointArgument, TreeOption, emit, open_tree, progress, say
 from met.report.text import csv_text, json_text
 
 
@@ -65,7 +65,9 @@ def show(
     from met.workflows.checkpoint import load_model
     from met.workflows.model import describe
 
-    shown = describe(load_model(open_tree(tree), checkpoint, revision), graph=graph)
+    found = open_tree(tree)
+    with progress("Reading the checkpoint") as update:
+        shown = describe(load_model(found, checkpoint, revision, update), graph=graph)
     emit(json_text(to_builtins(shown)) if style is ShowFormat.json else show_text(shown))
 
 
@@ -84,4 +86,7 @@ def pin(
     """
     from met.workflows.model import pin_model
 
-    say(f"Wrote {pin_model(open_tree(tree), checkpoint, name, revision)}")
+    found = open_tree(tree)
+    with progress("Reading the checkpoint") as update:
+        path = pin_model(found, checkpoint, name, revision, update)
+    say(f"Wrote {path}")

@@ -1,6 +1,7 @@
 """From what the user typed to a `Model`: a folder, a config.json, a pinned name or a Hub id."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,8 +15,16 @@ _USUAL_FIX = "give a name from `met model list`, a folder, a config.json or a Hu
 _MOST_NEIGHBOURS = 2000  # names beside a missing path that are searched for a near one
 
 
-def load_model(tree: Tree, checkpoint: str, revision: str | None = None) -> Model:
-    """A path that exists comes first, then a pin, then the Hub. A revision skips the pins."""
+def load_model(
+    tree: Tree,
+    checkpoint: str,
+    revision: str | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Model:
+    """A path that exists comes first, then a pin, then the Hub. A revision skips the pins.
+
+    `progress` is told how many of the safetensors headers have been read.
+    """
     if not checkpoint.strip():
         raise MetError("the checkpoint's name is empty", fix=_USUAL_FIX)
     path = Path(os.path.expanduser(checkpoint))  # noqa: PTH111 (Path's raises on an unknown user)
@@ -31,12 +40,12 @@ def load_model(tree: Tree, checkpoint: str, revision: str | None = None) -> Mode
         cause = "is on this machine, and only a Hub id has revisions"
         raise MetError(cause, file=path, fix="leave out --revision")
     if exists:
-        return from_path(path)
+        return from_path(path, progress)
     if "/" not in name or not is_id(name) or name.endswith(".json"):
         cause = f"there is no pinned name, folder or file {checkpoint[:200]!r}"
         raise MetError(cause, fix=_did_you_mean(tree, name, path) or _USUAL_FIX)
     try:
-        return from_hub(name, revision)
+        return from_hub(name, revision, progress)
     except NotOnHub as error:
         if near := _did_you_mean(tree, name, path):
             error.fix = f"{near} If not, {error.fix}"

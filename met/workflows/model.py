@@ -1,6 +1,7 @@
 """List, describe and pin checkpoints."""
 
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -65,14 +66,20 @@ def describe(model: Model, *, graph: bool = False) -> Shown:
     )
 
 
-def pin_model(tree: Tree, checkpoint: str, name: str | None, revision: str | None) -> Path:
+def pin_model(
+    tree: Tree,
+    checkpoint: str,
+    name: str | None,
+    revision: str | None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Path:
     """Write a checkpoint's facts into the tree, and return the file."""
     if tree.team is None:
         raise MetError(
             "there is no tree here to pin into",
             fix="run `met init` to make your own, or give --tree DIR",
         )
-    model = load_model(tree, checkpoint, revision)
+    model = load_model(tree, checkpoint, revision, progress)
     model = replace(model, checkpoint=name or model.checkpoint)
     path = pin_path(tree.team, model.checkpoint)
     # Names ignore letter case, so a second spelling must replace the first, not hide behind it.

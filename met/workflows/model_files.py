@@ -1,5 +1,6 @@
 """Read a `Model` from a checkpoint's own files, on this machine or on the Hub."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -26,22 +27,22 @@ from met.files import MAX_TEXT_BYTES
 _SIDE_FILE = "hf_quant_config.json"
 
 
-def from_path(path: Path) -> Model:
+def from_path(path: Path, progress: Callable[[int, int], None] | None) -> Model:
     if not path.is_dir():
         return _from_config(lone_config(path), path.name)
     folder = open_folder(path)
     refuse_unless_model(folder)
-    return _with_headers(_from_config(folder), read_headers(folder))
+    return _with_headers(_from_config(folder), read_headers(folder, progress))
 
 
-def from_hub(name: str, revision: str | None) -> Model:
+def from_hub(name: str, revision: str | None, progress: Callable[[int, int], None] | None) -> Model:
     repository = open_repository(name, revision)
     refuse_unless_model(repository)
     model = _from_config(repository)
     headers = repository.recall("headers", Headers)
     if headers is None:
         try:
-            headers = read_headers(repository)
+            headers = read_headers(repository, progress)
         except HubFailed as error:
             why = f"The safetensors headers could not be read ({error.cause})"
             headers = Headers(notes=(f"{why}, so formats and bytes come from the config alone.",))

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from met.checkpoint.known import FAMILIES
+from met.checkpoint.known import BY_TYPE, FAMILIES
+from met.checkpoint.towers import WRAPPERS
 from met.circuit.build import build_circuit
 from tests.checkpoint.files import load
 
@@ -71,3 +72,12 @@ def test_no_two_families_claim_one_name():
         name for each in FAMILIES for name in f"{each.model_types} {each.architectures}".split()
     ]
     assert len(names) == len(set(names))
+
+
+def test_the_manual_shows_a_real_family_and_lists_only_known_ones():
+    root = Path(__file__).resolve().parents[2]
+    manual = (root / "docs" / "checkpoints.md").read_text()
+    assert (root / "met" / "checkpoint" / "families" / "olmoe.py").read_text() in manual
+    table = manual.split("| `model_type` |")[1].split("\n\n")[0]
+    listed = set(table.split("`")[1::2])
+    assert len(listed) > 50 and listed <= {*BY_TYPE, *WRAPPERS}

@@ -3,6 +3,8 @@ import json
 import pytest
 
 from met.errors import MetError
+from met.tree.tree import Tree
+from met.workflows.checkpoint import load_model
 from met.workflows.model import describe
 from tests.checkpoint.files import (
     LLAMA,
@@ -250,3 +252,10 @@ def test_headers_have_a_limit_between_them(tmp_path, monkeypatch):
     monkeypatch.setattr("met.checkpoint.headers.MAX_HEADER_BYTES", 300)
     with pytest.raises(MetError, match="headers pass the limit"):
         load(tmp_path)
+
+
+def test_progress_counts_the_files(tmp_path):
+    write(tmp_path, LLAMA, {f"{name}.safetensors": safetensors({}) for name in "abc"})
+    told = []
+    load_model(Tree(), str(tmp_path), progress=lambda *counts: told.append(counts))
+    assert told == [(1, 3), (2, 3), (3, 3)]
