@@ -66,6 +66,7 @@ class Attention(Fact, frozen=True, tag="attention", tag_field="kind"):
     fused: bool = False  # one qkv_proj tensor
     key_is_value: bool = False
     shares_kv: bool = False  # reads an earlier layer's cache
+    sinks_tensor: str = "sinks"
 
 
 class LatentAttention(Fact, frozen=True, tag="latent_attention", tag_field="kind"):

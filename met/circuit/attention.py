@@ -54,7 +54,7 @@ def attention(b: Builder, part: Attention, x: Edge) -> Edge:
         topk=part.topk,
         shares_kv=part.shares_kv,
     )
-    sinks = (b.weight(f"{name}.sinks", heads),) if part.sinks else ()
+    sinks = (b.weight(f"{name}.{part.sinks_tensor}", heads),) if part.sinks else ()
     local = ".window" if part.window else ".chunk" if part.chunk else ""
     (y,) = b.add(f"{name}.attn{local}", op, inputs, (heads * v_dim,), sinks)
     if part.output_gate:

@@ -83,7 +83,8 @@ _READERS: dict[str, Callable[[Tensors, str, Shape, Format], Quantised]] = {
 
 def unpack_e2m1(packed: Array) -> Array:
     """Two codes a byte, the low nibble first."""
-    return _nibbles(packed).view(E2M1)
+    codes: Array = _nibbles(packed).view(E2M1)
+    return codes
 
 
 def read_scales(stored: Array) -> Array:
@@ -103,7 +104,8 @@ def _signed(words: Array, bits: int) -> Array:
     """Integers packed along each row, lowest bits first, and stored with half their range added."""
     packed = np.ascontiguousarray(words).view(_BYTES)
     unsigned = _nibbles(packed) if bits == 4 else packed
-    return (unsigned - np.uint8(1 << bits - 1)).view(np.int8)
+    signed: Array = (unsigned - np.uint8(1 << bits - 1)).view(np.int8)
+    return signed
 
 
 def _scales_by_column(tensors: Tensors, module: str, shape: Shape, format: Format) -> Array:

@@ -9,6 +9,7 @@ from met.errors import MetError
 from met.files import MAX_TEXT_BYTES, decode_text, read_bytes
 
 _TOKENISER, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+_GENERATION = "generation_config.json"
 _MAX_TOKENISER_BYTES = 256 << 20
 
 
@@ -91,10 +92,22 @@ def open_tokeniser(source: Source) -> Tokeniser | None:
 
 def stop_tokens(source: Source) -> list[int]:
     config = _table(source, CONFIG)
-    for table in (_table(source, "generation_config.json"), config, config.get("text_config")):
+    places = (
+        (_GENERATION, _table(source, _GENERATION)),
+        (CONFIG, config),
+        (CONFIG, config.get("text_config")),
+    )
+    for file, table in places:
         if isinstance(table, dict) and (found := table.get("eos_token_id")) is not None:
             listed = found if isinstance(found, list) else [found]
-            return [token for token in listed if isinstance(token, int)]
+            if any(type(token) is not int for token in listed):
+                raise MetError(
+                    "is not a token id, or a list of them",
+                    file=source.label(file),
+                    field="eos_token_id",
+                    fix="give whole numbers with no quotes, or pass --ignore-eos",
+                )
+            return listed
     return []
 
 

@@ -86,6 +86,8 @@ def test_it_stops_at_an_end_of_sequence_token_unless_told_not_to(run, tiny):
     found = run(folder, new=3).json
     assert (found["tokens"], found["stop"]) == ([first], "eos")
     assert len(run(folder, "--ignore-eos", new=3).json["tokens"]) == 3
+    (folder / "generation_config.json").write_text('{"eos_token_id": "2"}')
+    assert run(folder).refused("generation_config.json", "eos_token_id")
 
 
 def test_a_chat_template_is_used_only_when_asked_for(run, tiny):

@@ -72,6 +72,28 @@ _MAMBA = {
     "chunk_size": 8,
     "layer_norm_epsilon": 1e-5,
 }
+# transformers reads `layer_types`, `mlp_layer_types` and `rope_parameters`; vLLM, the others.
+_MIMO = {
+    "head_dim": 24,
+    "v_head_dim": 16,
+    "swa_head_dim": 24,
+    "swa_v_head_dim": 16,
+    "swa_num_attention_heads": 4,
+    "swa_num_key_value_heads": 4,
+    "swa_rope_theta": 20.0,
+    "partial_rotary_factor": 0.334,
+    "hybrid_layer_pattern": [1, 0],
+    "mlp_layer_types": ["dense", "sparse"],
+    "add_swa_attention_sink_bias": True,
+    "attention_value_scale": 0.7,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "n_shared_experts": None,
+    "rope_parameters": {
+        kind: {"rope_type": "default", "rope_theta": theta, "partial_rotary_factor": 0.334}
+        for kind, theta in (("sliding_attention", 20.0), ("full_attention", 100.0))
+    },
+}
 _MIXTRAL = _TOP2 | {"num_local_experts": 4, "intermediate_size": 32}
 
 
@@ -111,6 +133,7 @@ FAMILIES = {
         rope_scaling={"rope_type": "dynamic", "factor": 2.0},
     ),
     "mistral": _case("mistral", "Mistral", sliding_window=6, head_dim=24),
+    "ministral": _case("ministral", "Ministral", _ALTERNATE, head_dim=16),
     "granite": _case(
         "granite",
         "Granite",
@@ -169,6 +192,8 @@ FAMILIES = {
     ),
     "deepseek_v2": _deepseek(2, 0.7, q_lora_rank=None, topk_method="group_limited_greedy"),
     "deepseek_v3": _deepseek(3, 1.0, norm_topk_prob=True),
+    "glm4_moe_lite": _case("glm4_moe_lite", "Glm4MoeLite", _LATENT, norm_topk_prob=True),
+    "mimo_v2": _case("mimo_v2_flash", "MiMoV2Flash", _GROUPED, _ALTERNATE, _MIMO),
     "qwen3_next": _case("qwen3_next", "Qwen3Next", _DELTA, _QWEN_MOE, _SHARED),
     "qwen3_5": _case("qwen3_5_text", "Qwen3_5", _DELTA),
     "qwen3_5_moe": _case("qwen3_5_moe_text", "Qwen3_5Moe", _DELTA, _QWEN_MOE, _SHARED),

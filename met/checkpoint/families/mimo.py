@@ -14,6 +14,7 @@ def _mimo_v2(c: Fields) -> Model:
         v_head_dim=c.size("v_head_dim"),
         value_scale=c.number("attention_value_scale", 1.0),
         sinks=c.flag("add_full_attention_sink_bias"),
+        sinks_tensor="attention_sink_bias",
     )
     local = replace(
         full,
