@@ -59,7 +59,7 @@ class Builder:
             self.prefix + name,
             shape,
             self.model.dtype,
-            copies=copies * self.layout.dp,
+            copies=copies,
             parameter=parameter,
         )
 

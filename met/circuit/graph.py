@@ -33,7 +33,7 @@ class Weight(Struct, frozen=True):
     format: str
     zero_points: bool = False
     experts: int = 1  # how many such tensors this GPU holds
-    copies: int = 1  # GPUs of one pipeline stage that hold these same values
+    copies: int = 1  # of the ranks that split it (`tp`, or `moe_tp`), those that hold this slice
     padding_rows: int = 0  # over all shards
     parameter: bool = True  # false for a buffer
 
@@ -134,6 +134,10 @@ class Circuit(Struct, frozen=True):
             for _, weight, count in distinct_weights(self.of(*_TEXT))
             if weight.parameter
         )
+
+    def weight_bytes(self) -> int:
+        """Of the language model and its head, before any kernel pads them."""
+        return sum(count * each.bytes for _, each, count in distinct_weights(self.of(*_TEXT)))
 
     def flops(self, step: Step, *, draft: bool = False) -> int:
         return sum(

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from met.catalog.catalog import Catalog
 from met.checkpoint.model import Model
-from met.circuit.graph import Circuit, distinct_weights
+from met.circuit.graph import Circuit
 from met.circuit.layout import Layout, LayoutRefused
 from met.circuit.overrides import cache_format
 from met.circuit.step import Step
@@ -26,7 +26,7 @@ class Deployment(Struct, frozen=True):
     catalog: Catalog
     settings: Settings
     memory: MemoryFit
-    runs: bool  # every loaded op has a kernel for decoding
+    runs: bool  # every loaded product and cache has a kernel for decoding
 
     def plan(self, mode: Mode, step: Step) -> Plan:
         return make_plan(self.circuit, self.catalog, self.device, self.settings, mode, step)
@@ -37,7 +37,7 @@ class Deployment(Struct, frozen=True):
 
 
 class Circuits:
-    """One model's circuits, built once for the many deployments of a search."""
+    """One model's circuits, each built once however many deployments use it."""
 
     def __init__(self) -> None:
         self._built: dict[tuple[str, Layout, str], Circuit | LayoutRefused] = {}
@@ -52,10 +52,9 @@ class Circuits:
             raise LayoutRefused(found.cause)
         return found
 
-    def whole_bytes(self, model: Model) -> int:
-        """The language model's weights: no layout holds less over all its GPUs."""
-        blocks = self.sharded(model, Layout(), model.dtype).running()
-        return sum(count * weight.bytes for _, weight, count in distinct_weights(blocks))
+    def whole(self, model: Model) -> Circuit:
+        """Unsharded: it gives the parameters, and the least that any layout holds."""
+        return self.sharded(model, Layout(), model.dtype)
 
 
 def deploy(
@@ -81,6 +80,11 @@ def load(
         catalog.backend(op, settings.backend(op))
     blocks = (
         (*circuit.running(), *circuit.of("draft")) if settings.draft_tokens else circuit.running()
+    )
+    # Only products and caches have a kernel that can be missing, or that changes the memory.
+    blocks = tuple(
+        replace(block, nodes=tuple(it for it in block.nodes if it.scheme or it.op.caches()))
+        for block in blocks
     )
     step = step_of("decode", 1, 1)
     sites = choose_sites(circuit, blocks, catalog, device, settings, "decode", step)

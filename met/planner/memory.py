@@ -106,7 +106,7 @@ def fit_memory(
     settings: Settings,
     overhead: Coefficients,
 ) -> MemoryFit:
-    """`sites` are the kernels of every loaded node: they pad weights and set the block size."""
+    """`sites` are the loaded products' and attention's: they pad weights and set the block size."""
     model, layout = circuit.model, circuit.layout
     limits = limits_of(circuit, device, server, settings)
     demand = demand_of(circuit, device, limits.max_num_batched_tokens, limits.max_num_seqs)
@@ -115,20 +115,19 @@ def fit_memory(
     block_tokens = max(site.choice.block_tokens for site in sites) or server.block_tokens
     graphs = len(limits.graph_rows) * server.graphs_in_budget(model.model_type)
 
-    def loaded_bytes(blocks: tuple[Block, ...]) -> int:
-        return sum(
-            count * _resident_bytes(node, weight, choices.get(id(node)))
-            for node, weight, count in distinct_weights(blocks)
-        )
-
+    # Stages hold the same few blocks, so each block's layer is weighed once.
+    layer_bytes = {
+        id(block.nodes): _loaded_bytes((block,), choices) // block.count
+        for block in circuit.of("layers")
+    }
     stages = []
     for held in circuit.stages():
         blocks = tuple(block for block in held if settings.draft_tokens or block.part != "draft")
         layers = tuple(block for block in blocks if block.part == "layers")
-        offloaded = min(int(settings.offload_gib * 2**30), loaded_bytes(layers))
-        weights = (
-            loaded_bytes(blocks) + model.correction_bytes // (layout.tp * layout.pp) - offloaded
-        )
+        in_layers = sum(block.count * layer_bytes[id(block.nodes)] for block in layers)
+        others = _loaded_bytes(tuple(block for block in blocks if block.part != "layers"), choices)
+        offloaded = min(int(settings.offload_gib * 2**30), in_layers)
+        weights = in_layers + others + model.correction_bytes // (layout.tp * layout.pp) - offloaded
         graph_bytes = graphs * GRAPH_BYTES_PER_LAYER * sum(block.count for block in layers)
         cache_bytes = server.cache_bytes(
             device.memory_bytes,
@@ -141,6 +140,13 @@ def fit_memory(
         pool = make_pool(blocks, block_tokens, settings.draft_tokens)
         stages.append(Stage(weights, offloaded, graph_bytes, cache_bytes, pool))
     return MemoryFit(limits, activation, non_torch, tuple(stages))
+
+
+def _loaded_bytes(blocks: tuple[Block, ...], choices: dict[int, Choice]) -> int:
+    return sum(
+        count * _resident_bytes(node, weight, choices.get(id(node)))
+        for node, weight, count in distinct_weights(blocks)
+    )
 
 
 def _resident_bytes(node: Node, weight: Weight, choice: Choice | None) -> int:

@@ -66,7 +66,7 @@ def _layout(deployment: Deployment) -> Iterator[str]:
         if any(isinstance(node.op, ops.AttendLatent | ops.AttendCompressed) for node in nodes):
             yield "The latent cache is whole on every tensor-parallel GPU."
         keys = [each for node in nodes for each in node.weights if ".k_proj." in each.name]
-        if (copies := max((each.copies for each in keys), default=0) // layout.dp) > 1:
+        if (copies := max((each.copies for each in keys), default=0)) > 1:
             yield f"There are fewer KV heads than GPUs, so each is held by {copies} of them."
     if layout.dp > 1:
         yield "Rows, cache and concurrency are those of one data-parallel rank."

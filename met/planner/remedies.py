@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from met.circuit.build import has_experts
 from met.circuit.layout import LayoutRefused
-from met.planner.deployment import Deployment, deploy
+from met.planner.deployment import Circuits, Deployment, deploy
 from met.planner.overhead import Coefficients
 
 _GPU_COUNTS = (2, 4, 8, 16, 32, 64, 128)
@@ -27,30 +27,37 @@ def remedies(deployment: Deployment, overhead: Coefficients) -> list[str]:
     return found
 
 
-def larger_deployments(deployment: Deployment, overhead: Coefficients) -> Iterator[Deployment]:
+def larger_deployments(
+    deployment: Deployment, overhead: Coefficients, circuits: Circuits | None = None
+) -> Iterator[Deployment]:
     """Layouts on more GPUs that fit, fewest GPUs first, and tensor parallelism before stages."""
     circuit, settings = deployment.circuit, deployment.settings
     spreads = dict.fromkeys((settings.expert_parallel, has_experts(circuit.model)))
-    held_bytes = sum(stage.weights_bytes for stage in deployment.memory.stages) * settings.tp
+    circuits = circuits or Circuits()
+    least_bytes = circuits.whole(circuit.model).weight_bytes()
+    room_bytes = deployment.device.memory_bytes + settings.offload_gib * 2**30
     for gpus in _GPU_COUNTS:
-        # No split of the weights could fit in less than half their present total.
-        if (
-            gpus <= settings.tp * settings.pp
-            or 2 * gpus * deployment.device.memory_bytes < held_bytes
-        ):
+        if gpus <= settings.tp * settings.pp or gpus * settings.dp * room_bytes < least_bytes:
             continue
         for tp in (size for size in (8, 4, 2, 1) if size <= gpus):
             for spread in spreads:
                 changes = {"tp": tp, "pp": gpus // tp, "expert_parallel": spread and tp > 1}
-                if other := _works(deployment, overhead, **changes):
+                if other := _works(deployment, overhead, circuits, **changes):
                     yield other
 
 
-def _works(deployment: Deployment, overhead: Coefficients, **changes: Any) -> Deployment | None:
+def _works(
+    deployment: Deployment, overhead: Coefficients, circuits: Circuits | None = None, **changes: Any
+) -> Deployment | None:
     settings = replace(deployment.settings, **changes)
     try:
         other = deploy(
-            deployment.circuit.model, deployment.device, deployment.catalog, settings, overhead
+            deployment.circuit.model,
+            deployment.device,
+            deployment.catalog,
+            settings,
+            overhead,
+            circuits,
         )
     except LayoutRefused:
         return None

@@ -72,7 +72,7 @@ def _check_scales(node: Node, layout: Layout, hidden: int) -> None:
         what, gpus, widths = f"width of {node.site}", layout.tp, []
         for matrix in node.matrices:
             rows, columns = matrix.shape
-            if matrix.copies < layout.tp * layout.dp:
+            if matrix.copies < layout.tp:
                 cut_along_input = rows == hidden and node.inputs[0].width != hidden
                 widths += [columns] if cut_along_input else [rows] * blocks
     for width in widths if gpus > 1 else ():

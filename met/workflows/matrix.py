@@ -87,7 +87,8 @@ def _cell(workspace: Workspace, instance: Instance, device: str) -> PlanDocument
     model = workspace.model(_locate(workspace, instance), instance)
     deployment = workspace.deploy(model, workspace.registry.device(device), instance)
     if not deployment.memory.fits:
-        deployment = next(larger_deployments(deployment, workspace.overhead), deployment)
+        larger = larger_deployments(deployment, workspace.overhead, workspace.circuits(model))
+        deployment = next(larger, deployment)
     return plan_deployment(workspace, deployment, Shown(context_tokens=instance.context)).document
 
 

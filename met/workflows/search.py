@@ -10,7 +10,7 @@ from met.checkpoint.model import Model
 from met.circuit.layout import LayoutRefused
 from met.errors import MetError
 from met.hardware.device import Device
-from met.planner.deployment import Circuits, Deployment, deploy
+from met.planner.deployment import Deployment, deploy
 from met.planner.launch import launch_command
 from met.planner.settings import MAX_GPUS, Settings, check_positive, check_range
 from met.report import search as doc
@@ -47,12 +47,12 @@ def search_model(
     prices = _prices(workspace, scope)
     devices = _devices(workspace, scope, prices)
     model = workspace.model(checkpoint, settings, revision)
-    base, circuits = settings_for(settings, goal.load), Circuits()
+    base = settings_for(settings, goal.load)
     found: list[Found] = []
     misses: list[Found] = []
     tried: dict[str, list[Server]] = {}
     for device in devices:
-        tried[device.id] = list(servers_of(workspace, model, device, base, scope, circuits))
+        tried[device.id] = list(servers_of(workspace, model, device, base, scope))
         shortlist = search_device(tried[device.id], goal, scope.top)
         found += shortlist.best()
         misses += [shortlist.nearest] if shortlist.nearest else []
@@ -94,11 +94,10 @@ def servers_of(
     device: Device,
     base: Settings,
     scope: Scope,
-    circuits: Circuits,
 ) -> Iterator[Server]:
     """The variants that the engine starts: it takes the layout, has kernels, and they fit."""
-    catalog = workspace.catalog(base.engine, model, device)
-    least_bytes = circuits.whole_bytes(model) - base.offload_gib * 2**30 * scope.max_gpus
+    catalog, circuits = workspace.catalog(base.engine, model, device), workspace.circuits(model)
+    least_bytes = circuits.whole(model).weight_bytes() - base.offload_gib * 2**30 * scope.max_gpus
     for settings in variants(model, device, base, scope.fixed, scope.max_gpus):
         if least_bytes > settings.tp * settings.pp * settings.dp * device.memory_bytes:
             continue

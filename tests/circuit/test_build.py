@@ -78,7 +78,9 @@ def test_shards_sum_to_the_whole_plus_stated_replication(name, tp, pp, dp, sprea
     for stage in stages:
         text = tuple(block for block in stage if block.part not in ("tower", "draft"))
         for _, weight, count in distinct_weights(text):
-            held = Fraction(weight.elements * tp * dp, weight.copies)
+            # Data-parallel ranks each hold everything but the experts, which they share.
+            ranks = tp * dp if "{expert}" in weight.name else tp
+            held = Fraction(weight.elements * ranks, weight.copies)
             distinct += weight.parameter * count * (held - weight.padding_rows * weight.shape[-1])
     twice = whole.vocab * whole.hidden * (whole.tied and pp > 1)
     assert distinct == build_circuit(whole).parameters() + twice

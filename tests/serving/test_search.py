@@ -4,7 +4,6 @@ import shlex
 import pytest
 from msgspec.structs import replace
 
-from met.planner.deployment import Circuits
 from met.planner.launch import read_command
 from met.planner.settings import Settings
 from met.serving.load import Load
@@ -28,7 +27,7 @@ def brute_force(checkpoint, device, goal, scope):
     here = workspace()
     model, base = here.model(checkpoint, Settings()), settings_for(Settings(), LOAD)
     rates = {False: [], True: []}
-    for server in servers_of(here, model, here.registry.device(device), base, scope, Circuits()):
+    for server in servers_of(here, model, here.registry.device(device), base, scope):
         best = {}
         for it in curve(server, LOAD):
             means = zip((it.tpot_ms, it.ttft_ms), (goal.tpot_ms, goal.ttft_ms), strict=True)
