@@ -52,22 +52,22 @@ class Headers(Struct, frozen=True):
     notes: tuple[str, ...] = ()
 
 
-class _Incomplete(Exception):
+class Incomplete(Exception):
     """Part of a checkpoint says nothing sure of the whole, so the config stands alone."""
 
 
 def read_headers(source: Source, progress: Callable[[int, int], None] | None = None) -> Headers:
     try:
-        files = _weight_files(source)
-        lengths = list(_each(partial(_header_length, source), files))
+        files = safetensors_files(source)
+        lengths = list(_each(partial(header_length, source), files))
         if sum(lengths) > MAX_HEADER_BYTES:
             cause = f"its safetensors headers pass the limit of {MAX_HEADER_BYTES:,} bytes"
             raise MetError(cause, file=source.label(), fix=_ALONE)
-    except _Incomplete as why:
+    except Incomplete as why:
         return Headers(notes=(f"{why}, so formats and bytes come from the config alone.",))
     entries: dict[str, _Entry] = {}
     short = []
-    headers = _each(partial(_header, source), files, lengths)
+    headers = _each(partial(read_header, source), files, lengths)
     for done, (file, length, header) in enumerate(zip(files, lengths, headers, strict=True), 1):
         if progress:
             progress(done, len(files))
@@ -92,7 +92,7 @@ def _each(read: Callable[..., T], *columns: Sequence[object]) -> Iterator[T]:
         pool.shutdown(cancel_futures=True)
 
 
-def _weight_files(source: Source) -> list[str]:
+def safetensors_files(source: Source) -> list[str]:
     """The files that an engine loads: some repositories hold a second copy under other names."""
     found = [
         name
@@ -104,12 +104,12 @@ def _weight_files(source: Source) -> list[str]:
     if found and _INDEX in source.sizes:
         found = _indexed(source)
         if missing := [name for name in found if name not in source.sizes]:
-            raise _Incomplete(f"{_first(missing)}, which the index lists, is missing")
+            raise Incomplete(f"{_first(missing)}, which the index lists, is missing")
     else:
         found = [name for name in found if not name.startswith("consolidated")] or found
         shards = [int(match[1]) for name in found if (match := _SHARD.fullmatch(name))]
         if shards and len(shards) < max(shards):
-            raise _Incomplete(f"Only {len(shards)} of {max(shards)} safetensors files are there")
+            raise Incomplete(f"Only {len(shards)} of {max(shards)} safetensors files are there")
     if len(found) > MAX_FILES:
         cause = f"has more than {MAX_FILES:,} safetensors files"
         raise MetError(cause, file=source.label(), fix=_ALONE)
@@ -130,7 +130,7 @@ def _indexed(source: Source) -> list[str]:
         raise MetError(f"is not a safetensors index ({error})", file=label, fix=_ALONE) from None
 
 
-def _header_length(source: Source, file: str) -> int:
+def header_length(source: Source, file: str) -> int:
     start = source.head(file, _LENGTH_BYTES) if source.sizes[file] else b""
     if start == LFS_POINTER[:_LENGTH_BYTES]:
         raise _pointer(file)
@@ -142,7 +142,7 @@ def _header_length(source: Source, file: str) -> int:
     return length
 
 
-def _header(source: Source, file: str, length: int) -> dict[str, _Entry]:
+def read_header(source: Source, file: str, length: int) -> dict[str, _Entry]:
     data = source.head(file, _LENGTH_BYTES + length)[_LENGTH_BYTES:]
     decode, entries, name = msgspec.json.Decoder(_Entry).decode, {}, "its header"
     try:
@@ -181,8 +181,8 @@ def _first(files: list[str]) -> str:
     return "".join(files[:1]) + (f" (and {len(files) - 1} more)" if len(files) > 1 else "")
 
 
-def _pointer(file: str) -> _Incomplete:
-    return _Incomplete(f"{file} is a Git LFS pointer (`git lfs pull` fetches the file)")
+def _pointer(file: str) -> Incomplete:
+    return Incomplete(f"{file} is a Git LFS pointer (`git lfs pull` fetches the file)")
 
 
 def _damaged(source: Source, file: str, why: str) -> MetError:

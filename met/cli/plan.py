@@ -15,6 +15,7 @@ from met.cli.shared import (
     emit,
     open_tree,
     pinned_names,
+    progress,
     say,
 )
 from met.errors import MetError, suggest
@@ -96,7 +97,8 @@ def plan(
         raise MetError("no checkpoint is given", fix="name one, such as Qwen/Qwen3-8B")
     workspace = Workspace(open_tree(tree))
     gpu = workspace.registry.device(device)
-    model = workspace.model(checkpoint, settings, revision)
+    with progress("Reading the checkpoint") as update:
+        model = workspace.model(checkpoint, settings, revision, update)
     result = plan_model(workspace, model, gpu, settings, Shown(mode, rows, context))
     document = result.document
     if ignored:

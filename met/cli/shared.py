@@ -2,8 +2,9 @@
 
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +14,8 @@ from met.errors import MetError
 from met.files import write_text
 from met.report.text import plain
 from met.tree.tree import Tree, find_tree
+
+_PATIENCE_S = 0.3
 
 
 def device_ids(incomplete: str) -> list[str]:
@@ -87,10 +90,23 @@ def emit(text: str, out: Path | None = None) -> None:
 
 @contextmanager
 def progress(title: str) -> Iterator[Callable[[int, int], None]]:
-    """Yield `update(done, total)`, which draws a bar when stderr is a terminal."""
-    if not sys.stderr.isatty():
-        yield lambda done, total: None
-        return
+    """Yield `update(done, total)`. On a terminal, a bar appears once the work has taken a while."""
+    started_s, watched = time.monotonic(), sys.stderr.isatty()
+    with ExitStack() as stack:
+        draw: Callable[[int, int], None] | None = None
+
+        def update(done: int, total: int) -> None:
+            nonlocal draw
+            if draw is None and watched and time.monotonic() - started_s > _PATIENCE_S:
+                draw = stack.enter_context(_bar(title))
+            if draw:
+                draw(done, total)
+
+        yield update
+
+
+@contextmanager
+def _bar(title: str) -> Iterator[Callable[[int, int], None]]:
     from rich.console import Console
     from rich.markup import escape
     from rich.progress import Progress

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from met.checkpoint.headers import _header, _header_length, _Incomplete, _weight_files
+from met.checkpoint.headers import Incomplete, header_length, read_header, safetensors_files
 from met.checkpoint.source import Source
 from met.errors import MetError
 from met.executor.quantise import E4M3, FLOATS, Array
@@ -38,8 +38,8 @@ class _Place(Struct, frozen=True):
 def weight_files(source: Source) -> list[str]:
     """The safetensors files to load. It downloads no weights."""
     try:
-        files = _weight_files(source)
-    except _Incomplete as why:
+        files = safetensors_files(source)
+    except Incomplete as why:
         raise MetError(str(why), file=source.label(), fix=_DOWNLOAD_AGAIN) from None
     if files:
         return files
@@ -117,9 +117,9 @@ class Tensors:
     def _index(self, file: str) -> None:
         source = self._source
         try:
-            length = _header_length(source, file)
-            entries = _header(source, file, length)
-        except _Incomplete as why:
+            length = header_length(source, file)
+            entries = read_header(source, file, length)
+        except Incomplete as why:
             raise MetError(str(why), file=source.label(), fix=_DOWNLOAD_AGAIN) from None
         for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
             start, stop = (_LENGTH_BYTES + length + each for each in entry.data_offsets)

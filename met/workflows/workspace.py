@@ -1,5 +1,6 @@
 """One tree's registry, engines and calibration, each read once however many plans use it."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 from met.catalog.catalog import Catalog
@@ -40,11 +41,17 @@ class Workspace:
         self._pricers: dict[tuple[str, str], KernelPricer] = {}
         self._sites: SharedSites = {}
 
-    def model(self, checkpoint: str, settings: Settings, revision: str | None = None) -> Model:
+    def model(
+        self,
+        checkpoint: str,
+        settings: Settings,
+        revision: str | None = None,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> Model:
         """The checkpoint in the precision that `settings` ask for."""
         key = (checkpoint, revision, settings.precision, settings.weights)
         if key not in self._models:
-            model = load_model(self.tree, checkpoint, revision)
+            model = load_model(self.tree, checkpoint, revision, progress)
             if settings.precision == "recipe":
                 model = apply_recipe(self.tree, model)
             self._models[key] = with_weights(model, settings.weights) if settings.weights else model

@@ -98,24 +98,34 @@ def _v4(c: Fields) -> Model:
     )
 
 
-_V3 = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+_V2 = {"norm_topk_prob": False, "n_shared_experts": 2, "q_lora_rank": 1536}
+_V3 = {
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "n_shared_experts": 1,
+    "first_k_dense_replace": 3,
+    "q_lora_rank": 1536,
+}
+_GLM4 = _V3 | {"first_k_dense_replace": 1}
+_SPARSE = _V3 | {"index_topk": 2048}
+_UNUSED = "indexer_rope_interleave index_share_for_mtp_iteration layer_types moe_router_dtype"
 
 FAMILIES = (
-    Family(latent, "deepseek_v2", "DeepseekV2ForCausalLM", defaults={"norm_topk_prob": False}),
+    Family(latent, "deepseek_v2", "DeepseekV2ForCausalLM", defaults=_V2),
+    Family(latent, "deepseek_v3 kimi_k2", "DeepseekV3ForCausalLM", _UNUSED, _V3),
+    Family(latent, "deepseek_v32", "DeepseekV32ForCausalLM", _UNUSED, _SPARSE),
+    Family(latent, "glm_moe_dsa", "GlmMoeDsaForCausalLM", _UNUSED, _SPARSE | {"q_lora_rank": 2048}),
     Family(
-        latent,
-        "deepseek_v3 deepseek_v32 kimi_k2 glm_moe_dsa glm4_moe_lite",
-        "DeepseekV3ForCausalLM DeepseekV32ForCausalLM GlmMoeDsaForCausalLM Glm4MoeLiteForCausalLM",
-        "indexer_rope_interleave index_share_for_mtp_iteration layer_types moe_router_dtype",
-        _V3 | {"q_lora_rank": 1536},
+        latent, "glm4_moe_lite", "Glm4MoeLiteForCausalLM", _UNUSED, _GLM4 | {"q_lora_rank": 768}
     ),
     Family(
-        _glm4_moe, "glm4_moe", "Glm4MoeForCausalLM", defaults=_V3 | {"partial_rotary_factor": 0.5}
+        _glm4_moe, "glm4_moe", "Glm4MoeForCausalLM", defaults=_GLM4 | {"partial_rotary_factor": 0.5}
     ),
     Family(
         _v4,
         "deepseek_v4 deepseek_ref",
         "DeepseekV4ForCausalLM",
         "hc_eps hc_sinkhorn_iters compress_rope_theta num_key_value_heads expert_dtype",
+        {"n_shared_experts": 1},
     ),
 )

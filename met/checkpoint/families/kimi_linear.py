@@ -26,6 +26,8 @@ def _kimi_linear(c: Fields) -> Model:
         latent_projections=(f"{module}.routed_expert_down_proj", f"{module}.routed_expert_up_proj"),
     )
     recurrent = linear.items("kda_layers", int)  # counted from 1
+    if not recurrent:
+        raise linear.error("kda_layers", "is missing")
     mixes_depths = c.count("attn_res_block_size")
 
     def layer(index: int, feed_forward: Mixer) -> Layer:
@@ -51,6 +53,6 @@ FAMILIES = (
         "kimi_linear",
         "KimiLinearForCausalLM",
         "activation_situ_beta activation_situ_linear_beta latent_moe_use_norm use_grouped_topk",
-        {"topk_method": "noaux_tc"},
+        {"topk_method": "noaux_tc", "n_shared_experts": 1},
     ),
 )

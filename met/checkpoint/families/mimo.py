@@ -39,6 +39,6 @@ FAMILIES = (
         _mimo_v2,
         "mimo_v2_flash mimo_v2",
         "MiMoV2FlashForCausalLM MiMoV2ForCausalLM",
-        "attention_chunk_size",
+        "attention_chunk_size layer_types",
     ),
 )

@@ -47,7 +47,7 @@ FAMILIES = (
         _gpt_oss,
         "gpt_oss",
         "GptOssForCausalLM",
-        "hidden_act initial_context_length",
+        "hidden_act initial_context_length swiglu_alpha",
         {"head_dim": 64, "attention_bias": True, "sliding_window": 128, "rope_theta": 150_000},
     ),
 )

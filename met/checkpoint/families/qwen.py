@@ -78,6 +78,7 @@ def _draft(layer: Layer) -> Draft:
 _qwen2 = partial(_qwen, qkv_bias=True, out_bias=False)
 _qwen3 = partial(_qwen, qk_norm="head")
 _HYBRID = {"head_dim": 256, "partial_rotary_factor": 0.25, "linear_conv_kernel_dim": 4}
+_ROUTED_HYBRID = _HYBRID | {"shared_expert_intermediate_size": 512}
 
 FAMILIES = (
     Family(_qwen2, "qwen2 mimo", "Qwen2ForCausalLM MiMoForCausalLM", "use_mrope"),
@@ -87,7 +88,7 @@ FAMILIES = (
         "qwen2_moe",
         "Qwen2MoeForCausalLM",
         "qkv_bias",
-        {"norm_topk_prob": False},
+        {"norm_topk_prob": False, "shared_expert_intermediate_size": 5632},
     ),
     Family(_qwen3, "qwen3 qwen3_vl_text", "Qwen3ForCausalLM", defaults={"head_dim": 128}),
     Family(
@@ -100,8 +101,14 @@ FAMILIES = (
         partial(hybrid, routed=True, interleaved=True),
         "qwen3_next",
         "Qwen3NextForCausalLM",
-        defaults=_HYBRID,
+        defaults=_ROUTED_HYBRID,
     ),
     Family(hybrid, "qwen3_5_text", "Qwen3_5ForCausalLM", defaults=_HYBRID),
-    Family(partial(hybrid, routed=True), "qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", "", _HYBRID),
+    Family(
+        partial(hybrid, routed=True),
+        "qwen3_5_moe_text",
+        "Qwen3_5MoeForCausalLM",
+        "",
+        _ROUTED_HYBRID,
+    ),
 )
