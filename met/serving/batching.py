@@ -1,6 +1,6 @@
 """Continuous batching in closed form: from the times of a few steps to those of a request.
 
-Each function takes numbers or, in the fit, arrays of them, and uses only IEEE arithmetic.
+`latency` takes numbers or, in the fit, arrays of them, and uses only IEEE arithmetic.
 """
 
 from collections.abc import Callable
@@ -12,15 +12,20 @@ from met.cost.physics import least, most
 from met.serving.calibration import Coefficients
 from met.serving.load import REQUESTS_PER_CLIENT
 from met.serving.schedule import Pass, Schedule
+from met.serving.step_time import launching_ns
 
 Clock = Callable[[Pass, Coefficients], Any]  # a step's length in ns
+
+# A host that is launching a prompt neither admits a request nor sends out a token.
+_LAUNCHES_WAITED = 1.75
+_MOST_STEPS_HELD = 30  # on average, of a prompt that waits for the other ranks to have one
 
 
 class Latency(Struct, frozen=True):
     """Means, in nanoseconds."""
 
     decode_ns: Any  # of each later token, were no prompt in the way
-    stall_ns: Any  # of each later token, behind the prompts of others
+    stall_ns: Any  # of each token, behind the prompts of others
     prefill_ns: Any  # the request's own prompt
     wait_ns: Any  # for the frontend, the running step and the prompts ahead
     queue_ns: Any  # for a place in the batch
@@ -36,22 +41,29 @@ class Latency(Struct, frozen=True):
 
 
 def latency(it: Schedule, engine: Coefficients, clock: Clock) -> Latency:
-    verify_ns = clock(it.decode, engine)
+    verify_ns, chunk_ns = clock(it.decode, engine), clock(it.chunk, engine)
     step_ns = verify_ns + (it.drafts * clock(it.draft, engine) if it.draft else 0.0)
-    chunk_ns = clock(it.chunk, engine)
-    packed_ns = clock(it.packed, engine) / it.packed_prompts
-    tokens = most(it.later_tokens, 1.0)
+    others, waves = it.running - 1, it.equal_lengths
     # A prompt that comes alone lengthens its steps. Prompts that come together share theirs.
-    alone_ns = it.chunks * most(chunk_ns - it.mixes * verify_ns, 0.0)
-    others = it.running - 1
-    alone = (1 - it.equal_lengths) / (1 + others * it.tokens_per_step / tokens)
-    prompt_ns = alone * alone_ns + (1 - alone) * least(packed_ns, alone_ns)
-    decode_ns, stall_ns = step_ns / it.tokens_per_step, others * prompt_ns / tokens
-    prefill_ns = it.chunks * chunk_ns
-    request_ns = 1e3 * engine.request_us
-    held_ns = prefill_ns + it.later_tokens * decode_ns + others * prompt_ns
-    queue_ns = held_ns * it.queued / it.running
-    burst_ns = engine.burst * others * packed_ns / (2 * REQUESTS_PER_CLIENT)
-    wait_ns = request_ns + engine.wait_steps * chunk_ns * others / it.running + burst_ns
-    cycle_ns = held_ns + queue_ns + request_ns
-    return Latency(decode_ns, stall_ns, prefill_ns, wait_ns, queue_ns, cycle_ns)
+    alone_ns = it.chunks_in_turn * most(chunk_ns - it.mixes * verify_ns, 0.0)
+    packed_ns = least(clock(it.packed, engine) / it.packed_prompts, alone_ns)
+    arrivals_per_step = others * it.tokens_per_step / it.output_tokens
+    alone = (1 - waves) / (1 + arrivals_per_step) / it.gathered
+    # In the life of one request, each other client has one prompt filled.
+    stall_ns = others * (alone * alone_ns + (1 - alone) * packed_ns) / it.output_tokens
+    decode_ns, prefill_ns = step_ns / it.tokens_per_step, it.chunks_in_turn * chunk_ns
+    later_ns = (it.output_tokens - 1) * (decode_ns + stall_ns)
+
+    busy, launch_ns = others / it.running, launching_ns(it.chunk, engine)
+    frontend_us = engine.request_us + engine.token_us * it.input_tokens + engine.client_us * others
+    frontend_us = frontend_us + waves * (busy * engine.wave_us + engine.wave_client_us * others)
+    behind_ns = busy * (_LAUNCHES_WAITED * launch_ns + waves * most(chunk_ns - launch_ns, 0.0))
+    # The first request of each client waits for half of the others' first prompts.
+    start_ns = others * packed_ns / (2 * REQUESTS_PER_CLIENT)
+    between_ns = (prefill_ns + later_ns) / it.running
+    held_ns = busy * least((it.gathered - 1) / 2 * between_ns, _MOST_STEPS_HELD * step_ns)
+    wait_ns = 1e3 * frontend_us + behind_ns + start_ns + held_ns + stall_ns
+
+    served_ns = prefill_ns + wait_ns + later_ns
+    queue_ns = served_ns * it.queued / it.running
+    return Latency(decode_ns, stall_ns, prefill_ns, wait_ns, queue_ns, served_ns + queue_ns)

@@ -8,16 +8,17 @@ from met.cost.kernel_call import Basis
 from met.cost.kernel_pricer import KernelPricer
 from met.formats import ceil_div
 from met.planner.deployment import Deployment
-from met.serving.calibration import Pool, Quantity, ServingCalibration
+from met.serving.calibration import Pool, Quantity, ServingCalibration, team_key
 
 # Assumed, as no run lies there: the widening for a class with no runs, and for extrapolating.
-_WIDENING = ONE * 5 // 4
+WIDENING = ONE * 5 // 4
 
 
 class Standing(Struct, frozen=True):
     """Where a deployment stands among the calibrated runs."""
 
     has_runs: bool  # of this engine on this device
+    has_team_runs: bool
     class_has_runs: bool
     outside: tuple[str, ...]  # what no run had, in words
 
@@ -42,6 +43,7 @@ def standing_of(
     }
     return Standing(
         (device.id, pricer.engine) in coverage.setups,
+        team_key(pricer.engine, device.id) in calibration.engines,
         class_has_runs,
         tuple([words for words, holds in outside.items() if holds]),
     )
@@ -57,11 +59,16 @@ def margin(
 ) -> Bound:
     """The 16.16 factor from an estimate to its upper bound, and the level that it reaches."""
     residuals = calibration.residuals[quantity]
-    pools: tuple[Pool, ...] = ("setup",) if standing.has_runs else ("setup", "device")
+    pools: tuple[Pool, ...] = ("model",) if standing.has_runs else ("model", "device")
     bounds = [conformal_bound(residuals[pool], alpha, pricer.dispatcher) for pool in pools]
+    if standing.has_team_runs and "team" in residuals:
+        team = conformal_bound(residuals["team"], alpha, pricer.dispatcher)
+        # Too few residuals of a team's may widen our bound, but not replace it.
+        enough = team.level >= bounds[0].level
+        bounds = [team] if enough else [*bounds, Bound(team.residual, bounds[0].level)]
     factor = max(ONE, *(each.residual for each in bounds))
     for widened in (not standing.class_has_runs, basis in ("extrapolated", "roofline")):
-        factor = factor * _WIDENING // ONE if widened else factor
+        factor = factor * WIDENING // ONE if widened else factor
     return Bound(factor, min(each.level for each in bounds))
 
 

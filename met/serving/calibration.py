@@ -18,31 +18,35 @@ FILE = "serving.json"
 SHARED = "*"  # stands for an engine with no runs of its own
 _REFIT = "write it again with `met cost fit`, or remove it"
 
-Factor = Annotated[float, Meta(ge=0, le=100)]
-Micros = Annotated[float, Meta(ge=0, le=1e8)]
+Factor = Annotated[float, Meta(gt=0, le=1000)]
+Micros = Annotated[float, Meta(gt=0, le=1e9)]
 Quantity = Literal["tpot", "ttft"]
-# What was left out of the fit to get a pool of residuals.
-Pool = Literal["setup", "device"]
+# What the fit left out to get a pool of residuals: whole models, whole devices, or a team's runs.
+Pool = Literal["model", "device", "team"]
 Ratios = tuple[Annotated[int, Meta(gt=0, le=LARGEST)], ...]  # measured over estimated, in 16.16
 
 
 class Coefficients(Struct, frozen=True, forbid_unknown_fields=True):
     """How an engine's server differs from the sum of its kernels. Defaults are the fit's prior."""
 
-    # Factors on the time that each kind of kernel takes beyond its roofline.
+    # Factors on each kind of kernel
     linear: Factor = 1.0
-    experts: Factor = 1.0
+    static: Factor = 0.6  # a fixed input scale lets a server fuse rounding that the tables time
+    experts: Factor = 0.8
     attention: Factor = 1.0
-    other: Factor = 0.7
+    other: Factor = 1.0
     communication: Factor = 1.0
-    # The host
+    gap_us: Micros = 0.5  # between kernels
+    # The host, in each step
     step_us: Micros = 300.0
-    sequence_us: Micros = 5.0
-    launch_us: Micros = 25.0  # for each kernel of a step that replays no graph
-    request_us: Micros = 15_000.0
-    # The scheduler
-    wait_steps: Factor = 1.0  # before a new request's own first step
-    burst: Factor = 1.0  # on the wait behind the prompts that a benchmark starts with
+    sequence_us: Micros = 8.0
+    launch_us: Micros = 15.0  # for each kernel, where no graph replays them
+    # The frontend, for each request
+    request_us: Micros = 12_000.0
+    token_us: Micros = 4.0
+    client_us: Micros = 300.0
+    wave_us: Micros = 20_000.0  # these two more, where requests arrive together
+    wave_client_us: Micros = 800.0
 
 
 class Coverage(Struct, frozen=True, forbid_unknown_fields=True):
@@ -62,30 +66,39 @@ class ServingCalibration(Struct, frozen=True, forbid_unknown_fields=True):
     engines: dict[str, Coefficients]
     residuals: dict[Quantity, dict[Pool, Ratios]]
 
-    def coefficients(self, engine: str) -> Coefficients:
-        return self.engines.get(engine) or self.engines.get(SHARED) or Coefficients()
+    def coefficients(self, engine: str, device: str) -> Coefficients:
+        names = (team_key(engine, device), engine, SHARED)
+        return next((self.engines[it] for it in names if it in self.engines), Coefficients())
+
+
+def team_key(engine: str, device: str) -> str:
+    """A team's runs speak only for the engine and the device that they were on."""
+    return f"{engine} on {device}"
 
 
 def load_calibration(tree: Tree) -> ServingCalibration:
-    """A team's engines and pools of residuals replace ours; what it lacks stays."""
+    """A team's coefficients and residuals go over ours; what it lacks stays."""
     ours, *teams = map(read_calibration, tree.files(f"{FOLDER}/{FILE}"))
     return overlaid(ours, teams[0]) if teams else ours
 
 
 def overlaid(ours: ServingCalibration, team: ServingCalibration) -> ServingCalibration:
-    spans = ours.coverage, team.coverage
     return msgspec.structs.replace(
         team,
-        coverage=Coverage(
-            tuple(sorted({setup for each in spans for setup in each.setups})),
-            max(each.input_tokens for each in spans),
-            max(each.stages for each in spans),
-            max(each.nodes for each in spans),
-        ),
+        coverage=joined(ours.coverage, team.coverage),
         engines=ours.engines | team.engines,
         residuals={
             name: pools | team.residuals.get(name, {}) for name, pools in ours.residuals.items()
         },
+    )
+
+
+def joined(first: Coverage, second: Coverage) -> Coverage:
+    return Coverage(
+        tuple(sorted({*first.setups, *second.setups})),
+        max(first.input_tokens, second.input_tokens),
+        max(first.stages, second.stages),
+        max(first.nodes, second.nodes),
     )
 
 

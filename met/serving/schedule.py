@@ -14,6 +14,8 @@ from met.serving.step_pricer import SharedSites, StepPricer
 from met.serving.work import Work
 
 Limit = Literal["cache", "max_num_seqs", "max_num_batched_tokens"]
+_PREFILL_APART = ("sglang",)  # these pause decoding for a prompt, where others mix the two
+_BALANCE_RANKS = ("trtllm",)  # as its runs with attention data parallelism show
 
 
 class Pass(Struct, frozen=True):
@@ -35,14 +37,16 @@ class Schedule(Struct, frozen=True):
     draft: Pass | None
     chunk: Pass  # a step that holds one prompt's chunk, beside the sequences that decode
     packed: Pass  # a step that is full of prompts
-    chunks: float  # of one prompt
+    chunks_in_turn: float  # of one prompt; in a pipeline, its chunks overlap
     packed_prompts: float  # that a packed step gets through, on all ranks and stages
     mixes: float  # 1 if sequences decode in a step that holds a prompt, else 0
+    gathered: float  # prompts that the engine holds back, to fill them on all ranks at once
     running: float  # requests whose steps hold one another up
     queued: float  # requests that wait for their place
     drafts: float
     tokens_per_step: float
-    later_tokens: float  # after the first
+    input_tokens: float
+    output_tokens: float
     equal_lengths: float
 
 
@@ -61,7 +65,8 @@ class Scheduler:
         self._stretch = layout.pp * ceil_div(depth, layout.pp) / depth
         row_bytes = 2 * 2 * circuit.model.hidden  # the hidden state and the residual
         self._send_ns = (layout.pp - 1) * row_bytes / deployment.device.peer_gb_per_s(layout.gpus)
-        self._mixes = pricer.engine != "sglang"
+        self._mixes = pricer.engine not in _PREFILL_APART
+        self._gathered = self.ranks if pricer.engine in _BALANCE_RANKS else 1
         self._places: dict[tuple[int, ...], tuple[int, Limit]] = {}
         self._packed: dict[tuple[int, int], tuple[Pass, float]] = {}
 
@@ -101,11 +106,13 @@ class Scheduler:
             chunks,
             prompts,
             len(beside),
+            self._gathered,
             running,
             clients - running,
             load.draft_tokens,
             load.tokens_per_step,
-            load.output_tokens - 1,
+            load.input_tokens,
+            load.output_tokens,
             load.equal_lengths,
         )
 
@@ -118,14 +125,15 @@ class Scheduler:
         stretch = self._stretch if on_rank >= self._stages else 1.0
         return batch, self._pass(self._model, mode, Step((batch,), True), stretch=stretch)
 
-    def chunk(self, load: Load, beside: tuple[Batch, ...] = ()) -> tuple[int, Pass]:
-        """A prompt's chunks, and the mean of the steps that hold them."""
+    def chunk(self, load: Load, beside: tuple[Batch, ...] = ()) -> tuple[float, Pass]:
+        """How many steps in turn a prompt takes, and the mean of the steps that hold them."""
         new_tokens, decode_rows = load.prefill_tokens, Step(beside).rows
         chunks = ceil_div(new_tokens, self._limits.max_num_batched_tokens)
         rows = ceil_div(new_tokens, chunks)
         batch = Batch(1, rows, load.input_tokens - (new_tokens - rows) // 2)
         routed_rows = decode_rows + ceil_div(rows, self.ranks)
-        return chunks, self._pass(self._model, "prefill", Step((*beside, batch)), routed_rows)
+        step = self._pass(self._model, "prefill", Step((*beside, batch)), routed_rows)
+        return 1 + (chunks - 1) / self._stages, step
 
     def packed(self, load: Load) -> tuple[Pass, float]:
         if (key := (load.input_tokens, load.prefix_tokens)) not in self._packed:

@@ -5,8 +5,10 @@ server.estimate(Load(input_tokens=1024, output_tokens=1024, concurrency=32))
 """
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from met.cost.conformal import Bound
+from met.cost.fixed import ONE
 from met.cost.kernel_call import Basis
 from met.cost.kernel_pricer import KernelPricer
 from met.formats import ceil_div
@@ -98,7 +100,7 @@ class Server:
         """Pass one `shared` to many servers, and those with like sites price them once."""
         self.deployment, self._pricer, self._calibration = deployment, pricer, calibration
         self.scheduler = Scheduler(deployment, pricer, {} if shared is None else shared)
-        self._engine = calibration.coefficients(pricer.engine)
+        self._engine = calibration.coefficients(pricer.engine, pricer.device.id)
         self._standing = standing_of(deployment, pricer, calibration)
         self._fits = deployment.memory.fits
         self._margins: dict[tuple[Quantity, Basis, float], Bound] = {}
@@ -106,6 +108,10 @@ class Server:
     def serves(self, load: Load) -> bool:
         it = self.deployment
         return self._fits and it.runs and load.tokens <= it.memory.limits.max_model_len
+
+    def extrapolates(self, load: Load) -> bool:
+        """Whether this load is outside the calibrated runs, at any concurrency."""
+        return bool(self._outside(load))
 
     def most_concurrency(self, load: Load) -> int:
         """Beyond this, requests only queue. The load's own concurrency is ignored."""
@@ -131,6 +137,11 @@ class Server:
         notes = (
             [f"It is extrapolated, with a wider bound: {no_run_had(outside)}."] if outside else []
         )
+        if schedule.decode.eager and (sizes := self.deployment.memory.limits.graph_rows):
+            notes.append(
+                f"At concurrency {load.concurrency:,}, a step has more rows than the largest "
+                f"graph, {sizes[-1]}, so the host launches each kernel; capture larger graphs."
+            )
         if schedule.queued:
             notes.append(
                 f"At concurrency {load.concurrency:,}, requests queue: {_LIMITS[limit]} only "
@@ -186,7 +197,7 @@ class Server:
     def most_tokens_per_s_per_gpu(self, load: Load) -> float:
         """No concurrency gives more output. It prices the fullest decoding step."""
         running = self.scheduler.places(load)[0] * self.scheduler.ranks
-        step_ns = time_pass(self.scheduler.decode(load, running)[1], self._engine)
+        step_ns = time_pass(replace(self.scheduler.decode(load, running)[1], eager=0), self._engine)
         gpus = ceil_div(self.deployment.circuit.layout.gpus, self.scheduler.replicas)
         tokens = load.tokens_per_step * load.output_tokens / max(load.output_tokens - 1, 1)
         return 1.5e9 * running * tokens / step_ns / gpus
@@ -218,7 +229,7 @@ class Server:
             bound = self._margins[key] = margin(
                 self._calibration, quantity, self._standing, basis, load.alpha, self._pricer
             )
-        return _ms(time_ns * bound.residual / 65536), bound.level
+        return _ms(time_ns * bound.residual / ONE), bound.level
 
     def _phase(
         self, quantity: Quantity, time_ns: float, rate: float, work: Work, load: Load

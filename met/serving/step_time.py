@@ -13,7 +13,7 @@ from met.planner.deployment import Deployment
 from met.serving.bounds import margin, no_run_had, standing_of
 from met.serving.calibration import Coefficients, Quantity, ServingCalibration
 from met.serving.schedule import Pass
-from met.serving.work import KINDS, durations, kind_of, work_of
+from met.serving.work import STEP_HOST_CALLS, durations, work_of
 from met.sim.plan_step import plan_items
 from met.sim.step import COMPUTE, HOST, LAUNCH, LINK, Item, Task, time_step
 
@@ -40,15 +40,18 @@ def time_plan(
     ideal = plan_items(priced, deployment.memory, lambda each: each.ceiling.time_ns)
     if not priced.plan.runs:
         return StepTime(time_step(ideal), None, None, None, "roofline", ideal)
-    engine, step = calibration.coefficients(pricer.engine), priced.plan.step
+    engine = calibration.coefficients(pricer.engine, pricer.device.id)
+    calls = work_of((each.site.block.count, each) for each in priced.sites).host_calls
+    call_ns = 0 if priced.graph else _launching_ns(calls, engine) / calls
 
     def duration_ns(each: PricedSite) -> int:
-        kind = KINDS.index(kind_of(each.site.node.op))
-        return int(durations(work_of([(1, each)]), engine)[kind])
+        return max(sum(map(round, durations(work_of([(1, each)]), engine))), each.ceiling.time_ns)
 
-    launch_ns = 0 if priced.graph else int(1e3 * engine.launch_us)
+    def launch_ns(each: PricedSite) -> int:
+        return int(call_ns * work_of([(1, each)]).host_calls)
+
     items = plan_items(priced, deployment.memory, duration_ns, launch_ns)
-    items.append(_sampling(items, int(host_ns(step.sequences, engine))))
+    items.append(_sampling(items, int(_sampling_ns(priced.plan.step.sequences, engine))))
     estimate_ns, standing = time_step(items), standing_of(deployment, pricer, calibration)
     # The basis is the kernels'. A setting that no run had only widens the bound.
     quantity: Quantity = "ttft" if priced.plan.mode == "prefill" else "tpot"
@@ -63,19 +66,39 @@ def time_plan(
 
 def time_pass(step: Pass, engine: Coefficients) -> int:
     """A serving step: the same streams as a plan's, with each one's tasks joined."""
-    linear, experts, attention, other, communication = durations(step.work, engine)
+    launch_ns, fetch_ns, kernels_ns, link_ns, sample_ns = stream_times(step, engine)
     return time_step(
         (
-            Task("launch", LAUNCH, int(step.eager * step.work.launches * 1e3 * engine.launch_us)),
-            Task("fetch", HOST, int(step.fetch_ns)),
-            Task("kernels", COMPUTE, int((linear + experts + attention + other) * step.stretch)),
-            Task("link", LINK, int(communication * step.stretch + step.send_ns), ("kernels",)),
-            Task("sample", LAUNCH, int(host_ns(step.sequences, engine)), ("link", "fetch")),
+            Task("launch", LAUNCH, int(launch_ns)),
+            Task("fetch", HOST, int(fetch_ns)),
+            Task("kernels", COMPUTE, int(kernels_ns)),
+            Task("link", LINK, int(link_ns), ("kernels",)),
+            Task("sample", LAUNCH, int(sample_ns), ("link", "fetch")),
         )
     )
 
 
-def host_ns(sequences: Any, engine: Coefficients) -> Any:
+def stream_times(step: Pass, engine: Coefficients) -> tuple[Any, Any, Any, Any, Any]:
+    """Of launching, fetching weights, kernels, links and sampling. The fit passes arrays."""
+    linear, experts, attention, other, communication = durations(step.work, engine)
+    return (
+        launching_ns(step, engine),
+        step.fetch_ns,
+        (linear + experts + attention + other) * step.stretch,
+        communication * step.stretch + step.send_ns,
+        _sampling_ns(step.sequences, engine),
+    )
+
+
+def launching_ns(step: Pass, engine: Coefficients) -> Any:
+    return step.eager * _launching_ns(step.work.host_calls, engine)
+
+
+def _launching_ns(host_calls: Any, engine: Coefficients) -> Any:
+    return 1e3 * engine.launch_us * (STEP_HOST_CALLS + host_calls)
+
+
+def _sampling_ns(sequences: Any, engine: Coefficients) -> Any:
     """Sampling and scheduling that the GPU's work does not hide."""
     return 1e3 * (engine.step_us + engine.sequence_us * sequences)
 

@@ -13,7 +13,7 @@ Duration = Callable[[PricedSite], int]
 
 
 def plan_items(
-    priced: PricedPlan, memory: MemoryFit, duration_ns: Duration, launch_ns: int = 0
+    priced: PricedPlan, memory: MemoryFit, duration_ns: Duration, launch_ns: Duration | None = None
 ) -> list[Item]:
     """One pass, stage after stage. `launch_ns` is the host's time for each eager kernel."""
     plan = priced.plan
@@ -59,7 +59,7 @@ def _tasks(
     stream: str,
     start: tuple[str, ...],
     duration_ns: Duration,
-    launch_ns: int,
+    launch_ns: Duration | None,
 ) -> list[Task]:
     """A task waits for the tasks that made its inputs; its stream's order does the rest."""
     priced = {id(each.site.node): each for each in sites}
@@ -70,8 +70,8 @@ def _tasks(
         if each := priced.get(id(node)):
             mine = LINK if isinstance(node.op, ops.Collective) else stream
             after = [task.name for task in sources if task.stream != mine] + list(start)
-            if launch_ns:
-                tasks.append(Task("launch", LAUNCH, launch_ns))
+            if launch_ns and (host_ns := launch_ns(each)):
+                tasks.append(Task("launch", LAUNCH, host_ns))
                 after.append("launch")
             work = Work(flops=each.ceiling.flops)
             sources, start = (
