@@ -17,8 +17,12 @@ goldens: .venv/dev
 	$(BIN)/met circuit matrix
 	$(BIN)/pytest -q --snapshot-update -m snapshot
 
-pins schemas calibration accuracy bench: .venv/dev
+pins schemas bench: .venv/dev
 	$(BIN)/python -m tools.$@ $(ONLY)
+
+# One thread, so that sums are taken in one order and a refit gives the same bytes.
+calibration accuracy: .venv/dev
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m tools.$@ $(ONLY)
 
 oracles: .venv/dev
 	$(BIN)/python -m tools.oracles.logits
