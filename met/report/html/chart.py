@@ -1,5 +1,6 @@
 """A chart of marks and lines, described apart from the library that draws it."""
 
+import os
 from collections.abc import Sequence
 from typing import Literal
 
@@ -59,12 +60,17 @@ class Chart(Struct, frozen=True):
 
 def figure(panels: Sequence[Chart], *below: Html, width: int = 540, height: int = 400) -> Html:
     """Charts above their legend, or a line on how to get them."""
+    # A notebook names its own backend, and matplotlib fails to import where that is absent.
+    backend = os.environ.pop("MPLBACKEND", None)
     try:
         from met.report.html.plot import svg
     except ImportError:
         command = tag("code", 'pip install ".[html]"')
         words = ("This chart needs matplotlib. Run ", command, " in a clone of met.")
         return tag("p", words, class_="absent")
+    finally:
+        if backend is not None:
+            os.environ["MPLBACKEND"] = backend
 
     def panel(chart: Chart) -> Html:
         heading = tag("h3", chart.heading) if chart.heading else None

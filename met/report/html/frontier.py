@@ -59,7 +59,7 @@ def _panels(curves: list[Frontier], ranked: list[Candidate], target_ms: float | 
     legend = [("line blue", "estimate"), ("line dotted blue", "upper bound")]
     legend += [("line muted", "the other panels")] * (len(curves) > 1)
     legend += [("limit dashed", f"target, {target_ms:g} ms")] if target_ms else []
-    legend += [(_HOLDS.classes, "holds at the bound"), (_AT_RISK.classes, "at risk")]
+    legend += [(_HOLDS.classes, "holds at the bound"), (_AT_RISK.classes, "at risk, or misses")]
     return figure(
         [panel(*each) for each in enumerate(curves)],
         key(legend),

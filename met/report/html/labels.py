@@ -10,7 +10,7 @@ from met.report.html.chart import Point
 
 FONT_PX = 12
 MARK_PX = 9
-_CHARACTER_PX = 7.7  # a digit of the widest usual font
+_DIGIT_PX = 7.7  # in the widest usual font; a comma takes half
 _SHARED_PX, _SHARED_MOST = 10, 7  # marks this close are told by one label
 
 
@@ -44,7 +44,7 @@ def place_labels(
     for at, texts in _gathered(marks):
         text = ",".join(texts)
         near = [each for each in taken if dist(each.centre, at) < 160]
-        for box in _places(at, _CHARACTER_PX * len(text) + 3, FONT_PX + 3):
+        for box in _places(at, _DIGIT_PX * (len(text) - text.count(",") / 2) + 3, FONT_PX + 3):
             if frame.holds(box) and not any(map(box.overlaps, near)):
                 placed.append(Label(text, at, box))
                 taken += [box, *_dots((at, box.centre))]

@@ -10,8 +10,9 @@ def memory_bar(plan: PlanDocument, scale_bytes: int | None = None) -> Html:
     memory, parts = plan.memory, _parts(plan)
     scale_bytes = scale_bytes or extent_bytes(plan)
     utilization = plan.server.gpu_memory_utilization
+    allowed_bytes = min(max(utilization, 0), 1) * memory.total_bytes  # a saved plan may be edited
     limits = [
-        ("limit dashed", f"utilization {utilization:g}", utilization * memory.total_bytes),
+        ("limit dashed", f"utilization {utilization:g}", allowed_bytes),
         ("limit", "capacity", memory.total_bytes),
     ]
     fills = (
