@@ -29,7 +29,7 @@ def diff_page(diff: PlanDiff) -> str:
 
 def site_changes(diff: PlanDiff) -> Html:
     rows = [(each.site, side(each.before), side(each.after)) for each in diff.sites]
-    return table(("site", "before", "after"), rows, look="prose")
+    return table(("site", "before", "after"), rows, look="moved")
 
 
 def other_changes(diff: PlanDiff) -> Html:

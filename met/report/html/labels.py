@@ -27,6 +27,10 @@ class Box(Struct, frozen=True):
         across, up = (2 * abs(a - b) for a, b in zip(self.centre, other.centre, strict=True))
         return across <= self.width - other.width and up <= self.height - other.height
 
+    def nearest(self, point: Point) -> Point:
+        (x, y), across, up = self.centre, self.width / 2, self.height / 2
+        return min(max(point[0], x - across), x + across), min(max(point[1], y - up), y + up)
+
 
 class Label(Struct, frozen=True):
     text: str
@@ -38,18 +42,32 @@ def place_labels(
     marks: Sequence[tuple[Point, str]], lines: Sequence[Sequence[Point]], frame: Box
 ) -> list[Label]:
     """Each label takes the nearest free place. One with none is left to its mark's tooltip."""
-    taken = [Box(at, MARK_PX + 2, MARK_PX + 2) for at, _ in marks]
-    taken += [dot for line in lines for dot in _dots(line)]
+    solids = [Box(at, MARK_PX + 2, MARK_PX + 2) for at, _ in marks]
+    strokes = [dot for line in lines for dot in _dots(line)]
     placed = []
     for at, texts in _gathered(marks):
         text = ",".join(texts)
-        near = [each for each in taken if dist(each.centre, at) < 160]
-        for box in _places(at, _DIGIT_PX * (len(text) - text.count(",") / 2) + 3, FONT_PX + 3):
-            if frame.holds(box) and not any(map(box.overlaps, near)):
-                placed.append(Label(text, at, box))
-                taken += [box, *_dots((at, box.centre))]
-                break
+        width = _DIGIT_PX * (len(text) - text.count(",") / 2) + 3
+        places = filter(frame.holds, _places(at, width, FONT_PX + 3))
+        if box := _best(at, places, solids, strokes):
+            placed.append(Label(text, at, box))
+            solids.append(box)
+            strokes += _dots((at, box.nearest(at)))
     return placed
+
+
+def _best(at: Point, places: Iterator[Box], solids: list[Box], strokes: list[Box]) -> Box | None:
+    """The first free place whose leader crosses no label or other mark, else the first free one."""
+    near = [each for each in solids + strokes if dist(each.centre, at) < 200]
+    others = [each for each in solids if dist(each.centre, at) >= _SHARED_PX]
+    first = None
+    for box in places:
+        if not any(map(box.overlaps, near)):
+            first = first or box
+            leader = (dot for dot in _dots((at, box.nearest(at))) if dist(dot.centre, at) > 4)
+            if not any(dot.overlaps(each) for dot in leader for each in others):
+                return box
+    return first
 
 
 def _gathered(marks: Sequence[tuple[Point, str]]) -> list[tuple[Point, list[str]]]:

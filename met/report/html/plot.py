@@ -124,12 +124,8 @@ def _draw_labels(axes: Axes, chart: Chart, frame: Box) -> None:
     lines += [(mark.at, (mark.reach, mark.at[1])) for mark in chart.marks if mark.reach]
     marks = [(pixels(mark.at), mark.label) for mark in chart.marks]
     for label in place_labels(marks, [list(map(pixels, line)) for line in lines], frame):
-        box, (x, y) = label.box, label.box.centre
+        (x, y), edge = label.box.centre, label.box.nearest(label.mark)
         axes.text(x, y - 0.36 * FONT_PX, label.text, ha="center", transform=IdentityTransform())
-        edge = (
-            min(max(label.mark[0], x - box.width / 2), x + box.width / 2),
-            min(max(label.mark[1], y - box.height / 2), y + box.height / 2),
-        )
         if dist(label.mark, edge) > MARK_PX:
             xs, ys = zip(label.mark, edge, strict=True)
             axes.plot(xs, ys, color=_COLOURS["muted"], linewidth=0.7, transform=IdentityTransform())

@@ -61,7 +61,7 @@ def _chart(device: DeviceFacts, groups: list[Group]) -> Html:
         key([*(execution_entry(each) for each in EXECUTION_LOOKS if each in used), *legend]),
         caption(
             f"Lines are {device.roofline} ceilings; the slope is {device.dram_gb_per_s:,g} GB/s. "
-            "A point is a site's estimate, and the gap above it is speed left unused.",
+            "A point is a kernel's own estimate, and the gap above it is speed left unused.",
             " A site with no kernel is drawn at its ceiling." * ("none" in used),
         ),
     )

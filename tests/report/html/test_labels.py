@@ -26,3 +26,10 @@ def test_a_label_keeps_off_a_line_and_inside_the_frame():
     assert centre((150, 150), [])[1] == 150  # control: unhindered, it sits level with its mark
     assert centre((150, 150), [[(0, 150), (300, 150)]])[1] < 145
     assert centre((298, 150), [])[0] < 295
+
+
+def test_a_label_does_not_stand_behind_another_mark():
+    walled = [[(135, 140), (135, 160)], [(135, 138), (165, 138)], [(135, 162), (165, 162)]]
+    label, _ = place_labels([((150, 150), "1"), ((162, 150), "2")], walled, FRAME)
+    x, y = label.box.centre
+    assert x < 162 or abs(y - 150) > 12
