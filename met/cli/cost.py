@@ -17,7 +17,8 @@ class Style(StrEnum):
 
 
 Tables = Annotated[
-    list[Path], typer.Argument(metavar="TABLE...", help="Tables of timings, CSV or Parquet.")
+    list[Path],
+    typer.Argument(metavar="TABLE...", help="CSV or Parquet, or `vllm bench serve` results."),
 ]
 StyleOption = Annotated[Style, typer.Option("--format", help="How to print the report.")]
 AlphaOption = Annotated[
@@ -25,7 +26,9 @@ AlphaOption = Annotated[
 ]
 CheckpointsOption = Annotated[
     Path | None,
-    typer.Option("--checkpoints", metavar="DIR", help="Configs of the models that runs name."),
+    typer.Option(
+        "--checkpoints", metavar="DIR", help="Holds ORG--NAME/config.json for runs' models."
+    ),
 ]
 
 
@@ -55,7 +58,9 @@ def fit(
 
 
 def predict(
-    table: Annotated[Path, typer.Argument(help="A table of calls or runs, CSV or Parquet.")],
+    table: Annotated[
+        Path, typer.Argument(help="Kernel calls or serving runs: CSV, Parquet or JSON.")
+    ],
     out: Annotated[
         Path | None, typer.Option("--out", metavar="FILE.csv", help="Write here, not to stdout.")
     ] = None,

@@ -54,7 +54,9 @@ def weakest_basis(
 
 
 def price_plan(plan: Plan, pricer: KernelPricer, *, graph: bool) -> PricedPlan:
-    sites = (price_site(it, it.block.step(plan.step), pricer, graph=graph) for it in plan.sites)
+    # The host's part in a prompt is calibrated on serving runs, so its kernels leave it out.
+    bare = graph or plan.mode == "prefill"
+    sites = (price_site(it, it.block.step(plan.step), pricer, graph=bare) for it in plan.sites)
     return PricedPlan(plan, graph, tuple(sites))
 
 

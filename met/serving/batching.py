@@ -18,7 +18,7 @@ Clock = Callable[[Pass, Coefficients], Any]  # a step's length in ns
 
 # A host that is launching a prompt neither admits a request nor sends out a token.
 _LAUNCHES_WAITED = 1.75
-_MOST_STEPS_HELD = 30  # on average, of a prompt that waits for the other ranks to have one
+_STEPS_HELD = 30  # on average, of a prompt that waits for the other ranks to have one
 
 
 class Latency(Struct, frozen=True):
@@ -45,8 +45,10 @@ def latency(it: Schedule, engine: Coefficients, clock: Clock) -> Latency:
     step_ns = verify_ns + (it.drafts * clock(it.draft, engine) if it.draft else 0.0)
     others, waves = it.running - 1, it.equal_lengths
     # A prompt that comes alone lengthens its steps. Prompts that come together share theirs.
+    packed_ns = clock(it.packed, engine) / it.packed_prompts
     alone_ns = it.chunks_in_turn * most(chunk_ns - it.mixes * verify_ns, 0.0)
-    packed_ns = least(clock(it.packed, engine) / it.packed_prompts, alone_ns)
+    alone_ns = most(alone_ns, it.decode.eager * packed_ns)  # a slow host hides no prompt's work
+    packed_ns = least(packed_ns, alone_ns)
     arrivals_per_step = others * it.tokens_per_step / it.output_tokens
     alone = (1 - waves) / (1 + arrivals_per_step) / it.gathered
     # In the life of one request, each other client has one prompt filled.
@@ -60,8 +62,7 @@ def latency(it: Schedule, engine: Coefficients, clock: Clock) -> Latency:
     behind_ns = busy * (_LAUNCHES_WAITED * launch_ns + waves * most(chunk_ns - launch_ns, 0.0))
     # The first request of each client waits for half of the others' first prompts.
     start_ns = others * packed_ns / (2 * REQUESTS_PER_CLIENT)
-    between_ns = (prefill_ns + later_ns) / it.running
-    held_ns = busy * least((it.gathered - 1) / 2 * between_ns, _MOST_STEPS_HELD * step_ns)
+    held_ns = busy * (1 - 1 / it.gathered) * least(it.output_tokens / 2, _STEPS_HELD) * step_ns
     wait_ns = 1e3 * frontend_us + behind_ns + start_ns + held_ns + stall_ns
 
     served_ns = prefill_ns + wait_ns + later_ns

@@ -57,6 +57,13 @@ def codes_of(labels: Sequence[Hashable]) -> NDArray[np.int64]:
     return np.array([codes.setdefault(each, len(codes)) for each in labels])
 
 
+def weights_of(runs: Runs, used: Mask) -> Floats:
+    """A group's runs are not independent, so together they count as the root of their number."""
+    counts = np.bincount(runs.groups[used], minlength=runs.groups.max() + 1)
+    weights: Floats = used / np.sqrt(np.maximum(counts[runs.groups], 1))
+    return weights
+
+
 def fit_engines(runs: Runs, used: Mask, priors: Engines) -> Engines:
     """Coefficients for each engine among the `used` runs, and what they share."""
     names = sorted(set(runs.engines[used].tolist()))
@@ -66,9 +73,7 @@ def fit_engines(runs: Runs, used: Mask, priors: Engines) -> Engines:
     size = start.shape[1]
     of_runs = start[np.argmax(member * np.arange(len(every))[:, None], axis=0)].T
     pull = np.repeat([_SHARED_SPREAD**-2] + [_ENGINE_SPREAD**-2] * len(names), size)
-    # A large group is not many times the evidence of a small one.
-    counts = np.bincount(runs.groups[used], minlength=runs.groups.max() + 1)
-    weights = used * np.isfinite(runs.measured_ns) / np.sqrt(np.maximum(counts[runs.groups], 1))
+    weights = weights_of(runs, used) * np.isfinite(runs.measured_ns)
     measured = np.log(np.nan_to_num(runs.measured_ns, nan=1.0))
 
     def errors(logs: Floats) -> Floats:

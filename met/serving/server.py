@@ -239,8 +239,8 @@ class Server:
         return Phase(_ms(time_ns), upper_ms, _rate(rate), basis, level)
 
     def _token_time(self, schedule: Schedule, times: Latency) -> TokenTime:
-        gain = schedule.tokens_per_step
-        kernels = [each / gain for each in durations(schedule.decode.work, self._engine)]
+        gain, step = schedule.tokens_per_step, schedule.decode
+        kernels = [each / gain for each in durations(step.work, self._engine, step.eager)]
         draft_ns = 0.0
         if schedule.draft:
             draft_ns = schedule.drafts * time_pass(schedule.draft, self._engine) / gain

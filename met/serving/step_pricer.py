@@ -4,7 +4,6 @@ Most sites care only how many rows a step has. They are priced at powers of two,
 Attention is priced for each batch. Deployments that hold the same sites share those prices.
 """
 
-from collections.abc import Callable
 from operator import add
 
 from msgspec.structs import replace
@@ -80,8 +79,7 @@ class StepPricer:
         body = tuple(each for each in circuit.running(draft=draft) if each.part != "head")
         self._head = sites(circuit.of("head"))
         self._dense, self._routed, self._attention = (
-            sites(_only(body, lambda node, size=size: _sized_by(node) == size))  # type: ignore[misc]
-            for size in ("rows", "routed rows", "batches")
+            sites(_only(body, size)) for size in ("rows", "routed rows", "batches")
         )
 
     def work(self, mode: Mode, step: Step, rows: int, routed_rows: int) -> Work:
@@ -102,8 +100,8 @@ def _sized_by(node: Node) -> str:
     return "routed rows" if over_ranks or isinstance(node.op, ops.Moe) else "rows"
 
 
-def _only(blocks: tuple[Block, ...], wanted: Callable[[Node], bool]) -> tuple[Block, ...]:
-    """Blocks cut down to some nodes. Rounding goes with the product after it."""
+def _only(blocks: tuple[Block, ...], size: str) -> tuple[Block, ...]:
+    """Blocks cut down to the nodes that `size` sizes. Rounding goes with the product after it."""
     kept = []
     for block in blocks:
         nodes = [node for node in block.nodes if not isinstance(node.op, ops.View)]
@@ -111,6 +109,8 @@ def _only(blocks: tuple[Block, ...], wanted: Callable[[Node], bool]) -> tuple[Bl
             after if isinstance(node.op, ops.Quantise) else node
             for node, after in zip(nodes, [*nodes[1:], nodes[-1]], strict=True)
         ]
-        if mine := [node for node, owner in zip(nodes, owners, strict=True) if wanted(owner)]:
+        if mine := [
+            node for node, owner in zip(nodes, owners, strict=True) if _sized_by(owner) == size
+        ]:
             kept.append(replace(block, nodes=tuple(mine)))
     return tuple(kept)

@@ -45,7 +45,8 @@ def time_plan(
     call_ns = 0 if priced.graph else _launching_ns(calls, engine) / calls
 
     def duration_ns(each: PricedSite) -> int:
-        return max(sum(map(round, durations(work_of([(1, each)]), engine))), each.ceiling.time_ns)
+        kinds_ns = durations(work_of([(1, each)]), engine, not priced.graph)
+        return max(sum(map(int, kinds_ns)), each.ceiling.time_ns)
 
     def launch_ns(each: PricedSite) -> int:
         return int(call_ns * work_of([(1, each)]).host_calls)
@@ -80,7 +81,7 @@ def time_pass(step: Pass, engine: Coefficients) -> int:
 
 def stream_times(step: Pass, engine: Coefficients) -> tuple[Any, Any, Any, Any, Any]:
     """Of launching, fetching weights, kernels, links and sampling. The fit passes arrays."""
-    linear, experts, attention, other, communication = durations(step.work, engine)
+    linear, experts, attention, other, communication = durations(step.work, engine, step.eager)
     return (
         launching_ns(step, engine),
         step.fetch_ns,

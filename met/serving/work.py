@@ -77,7 +77,7 @@ def work_of(sites: Iterable[tuple[int, PricedSite]]) -> Work:
     return Work._make(sums)
 
 
-def durations(work: Work, engine: Coefficients) -> tuple[Any, Any, Any, Any, Any]:
+def durations(work: Work, engine: Coefficients, eager: Any) -> tuple[Any, Any, Any, Any, Any]:
     """The time of linear layers, experts, attention, the other kernels and communication."""
     return (
         _scaled(engine.linear, work.linear_ns, work.linear_floor_ns)
@@ -85,7 +85,7 @@ def durations(work: Work, engine: Coefficients) -> tuple[Any, Any, Any, Any, Any
         _scaled(engine.experts, work.experts_ns, work.experts_floor_ns),
         _scaled(engine.attention, work.attention_ns, work.attention_floor_ns),
         _scaled(engine.other, work.other_ns, work.other_floor_ns)
-        + 1e3 * engine.gap_us * work.kernels,
+        + 1e3 * engine.gap_us * (1 + eager) * work.kernels,  # a graph is taken to halve the gaps
         _scaled(engine.communication, work.communication_ns, work.communication_floor_ns),
     )
 

@@ -13,8 +13,13 @@ from met.hardware.registry import load_registry
 from met.tree.tree import BUILT_IN, Tree
 from met.workflows.cost_kernels import KernelTables
 from met.workflows.cost_kinds import Progress, Setting, TableKind
+from met.workflows.serving_rows import is_bench_result, read_bench_results
+from met.workflows.serving_tables import ServingTables
 
-KINDS: tuple[TableKind, ...] = (KernelTables(),)  # the first to claim a sheet takes it
+KINDS: tuple[TableKind, ...] = (
+    ServingTables(),
+    KernelTables(),
+)  # the first to claim a sheet takes it
 
 
 def setting_of(tree: Tree, alpha: float, checkpoints: Path | None, progress: Progress) -> Setting:
@@ -64,6 +69,6 @@ def _by_kind(paths: Sequence[Path]) -> list[tuple[TableKind, list[Sheet]]]:
     known = frozenset().union(*(kind.columns for kind in KINDS))
     claimed: dict[TableKind, list[Sheet]] = {}
     for path in dict.fromkeys(paths):
-        sheet = read_sheet(path, known)
+        sheet = read_bench_results(path) if is_bench_result(path) else read_sheet(path, known)
         claimed.setdefault(next(each for each in KINDS if each.claims(sheet)), []).append(sheet)
     return list(claimed.items())

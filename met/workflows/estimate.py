@@ -7,6 +7,7 @@ from msgspec.structs import asdict, replace
 
 from met.checkpoint.model import Model
 from met.errors import MetError
+from met.formats import Mode
 from met.hardware.device import Device
 from met.planner.deployment import Deployment
 from met.planner.notes import deployment_notes
@@ -60,7 +61,7 @@ def estimate_model(
                 if targets != doc.Targets()
                 else None
             ),
-            check_command=check_command(model, each),
+            check_command=check_command(deployment, each),
         )
         for each, estimate in zip(loads, estimates, strict=True)
     )
@@ -81,8 +82,25 @@ def estimate_model(
     return doc.SweepDocument(setup, facts, targets, points, tuple(notes))
 
 
-def check_command(model: Model, load: Load) -> str:
-    """The benchmark that the estimate predicts. It drives any OpenAI-style server."""
+def check_command(deployment: Deployment, load: Load) -> str:
+    """The benchmark that the estimate predicts. `met cost` reads the file that it saves."""
+    circuit, settings, layout = deployment.circuit, deployment.settings, deployment.circuit.layout
+    model = circuit.model
+    described = {
+        "device": deployment.device.id,
+        "engine": settings.engine,
+        "tp": layout.tp,
+        "pp": layout.pp > 1 and layout.pp,
+        "dp": layout.dp > 1 and layout.dp,
+        "moe_ep": layout.moe_ep > 1 and layout.moe_ep,
+        "kv_format": circuit.kv_format,
+        "max_num_seqs": settings.max_num_seqs,
+        "max_num_batched_tokens": settings.max_num_batched_tokens,
+        "prefix_tokens": load.prefix_tokens,
+        "draft_tokens": load.draft_tokens,
+        "acceptance": load.acceptance,
+        "equal_lengths": int(load.equal_lengths),
+    }
     words = [
         *("vllm", "bench", "serve", "--model", model.checkpoint, "--dataset-name", "random"),
         *("--random-input-len", load.prefill_tokens, "--random-output-len", load.output_tokens),
@@ -90,6 +108,7 @@ def check_command(model: Model, load: Load) -> str:
         *(() if load.equal_lengths else ("--random-range-ratio", 0.1)),
         *("--max-concurrency", load.concurrency),
         *("--num-prompts", REQUESTS_PER_CLIENT * load.concurrency, "--ignore-eos", "--save-result"),
+        *("--metadata", *(f"{name}={value}" for name, value in described.items() if value)),
     ]
     return shlex.join(map(str, words))
 
@@ -98,10 +117,11 @@ def _verdicts(
     workspace: Workspace, deployment: Deployment, load: Load, estimate: ServingEstimate
 ) -> Iterator[str]:
     if not estimate.runs:
-        for mode, rows in (("decode", 1), ("prefill", load.prefill_tokens)):
-            plan = deployment.plan(mode, step_of(mode, rows, load.input_tokens))  # type: ignore[arg-type]
+        steps: dict[Mode, int] = {"decode": 1, "prefill": load.prefill_tokens}
+        for mode, rows in steps.items():
+            sites = deployment.plan(mode, step_of(mode, rows, load.input_tokens)).sites
             yield from (
-                f"It does not run: {it.choice.why}." for it in plan.sites if not it.choice.kernel
+                f"It does not run: {it.choice.why}." for it in sites if not it.choice.kernel
             )
     if not estimate.fits:
         memory, ways = deployment.memory, list(remedies(deployment, workspace.overhead))
@@ -125,5 +145,7 @@ def _assumptions(
         )
     if asked.max_model_len is None:
         yield f"--max-model-len is taken to be {load.tokens:,}, the length of a request."
+    if load.prefix_tokens and deployment.memory.fullest.pool.recurrent:
+        yield "The engine is taken to cache the prefix's recurrent state, which not all do."
     if load.draft_tokens and deployment.circuit.model.draft is None:
         yield "This model has no MTP head, so its drafts are taken to be free, as n-grams are."

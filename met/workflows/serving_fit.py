@@ -62,10 +62,7 @@ def fit_runs(
         "met cost fit",
         coverage_of(replays),
         {name: fitted[name] for name in sorted(set(runs.engines.tolist()))},
-        {
-            name: {"team": it}
-            for name, it in residuals_of(runs, left_out, used, runs.groups).items()
-        },
+        {name: {"team": it} for name, it in residuals_of(runs, left_out, used).items()},
     )
     if before is None or before.engines.keys() <= calibration.engines.keys():
         return calibration, left_out

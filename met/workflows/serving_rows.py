@@ -20,6 +20,7 @@ SERVING_COLUMNS = frozenset((*NEEDED, *TIME_COLUMNS, *_WORDS, *_SIZES, *_OF_LOAD
 # InferenceX draws lengths from 80-100% of the nominal one. NVIDIA's runs keep to it.
 _MEAN_LENGTH = {"inferencex": 0.9}
 _EQUAL_LENGTHS = ("nvidia",)
+_FLAG_NAMES = {"dp": "attention_dp", "kv_dtype": "kv_format", "tensor_parallel_size": "tp"}
 _METADATA_FIX = "run the benchmark with --metadata device=ID engine=vllm tp=N, or add those keys"
 
 
@@ -84,6 +85,8 @@ def _bench_row(result: Any, path: Path) -> dict[str, str]:
         fix = "give a file that its --save-result wrote, or a CSV or Parquet table"
         raise MetError("is not a result of `vllm bench serve`", file=path, fix=fix)
     given = {plain_name(key): value for key, value in result.items() if value is not None}
+
+    given |= {name: given[flag] for flag, name in _FLAG_NAMES.items() if flag in given}
 
     def positive(key: str) -> float:
         value = given.get(key)

@@ -78,7 +78,6 @@ class Replay(Struct, frozen=True):
 class Replayer:
     def __init__(self, workspace: Workspace, checkpoints: Path | None) -> None:
         self._workspace, self._checkpoints = workspace, checkpoints
-        self._checkpoint: dict[str, Model] = {}
         self._models: dict[tuple[str, ...], Model] = {}
         self._servers: dict[tuple[Setup, int], Server] = {}
 
@@ -124,7 +123,8 @@ class Replayer:
                 break
         memory = deployment.memory
         if memory.fullest.weights_bytes > device.memory_bytes:
-            raise MetError("the weights alone do not fit on these GPUs", fix="check tp and pp")
+            cause = "the weights alone do not fit on these GPUs"
+            raise MetError(cause, fix="give the run's own tp, pp and precision")
         # Whoever benchmarks a large batch captures graphs for it.
         sizes = memory.limits.graph_rows
         sizes += tuple(range(sizes[-1] + _GRAPH_STEP, _MOST_GRAPH_ROWS + 1, _GRAPH_STEP))
@@ -135,12 +135,11 @@ class Replayer:
     def _model(self, setup: Setup) -> Model:
         key = (setup.model, setup.precision, setup.gemm_quant, setup.moe_quant)
         if key not in self._models:
-            if setup.model not in self._checkpoint:
-                self._checkpoint[setup.model] = self._find(setup.model)
-            self._models[key] = _as_labelled(self._checkpoint[setup.model], setup)
+            model = self._find(setup.model, labelled=any(key[1:]))
+            self._models[key] = _as_labelled(model, setup)
         return self._models[key]
 
-    def _find(self, name: str) -> Model:
+    def _find(self, name: str, *, labelled: bool) -> Model:
         """A table never sends us to the network."""
         from met.workflows.model_files import from_path
 
@@ -150,8 +149,10 @@ class Replayer:
         for folder in folders:
             if (folder / "config.json").is_file():
                 return from_path(folder, None)
-        if pin := find_pin(self._workspace.tree, name):
-            return read_pin(pin)
+        # A run names the base model of a quantised variant, which may be the one that is pinned.
+        for each in (name, f"{name}-FP8") if labelled else (name,):
+            if pin := find_pin(self._workspace.tree, each):
+                return read_pin(pin)
         raise MetError(
             f"there is no config for {name[:200]!r}",
             field="model",

@@ -26,7 +26,7 @@ def upper_ns(kind: str) -> np.ndarray:
     factors = np.ones(it.runs.measured_ns.shape)
     for fold in np.unique(folds):
         for pool in ("model", "device") if kind == "device" else ("model",):
-            found = residuals_of(it.runs, left_out(pool), folds != fold, it.runs.groups)
+            found = residuals_of(it.runs, left_out(pool), folds != fold)
             for row, name in enumerate(QUANTITIES):
                 bound = conformal_bound(found[name], DEFAULT_ALPHA, IntegerDispatcher())
                 own = factors[row, folds == fold]

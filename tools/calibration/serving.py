@@ -66,8 +66,7 @@ def left_out(kind: str) -> np.ndarray:
 def refit() -> dict[str, str]:
     it = study()
     pools = {
-        pool: residuals_of(it.runs, left_out(pool), it.everything, it.runs.groups)
-        for pool in ("device", "model")
+        pool: residuals_of(it.runs, left_out(pool), it.everything) for pool in ("device", "model")
     }
     calibration = ServingCalibration(
         SCHEMA,
