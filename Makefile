@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test goldens pins schemas calibration accuracy bench oracles gpu-check
+.PHONY: demo test goldens pins schemas pictures calibration accuracy bench oracles gpu-check
 
 demo: .venv/base
 	@$(BIN)/met circuit plan unsloth/Qwen3.8-27B-NVFP4 --device h100-sxm
@@ -17,7 +17,7 @@ goldens: .venv/dev
 	$(BIN)/met circuit matrix
 	$(BIN)/pytest -q --snapshot-update -m snapshot
 
-pins schemas bench: .venv/dev
+pins schemas pictures bench: .venv/dev
 	$(BIN)/python -m tools.$@ $(ONLY)
 
 # One thread, so that sums are taken in one order and a refit gives the same bytes.

@@ -108,16 +108,16 @@ def embedded_plan(report: str) -> str:
 
 def drift_text(document: MatrixDocument) -> str:
     lines = []
-    for drift, paths in _grouped(document.drifts):
+    for drift, paths in grouped_drifts(document.drifts):
         lines += [f"{drift.kind}: plans/{plain(path)}" for path in paths]
         details = diff_lines(drift.diff) if drift.diff else drift.lines
         lines += [f"  {plain(line)}" for line in details]
-    return "\n".join([*lines, _verdict(document), ""])
+    return "\n".join([*lines, drift_verdict(document), ""])
 
 
 def drift_markdown(document: MatrixDocument) -> str:
-    parts = [f"## Plans\n\n{_verdict(document)}\n"]
-    for drift, paths in _grouped(document.drifts):
+    parts = [f"## Plans\n\n{drift_verdict(document)}\n"]
+    for drift, paths in grouped_drifts(document.drifts):
         parts.append(f"### {drift.kind.capitalize()}: {markdown(', '.join(paths))}\n")
         if drift.diff:
             parts.append(diff_markdown(drift.diff))
@@ -126,14 +126,14 @@ def drift_markdown(document: MatrixDocument) -> str:
     return "\n".join(parts)
 
 
-def _verdict(document: MatrixDocument) -> str:
+def drift_verdict(document: MatrixDocument) -> str:
     if not document.drifts:
         return f"All {document.files} files under plans/ are current."
     count = len(document.drifts)
     return f"{count} file{'s' * (count > 1)} out of date. If that is intended, run `{REGENERATE}`."
 
 
-def _grouped(drifts: tuple[Drift, ...]) -> list[tuple[Drift, list[str]]]:
+def grouped_drifts(drifts: tuple[Drift, ...]) -> list[tuple[Drift, list[str]]]:
     """Files that moved in the same words are told once."""
     groups: dict[tuple[str, ...], tuple[Drift, list[str]]] = {}
     for drift in drifts:

@@ -11,8 +11,8 @@ from met.report.text import Row, duration, markdown, markdown_table, paragraph, 
 _SMALL = ("norm", "rope", "activation", "add", "route", "quantise", "elementwise", "embedding")
 _EXECUTIONS = {"exact_fp8_emulation": "FP8 emulation", "weight_only": "weight-only"}
 _PARENT = re.compile(r"(self_attn|linear_attn|mlp|mixer|block_sparse_moe|feed_forward)\.")
-_SITE_HEADER = ("site", "n", "format", "kernel", "runs as", "roofline", "bound")
-_GAP_HEADER = ("site", "kernel", "gap", "silicon could", "estimate", "share")
+SITE_HEADER = ("site", "n", "format", "kernel", "runs as", "roofline", "bound")
+GAP_HEADER = ("site", "kernel", "gap", "silicon could", "estimate", "share")
 
 
 def microseconds(time_us: float | None) -> str:
@@ -38,14 +38,14 @@ def plan_table(plan: PlanDocument, *, explain: bool = False) -> str:
         paragraph("", title(plan)),
         "".join(paragraph(label, text) for label, text in summary(plan)),
         _site_table(plan, shutil.get_terminal_size((100, 24)).columns),
-        "".join(paragraph("-", text, 2) for text in _reasons(plan)),
-        "".join(paragraph("Gap", text) for text in _fallbacks(plan))
+        "".join(paragraph("-", text, 2) for text in reasons(plan)),
+        "".join(paragraph("Gap", text) for text in fallbacks(plan))
         + "".join(paragraph("Route", text) for text in routes(plan, moving_only=not explain))
         + "".join(paragraph("Note", note) for note in plan.notes),
     ]
     if explain:
-        sections.append(text_table(_GAP_HEADER, gap_rows(plan)))
-        for heading, losses in _explanations(plan):
+        sections.append(text_table(GAP_HEADER, gap_rows(plan)))
+        for heading, losses in explanations(plan):
             sections.append(
                 paragraph("", heading) + "".join(paragraph("  -", each, 4) for each in losses)
             )
@@ -57,12 +57,12 @@ def plan_markdown(plan: PlanDocument, *, explain: bool = False) -> str:
         return "".join(f"- {markdown(line)}\n" for line in lines)
 
     sections = {
-        "Kernels": markdown_table(_SITE_HEADER, _site_rows(plan)) + "\n" + bullets(_reasons(plan)),
-        "Gaps": markdown_table(_GAP_HEADER, gap_rows(plan)),
+        "Kernels": markdown_table(SITE_HEADER, site_rows(plan)) + "\n" + bullets(reasons(plan)),
+        "Gaps": markdown_table(GAP_HEADER, gap_rows(plan)),
         "Runtime routes": bullets(routes(plan)),
         "Why earlier rules lost": "\n".join(
             f"{markdown(heading)}\n\n{bullets(losses)}"
-            for heading, losses in (_explanations(plan) if explain else ())
+            for heading, losses in (explanations(plan) if explain else ())
         ),
         "Notes": bullets(plan.notes),
     }
@@ -126,16 +126,16 @@ def _streams(plan: PlanDocument) -> str:
 
 def _site_table(plan: PlanDocument, width: int) -> str:
     """On a narrow screen, sites lose their parent module, and then the last columns go."""
-    rows = list(_site_rows(plan))
+    rows = list(site_rows(plan))
     short = [(_PARENT.sub("", str(site)), *rest) for site, *rest in rows]
     for shown, columns in ((rows, 7), (short, 7), (short, 6), (short, 5)):
-        table = text_table(_SITE_HEADER[:columns], (row[:columns] for row in shown))
+        table = text_table(SITE_HEADER[:columns], (row[:columns] for row in shown))
         if max(map(len, table.splitlines())) <= width:
             break
     return table
 
 
-def _site_rows(plan: PlanDocument) -> Iterator[Row]:
+def site_rows(plan: PlanDocument) -> Iterator[Row]:
     for group in main_groups(plan):
         formats = (group.weight_format, group.kv_format, group.activation_format)
         shown = next(each for each in formats if each != "none")
@@ -154,12 +154,12 @@ def _site_rows(plan: PlanDocument) -> Iterator[Row]:
     yield "small ops", sum(group.count for group in small), "", "", "", time, "memory"
 
 
-def _reasons(plan: PlanDocument) -> list[str]:
+def reasons(plan: PlanDocument) -> list[str]:
     whys = (f"{group.kernel or 'MISSING'}: {group.why}" for group in main_groups(plan))
     return list(dict.fromkeys(whys))
 
 
-def _fallbacks(plan: PlanDocument) -> Iterator[str]:
+def fallbacks(plan: PlanDocument) -> Iterator[str]:
     shares: dict[tuple[str, str, str], float] = {}
     for group in main_groups(plan):
         if group.gap == "fallback":
@@ -167,7 +167,7 @@ def _fallbacks(plan: PlanDocument) -> Iterator[str]:
             shares[key] = shares.get(key, 0) + group.share
     for (weights, execution, best), share in shares.items():
         yield (
-            f"{weights} runs {execution_words(execution)} ({share:.0%} of the step); this "
+            f"{weights} runs {execution_words(execution)} ({share:.0%} of kernel time); this "
             f"silicon could do {best.replace('_', ' ').replace('fp8', 'FP8')}."
         )
 
@@ -195,7 +195,7 @@ def routes(plan: PlanDocument, *, moving_only: bool = False) -> Iterator[str]:
             yield f"If {arm.why} ({arm.id}): {', '.join(moves) or 'the same kernels'}{eager}."
 
 
-def _explanations(plan: PlanDocument) -> Iterator[tuple[str, list[str]]]:
+def explanations(plan: PlanDocument) -> Iterator[tuple[str, list[str]]]:
     sites: dict[tuple[str, str | None, tuple[str, ...]], list[str]] = {}
     for group in main_groups(plan):
         losses = tuple(f"{loss.kernel} ({loss.rule}) {loss.reason}" for loss in group.losses)

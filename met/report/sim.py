@@ -8,7 +8,7 @@ from met.report.sim_events import stalls_text, streams_text, tree_document, tree
 from met.report.text import csv_text, duration, plain, size
 from met.sim.kernel import Simulation
 
-_DIALECTS = {"mosaic": "Mosaic", "llo": "LLO", "ttgir": "TTGIR"}
+DIALECTS = {"mosaic": "Mosaic", "llo": "LLO", "ttgir": "TTGIR"}
 
 
 def summary_text(result: Simulation) -> str:
@@ -27,7 +27,7 @@ def summary_text(result: Simulation) -> str:
     }
     if spread:
         facts["Blocks"] = f"{spread.blocks:,} on {spread.sms} SMs; below is the SM that ends last"
-    title = f"{result.kernel} ({_DIALECTS[result.dialect]}) on {result.device}"
+    title = f"{result.kernel} ({DIALECTS[result.dialect]}) on {result.device}"
     sections = [
         plain(title) + "\n",
         "".join(f"{name:<14}{plain(value)}\n" for name, value in facts.items()),

@@ -33,12 +33,12 @@ _STARS = {"measured": "", "borrowed": " *"}
 
 
 def matrix_page(document: MatrixDocument) -> str:
-    drifts = [_drift(drift, paths) for drift, paths in words._grouped(document.drifts)]
+    drifts = [_drift(drift, paths) for drift, paths in words.grouped_drifts(document.drifts)]
     cells = document.cells
     return page(
         "circuit matrix",
         "Models and devices",
-        tag("p", words._verdict(document).replace("`", ""), class_="lead"),
+        tag("p", words.drift_verdict(document).replace("`", ""), class_="lead"),
         section("Estimate of one decode step", _heat_map(cells) if cells else None),
         section("Out of date", drifts),
         (_details(cell.plan, f"cell-{index}") for index, cell in enumerate(cells)),

@@ -21,12 +21,12 @@ def plan_page(plan: PlanDocument, step: Span) -> str:
         tiles(plan_tiles(plan)),
         section("Roofline", roofline(plan)),
         section("Memory of the fullest GPU", memory_bar(plan)),
-        section("Notes", bullets([*words._fallbacks(plan), *plan.notes])),
+        section("Notes", bullets([*words.fallbacks(plan), *plan.notes])),
         section("The step's timeline", (order, timeline(step)) if plan.runs else None),
-        section("Kernels", kernel_table(plan), bullets(words._reasons(plan))),
-        section("Gaps", table(words._GAP_HEADER, words.gap_rows(plan), ("estimate", "share"))),
+        section("Kernels", kernel_table(plan), bullets(words.reasons(plan))),
+        section("Gaps", table(words.GAP_HEADER, words.gap_rows(plan), ("estimate", "share"))),
         section("Runtime routes", bullets(words.routes(plan))),
-        section("Why earlier rules lost", _explanations(plan)),
+        section("Why earlier rules lost", explanations(plan)),
         section("The plan", facts([*words.summary(plan), *identity])),
     )
 
@@ -55,11 +55,11 @@ def plan_tiles(plan: PlanDocument) -> list[Tile]:
 
 
 def kernel_table(plan: PlanDocument) -> Html:
-    return table(words._SITE_HEADER, words._site_rows(plan), ("n", "roofline"))
+    return table(words.SITE_HEADER, words.site_rows(plan), ("n", "roofline"))
 
 
-def _explanations(plan: PlanDocument) -> Html:
+def explanations(plan: PlanDocument) -> Html:
     return join(
         tag("details", tag("summary", heading), bullets(losses))
-        for heading, losses in words._explanations(plan)
+        for heading, losses in words.explanations(plan)
     )

@@ -26,7 +26,7 @@ def sim_page(result: Simulation) -> str:
     unknown = [(name, f"{count:,}") for name, count in result.unknown_ops.items()]
     return page(
         "sim",
-        f"{result.kernel} ({words._DIALECTS[result.dialect]}) on {result.device}",
+        f"{result.kernel} ({words.DIALECTS[result.dialect]}) on {result.device}",
         tiles(_tiles(result)),
         section("Timeline", blocks, timeline(result.tree)),
         section("Where it waits", _stalls(analysis)),
