@@ -26,6 +26,11 @@ class MetError(Exception):
         return f"{': '.join(parts)}\nFix: {self.fix}"
 
 
+def install_extra(extra: str) -> str:
+    """The fix for a package that only one of met's extras brings."""
+    return f'run `pip install ".[{extra}]"` in a clone of met'
+
+
 def closest(name: str, known: Iterable[str], most: int = 3) -> list[str]:
     """The known names most like `name`, best first; none if nothing is near."""
     from difflib import get_close_matches

@@ -34,19 +34,21 @@ def read_bytes(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> bytes:
         with path.open("rb") as stream:
             data = stream.read(limit_bytes + 1)
     except OSError as error:
-        raise MetError(
-            f"cannot be read ({error.strerror})",
-            file=path,
-            fix="check the path and its permissions",
-        ) from None
+        raise unreadable(path, error) from None
     if len(data) > limit_bytes:
-        raise MetError(
-            f"is larger than the limit of {limit_bytes / 2**20:g} MiB",
-            file=path,
-            fix="check that this is the right file",
-        )
+        raise too_large(path, limit_bytes)
     refuse_lfs_pointer(data, path)
     return data
+
+
+def unreadable(path: Path, error: OSError) -> MetError:
+    cause = f"cannot be read ({error.strerror})"
+    return MetError(cause, file=path, fix="check the path and its permissions")
+
+
+def too_large(source: Source, limit_bytes: int) -> MetError:
+    cause = f"is larger than the limit of {limit_bytes / 2**20:g} MiB"
+    return MetError(cause, file=source, fix="check that this is the right file")
 
 
 def refuse_lfs_pointer(head: bytes, source: Source) -> None:
@@ -165,6 +167,11 @@ def line_of(path: Path, text: str) -> int | None:
     """The first line of a file that holds `text`, to point an error at it."""
     head, found, _ = read_text(path).partition(text)
     return head.count("\n") + 1 if found else None
+
+
+def error_at(path: Path, field: str, cause: str, *, fix: str, near: str = "") -> MetError:
+    """An error on the first line that holds `near`, or else the field's name."""
+    return MetError(cause, file=path, line=line_of(path, near or field), field=field, fix=fix)
 
 
 @contextmanager

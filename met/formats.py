@@ -22,6 +22,8 @@ Dialect = Literal[
     "bitsandbytes",
 ]
 
+CACHE_FORMATS = ("bf16", "fp16", "fp8", "nvfp4")
+
 # Element: (bits, bytes of one scale, the granularity that its bare name means).
 _ELEMENTS: dict[str, tuple[int, int, str]] = {
     "fp32": (32, 0, ""),

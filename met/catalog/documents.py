@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from met.catalog.rules import Place
 from met.errors import MetError, suggest
-from met.files import convert, line_of, read_bytes, read_versioned_toml
+from met.files import convert, error_at, line_of, read_bytes, read_versioned_toml
 from met.tree.tree import overlay, overlay_by_id
 
 Table = dict[str, Any]
@@ -52,13 +52,8 @@ def read_layer(path: Path, foreign_keys: Iterable[str]) -> Layer:
     for name in main.header.include:
         part = path.parent / name
         if not part.is_file():
-            raise MetError(
-                f"there is no file {name!r}",
-                file=path,
-                line=line_of(path, f'"{name}"'),
-                field="include",
-                fix="give a path from this file's folder",
-            )
+            fix = "give a path from this file's folder"
+            raise error_at(path, "include", f"there is no file {name!r}", fix=fix, near=f'"{name}"')
         included.append(_read(part, read_bytes(part)))
         _refuse(included[-1], (key for key in Header.__struct_fields__ if key != "defaults"))
     return (*included, main)
@@ -142,10 +137,4 @@ def _read(path: Path, _content: bytes) -> Document:
 def _refuse(document: Document, keys: Iterable[str]) -> None:
     for key in keys:
         if getattr(document.header, key):
-            raise MetError(
-                "does not belong in this file",
-                file=document.path,
-                line=line_of(document.path, key),
-                field=key,
-                fix="remove it",
-            )
+            raise error_at(document.path, key, "does not belong in this file", fix="remove it")

@@ -7,7 +7,7 @@ from met.catalog.catalog import Catalog
 from met.catalog.conditions import Condition
 from met.catalog.documents import Layer, read_layer
 from met.catalog.parse import parse_engine
-from met.catalog.rules import Engine, Place, Rule
+from met.catalog.rules import Engine, Place
 from met.catalog.targets import Target
 from met.errors import MetError, suggest
 from met.files import line_of
@@ -57,11 +57,6 @@ def load_engine(tree: Tree, registry: Registry, name: str, target: Target | None
 def list_engines(tree: Tree) -> list[str]:
     """The full name of every engine in the tree."""
     return [_full_name(name, _layers(paths)) for name, paths in _folders(tree).items()]
-
-
-def sourced_rules(engine: Engine) -> list[Rule]:
-    """The rules whose kernel has a `source` and a `symbol`."""
-    return [rule for rule in engine.rules if rule.source]
 
 
 def _folders(tree: Tree) -> dict[str, list[Path]]:

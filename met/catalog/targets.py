@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from met.catalog.documents import Layer, read_layer
 from met.errors import MetError, suggest
-from met.files import line_of
+from met.files import error_at
 from met.hardware.device import DeviceClass
 from met.tree.tree import Tree
 
@@ -78,21 +78,12 @@ def _listed(
 ) -> Target:
     first, *others = sorted(listing, key=lambda each: device_class.chain.index(each.class_id))
     if others and others[0].class_id == first.class_id:
-        raise MetError(
-            f"{checkpoint_id} is listed by both {first.id} and {others[0].id}",
-            file=others[0].path,
-            line=line_of(others[0].path, "checkpoints"),
-            field="checkpoints",
-            fix="list it in one target",
-        )
+        cause = f"{checkpoint_id} is listed by both {first.id} and {others[0].id}"
+        raise error_at(others[0].path, "checkpoints", cause, fix="list it in one target")
     if mismatches := first.mismatches(shape):
-        raise MetError(
-            f"{checkpoint_id} is listed here, but its {'; '.join(mismatches)}",
-            file=first.path,
-            line=line_of(first.path, "shape"),
-            field="shape",
-            fix="mend the shape, or take the checkpoint off this target's list",
-        )
+        cause = f"{checkpoint_id} is listed here, but its {'; '.join(mismatches)}"
+        fix = "mend the shape, or take the checkpoint off this target's list"
+        raise error_at(first.path, "shape", cause, fix=fix)
     return first
 
 
@@ -105,19 +96,22 @@ def _read(name: str, class_id: str, paths: list[Path]) -> Target:
         header, path = document.header, document.path
         for key in header.shape:
             if key not in SHAPE_KEYS:
-                raise MetError(
-                    "is not a dimension",
-                    file=path,
-                    line=line_of(path, key),
-                    field=f"shape.{key}",
-                    fix=suggest(key, SHAPE_KEYS),
-                )
+                fix = suggest(key, SHAPE_KEYS)
+                raise error_at(path, f"shape.{key}", "is not a dimension", fix=fix, near=key)
         checkpoints, engines = header.checkpoints or checkpoints, header.engines or engines
         shape |= header.shape
     if not shape:
         fix = f"add a [shape] table with any of {', '.join(SHAPE_KEYS)}"
         raise MetError("is missing", file=paths[-1], field="shape", fix=fix)
-    return Target(name, class_id, paths[-1], checkpoints, tuple(shape.items()), engines, layers)
+    return Target(
+        id=name,
+        class_id=class_id,
+        path=paths[-1],
+        checkpoints=checkpoints,
+        shape=tuple(shape.items()),
+        engines=engines,
+        layers=layers,
+    )
 
 
 def _plain(checkpoint_id: str) -> str:

@@ -10,6 +10,7 @@ from met.checkpoint.model import MAX_LAYERS, Draft, LayerGroup, Model, group_lay
 from met.checkpoint.parts import (
     Attention,
     Experts,
+    Extra,
     LatentAttention,
     Layer,
     Mixer,
@@ -174,6 +175,11 @@ def feed_forwards(
 
 def layer(mixer: Mixer, feed_forward: Mixer) -> Layer:
     return Sublayer(mixer, "input_layernorm"), Sublayer(feed_forward, "post_attention_layernorm")
+
+
+def with_extra(halves: Layer, extra: Extra) -> Layer:
+    """A layer whose first half also takes this step."""
+    return replace(halves[0], extras=(extra,)), *halves[1:]
 
 
 def appended_draft(c: Fields, sublayers: Layer, root: str = "model.") -> Draft | None:

@@ -9,7 +9,7 @@ from msgspec import Struct
 from met.checkpoint import parts
 from met.checkpoint.model import MAX_LAYERS, Model, Tower
 from met.errors import MetError
-from met.formats import Scheme, parse_format
+from met.formats import CACHE_FORMATS, Scheme, parse_format
 
 _MAX_AMOUNT = 1 << 50  # of bytes, parameters or tokens
 _STATES = ("", "bf16", "fp16", "fp32")
@@ -20,8 +20,8 @@ def faults(model: Model) -> Iterator[Fault]:
     indices = sorted(layer for group in model.groups for layer in group.layers)
     if not 0 < len(indices) <= MAX_LAYERS or indices != list(range(len(indices))):
         yield "groups", "do not cover each layer once"
-    if model.kv_format not in ("", "bf16", "fp16", "fp8", "nvfp4"):
-        yield "kv_format", "is not one of bf16, fp16, fp8 and nvfp4"
+    if model.kv_format not in ("", *CACHE_FORMATS):
+        yield "kv_format", f"is not one of {', '.join(CACHE_FORMATS)}"
     places = [(each.module, layer) for each in model.stored for layer in each.layers or (None,)]
     if len(set(places)) < len(places):
         yield "stored", "gives one matrix two formats"

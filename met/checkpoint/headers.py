@@ -12,13 +12,14 @@ from msgspec import Meta, Struct
 from met.checkpoint.source import Source
 from met.errors import MetError
 from met.files import LFS_POINTER, decode_text, read_bytes
+from met.progress import Progress
 
 T = TypeVar("T")
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit; it holds for all files together too
 MAX_FILES = 4096
 _INDEX = "model.safetensors.index.json"
-_LENGTH_BYTES = 8
+LENGTH_BYTES = 8  # of the number that a file begins with
 _REQUESTS_AT_ONCE = 8
 _EXPERT = re.compile(r"\.experts\.\d+\.")
 _SHARD = re.compile(r".*-\d+-of-(\d{1,6})\.safetensors")
@@ -56,7 +57,7 @@ class Incomplete(Exception):
     """Part of a checkpoint says nothing sure of the whole, so the config stands alone."""
 
 
-def read_headers(source: Source, progress: Callable[[int, int], None] | None = None) -> Headers:
+def read_headers(source: Source, progress: Progress | None = None) -> Headers:
     try:
         files = safetensors_files(source)
         lengths = list(_each(partial(header_length, source), files))
@@ -73,7 +74,7 @@ def read_headers(source: Source, progress: Callable[[int, int], None] | None = N
             progress(done, len(files))
         entries |= header
         end = max((entry.data_offsets[1] for entry in header.values()), default=0)
-        if source.sizes[file] < _LENGTH_BYTES + length + end:
+        if source.sizes[file] < LENGTH_BYTES + length + end:
             short.append(file)
     note = f"{_first(short)} is shorter than its header says; the download may be incomplete."
     return Headers(_folded(entries), (note,) if short else ())
@@ -131,19 +132,19 @@ def _indexed(source: Source) -> list[str]:
 
 
 def header_length(source: Source, file: str) -> int:
-    start = source.head(file, _LENGTH_BYTES) if source.sizes[file] else b""
-    if start == LFS_POINTER[:_LENGTH_BYTES]:
+    start = source.head(file, LENGTH_BYTES) if source.sizes[file] else b""
+    if start == LFS_POINTER[:LENGTH_BYTES]:
         raise _pointer(file)
     length = int.from_bytes(start, "little")
     if length > MAX_HEADER_BYTES:
         raise _damaged(source, file, f"its header passes the limit of {MAX_HEADER_BYTES:,} bytes")
-    if _LENGTH_BYTES + length > source.sizes[file]:
+    if LENGTH_BYTES + length > source.sizes[file]:
         raise _damaged(source, file, "it ends inside its header")
     return length
 
 
 def read_header(source: Source, file: str, length: int) -> dict[str, _Entry]:
-    data = source.head(file, _LENGTH_BYTES + length)[_LENGTH_BYTES:]
+    data = source.head(file, LENGTH_BYTES + length)[LENGTH_BYTES:]
     decode, entries, name = msgspec.json.Decoder(_Entry).decode, {}, "its header"
     try:
         for name, raw in msgspec.json.decode(data, type=dict[str, msgspec.Raw]).items():

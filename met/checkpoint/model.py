@@ -1,5 +1,6 @@
 """The one frozen record that every config and quantisation dialect becomes."""
 
+import re
 from collections.abc import Iterable
 from typing import Annotated, Literal
 
@@ -9,6 +10,7 @@ from met.checkpoint.parts import Extra, Fact, Layer, NormKind, Size
 from met.formats import Scheme
 
 MAX_LAYERS = 1024
+_RUN = re.compile(r"(\d{1,4})(?:-(\d{1,4}))?", re.ASCII)
 # `gates` are the narrow projections that quantisers usually leave alone.
 Role = Literal["dense", "experts", "head", "gates"]
 
@@ -113,3 +115,12 @@ def spell_layers(layers: Iterable[int]) -> str:
         else:
             runs.append([layer, layer])
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+def parse_layers(text: str) -> list[int] | None:
+    """What `spell_layers` wrote; None if it is malformed, or more than a model can have."""
+    runs = [_RUN.fullmatch(run.strip()) for run in text.split(",", MAX_LAYERS)]
+    spans = [range(int(run[1]), int(run[2] or run[1]) + 1) for run in runs if run]
+    if not (all(runs) and all(spans)) or sum(map(len, spans)) > MAX_LAYERS:
+        return None
+    return sorted(layer for span in spans for layer in span)

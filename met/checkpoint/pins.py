@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import fields, replace
 
 from met.checkpoint.faults import faults
-from met.checkpoint.model import MAX_LAYERS, Model, spell_layers
+from met.checkpoint.model import MAX_LAYERS, Model, parse_layers, spell_layers
 from met.errors import MetError
 from met.files import convert, read_versioned_toml
 from met.tree.tree import Tree
@@ -16,7 +16,6 @@ from met.tree.tree import Tree
 SCHEMA = 1
 MEND_PIN = "undo the edit, or delete the file and write it again with `met model pin`"
 _ID = re.compile(r"[A-Za-z0-9_][\w.-]{0,95}(/[A-Za-z0-9_][\w.-]{0,95})?", re.ASCII)
-_RUN = re.compile(r"(\d{1,4})(?:-(\d{1,4}))?", re.ASCII)
 
 
 def is_id(name: str) -> bool:
@@ -54,12 +53,10 @@ def read_pin(path: Path) -> Model:
     """A pin may have been edited by hand, so it is checked as a config is."""
 
     def layers(text: Any) -> list[int]:
-        runs = [_RUN.fullmatch(run.strip()) for run in str(text).split(",", MAX_LAYERS)]
-        spans = [range(int(run[1]), int(run[2] or run[1]) + 1) for run in runs if run]
-        if not (all(runs) and all(spans)) or sum(map(len, spans)) > MAX_LAYERS:
+        if (found := parse_layers(str(text))) is None:
             cause = f"{str(text)[:40]!r} is not like 0-2,4, or is over {MAX_LAYERS} layers"
             raise MetError(cause, file=path, field="layers", fix=MEND_PIN)
-        return sorted(layer for span in spans for layer in span)
+        return found
 
     model = convert(_with_layers(read_versioned_toml(path, SCHEMA), layers), Model, path)
     for field, cause in faults(model):

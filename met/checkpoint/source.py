@@ -11,7 +11,15 @@ import msgspec
 from msgspec import Struct
 
 from met.errors import MetError
-from met.files import MAX_NESTING, decode_text, parse_json, read_bytes, refuse_lfs_pointer
+from met.files import (
+    MAX_NESTING,
+    decode_text,
+    parse_json,
+    read_bytes,
+    refuse_lfs_pointer,
+    too_large,
+    unreadable,
+)
 
 CONFIG = "config.json"
 _CACHED_REPOSITORY = "models--"  # how the Hub's cache names a repository's folder
@@ -46,7 +54,7 @@ class Folder(Struct, frozen=True):
             with self.fetch(file).open("rb") as stream:
                 return stream.read(length_bytes)
         except OSError as error:
-            raise _unreadable(self.fetch(file), error) from None
+            raise unreadable(self.fetch(file), error) from None
 
 
 def open_folder(path: Path) -> Folder:
@@ -59,7 +67,7 @@ def open_folder(path: Path) -> Folder:
         files = sorted(each for each in path.iterdir() if each.is_file())
         return Folder(folder_name(path), path, {each.name: each.stat().st_size for each in files})
     except OSError as error:
-        raise _unreadable(path, error) from None
+        raise unreadable(path, error) from None
 
 
 def lone_config(path: Path) -> Folder:
@@ -94,8 +102,7 @@ def read_table(source: Source, file: str, limit_bytes: int) -> Any:
     """One of its JSON files. Errors name it as the user does, not by its place in a cache."""
     label = source.label(file)
     if source.sizes.get(file, 0) > limit_bytes:
-        cause = f"is larger than the limit of {limit_bytes >> 20} MiB"
-        raise MetError(cause, file=label, fix="check that this is the right file")
+        raise too_large(label, limit_bytes)
     path = source.fetch(file)
     try:
         data = read_bytes(path, limit_bytes)
@@ -176,8 +183,3 @@ def _gguf_error(file: str) -> MetError:
         file=file,
         fix="give the checkpoint that it was converted from; --weights int4 comes close in size",
     )
-
-
-def _unreadable(path: Path, error: OSError) -> MetError:
-    cause = f"cannot be read ({error.strerror})"
-    return MetError(cause, file=path, fix="check the path and its permissions")

@@ -56,7 +56,7 @@ def attention(b: Builder, part: Attention, x: Edge) -> Edge:
     )
     sinks = (b.weight(f"{name}.{part.sinks_tensor}", heads),) if part.sinks else ()
     local = ".window" if part.window else ".chunk" if part.chunk else ""
-    (y,) = b.add(f"{name}.attn{local}", op, inputs, (heads * v_dim,), sinks)
+    (y,) = b.add(f"{name}.attn{local}", op, inputs, (heads * v_dim,), weights=sinks)
     if part.output_gate:
         y = b.apply(f"{name}.gate", ops.Gate(), y, gate)
     return b.output(f"{name}.o_proj", y, bias=part.out_bias)
@@ -109,7 +109,15 @@ def latent_attention(b: Builder, part: LatentAttention, x: Edge) -> Edge:
     )
     expand = b.weight(f"{name}.kv_b_proj.weight", op.expanded_width, part.kv_rank)
     inputs, width = (q, latent, key, *picks), heads * part.v_head_dim
-    (y,) = b.multiply(f"{name}.attn", op, inputs, (width,), (expand,), "dense", f"{name}.kv_b_proj")
+    (y,) = b.multiply(
+        f"{name}.attn",
+        op,
+        inputs,
+        (width,),
+        weights=(expand,),
+        role="dense",
+        module=f"{name}.kv_b_proj",
+    )
     if part.output_gate:
         y = b.apply(f"{name}.gate", ops.Gate(), y, b.linear(f"{name}.g_proj", x, width))
     return b.output(f"{name}.o_proj", y)
@@ -120,7 +128,7 @@ def _latent_indexer(b: Builder, name: str, indexer: Indexer, x: Edge, low_q: Edg
     widths = {"wk": dim, "weights_proj": indexer.heads}
     k, weights = b.project(f"{name}.wk_weights_proj", x, widths, copies=b.layout.tp, role=None)
     norm = tuple(b.whole(f"{name}.k_norm.{suffix}", dim) for suffix in ("weight", "bias"))
-    (k,) = b.add(f"{name}.k_norm", ops.Norm("layer", 1e-6, dim), (k,), (), norm)
+    (k,) = b.add(f"{name}.k_norm", ops.Norm("layer", 1e-6, dim), (k,), weights=norm)
     return _pick(b, name, indexer, low_q, k, weights)
 
 
@@ -150,13 +158,21 @@ def compressed_attention(b: Builder, part: CompressedAttention, x: Edge) -> Edge
     # FP8 but for the rotated part, with eight bytes of scales: 584 bytes at DeepSeek-V4's sizes.
     token_bytes = dim + part.rope.dim + 8 if b.kv_format == "fp8" else b.cached_bytes(dim)
     op = ops.AttendCompressed(
-        heads, dim, part.window, part.ratio, part.topk, b.kv_format, token_bytes
+        heads=heads,
+        head_dim=dim,
+        window=part.window,
+        ratio=part.ratio,
+        topk=part.topk,
+        kv_format=b.kv_format,
+        token_bytes=token_bytes,
     )
-    (y,) = b.add(f"{name}.attn", op, inputs, (), (b.weight(f"{name}.attn_sink", heads),))
+    (y,) = b.add(f"{name}.attn", op, inputs, weights=(b.weight(f"{name}.attn_sink", heads),))
     # Each group of heads has its own slice of wo_a, so a row of it reads one group.
     n, k_width = groups * part.out_rank, y.width // groups
     grouped = (b.weight(f"{name}.wo_a.weight", n, k_width),)
-    (y,) = b.multiply(f"{name}.wo_a", ops.Linear(n, k_width), (y,), (n,), grouped, "dense")
+    (y,) = b.multiply(
+        f"{name}.wo_a", ops.Linear(n, k_width), (y,), (n,), weights=grouped, role="dense"
+    )
     return b.output(f"{name}.wo_b", y)
 
 
@@ -165,7 +181,9 @@ def _compress(b: Builder, name: str, part: CompressedAttention, dim: int, x: Edg
     widths = dict.fromkeys(("wkv", "wgate"), overlap * dim)
     pair = b.project(f"{name}.fused_wkv_wgate", x, widths, copies=b.layout.tp, role=None)
     positions = (b.whole(f"{name}.ape", part.ratio, overlap * dim),)
-    (pooled,) = b.add(name, ops.Pool(overlap * part.ratio, overlap * dim), pair, (dim,), positions)
+    (pooled,) = b.add(
+        name, ops.Pool(overlap * part.ratio, overlap * dim), pair, (dim,), weights=positions
+    )
     return b.norm(f"{name}.norm", pooled)
 
 

@@ -95,7 +95,9 @@ def _table(b: Builder, name: str, vocab: int, *width: int) -> Weight:
 
 def _look_up(b: Builder, name: str, vocab: int, width: int) -> Edge:
     table = _table(b, f"{b.model.names.root}{name}.weight", vocab, width)
-    (rows,) = b.add(name, ops.Embedding(b.model.embedding_scale), (_TOKENS,), (width,), (table,))
+    (rows,) = b.add(
+        name, ops.Embedding(b.model.embedding_scale), (_TOKENS,), (width,), weights=(table,)
+    )
     return b.collective(name, "all_reduce", rows)
 
 
@@ -123,7 +125,9 @@ def _head(b: Builder) -> Block:
         weights += (_table(b, f"{names.head}.bias", model.vocab),)
     op = ops.Linear(*weights[0].shape)
     role: Role | None = None if model.tied else "head"
-    (logits,) = b.multiply("lm_head", op, (x,), (op.n,), weights, role, names.head)
+    (logits,) = b.multiply(
+        "lm_head", op, (x,), (op.n,), weights=weights, role=role, module=names.head
+    )
     logits = b.collective("lm_head", "all_gather", logits)
     if model.logit_scale != 1 or model.logit_softcap:
         b.apply("logits", ops.Scale(model.logit_scale, model.logit_softcap), logits)
@@ -149,5 +153,5 @@ def _tower(b: Builder, tower: Tower) -> Block:
         b.weight(f"{tower.name}.split", ceil_div(tower.split_parameters, b.layout.tp)),
         b.whole(f"{tower.name}.whole", tower.whole_parameters),
     )
-    b.add(tower.name, ops.Unmodelled(tower.name), (b.hidden,), (), weights)
+    b.add(tower.name, ops.Unmodelled(tower.name), (b.hidden,), weights=weights)
     return Block("tower", tuple(b.nodes))

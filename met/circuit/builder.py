@@ -72,6 +72,7 @@ class Builder:
         op: ops.Op,
         inputs: tuple[Edge, ...],
         widths: tuple[int, ...] = (),
+        *,
         weights: tuple[Weight, ...] = (),
         out_format: str = "",
     ) -> tuple[Edge, ...]:
@@ -92,6 +93,7 @@ class Builder:
         op: ops.Op,
         inputs: tuple[Edge, ...],
         widths: tuple[int, ...],
+        *,
         weights: tuple[Weight, ...],
         role: Role | None,
         module: str = "",
@@ -103,7 +105,7 @@ class Builder:
             scheme = replace(scheme, activation=dtype)
         elif not isinstance(op, ops.AttendLatent):
             rounded = self.add(
-                f"{site}.input", ops.Quantise(), inputs[:1], (), (), scheme.activation
+                f"{site}.input", ops.Quantise(), inputs[:1], out_format=scheme.activation
             )
             inputs = (*rounded, *inputs[1:])
         weights = tuple(
@@ -112,7 +114,7 @@ class Builder:
             else weight
             for weight in weights
         )
-        outputs = self.add(site, op, inputs, widths, weights)
+        outputs = self.add(site, op, inputs, widths, weights=weights)
         self.nodes[-1] = replace(self.nodes[-1], scheme=scheme, module=module, role=role)
         return outputs
 
@@ -134,7 +136,9 @@ class Builder:
             matrices.append(self.weight(f"{parent}{name}.weight", width, x.width, copies=held))
             biases.append(self.weight(f"{parent}{name}.bias", width, copies=held))
         op, weights = ops.Linear(sum(parts.values()), x.width), matrices + biases * bias
-        return self.multiply(site, op, (x,), tuple(parts.values()), tuple(weights), role)
+        return self.multiply(
+            site, op, (x,), tuple(parts.values()), weights=tuple(weights), role=role
+        )
 
     def linear(
         self,
@@ -156,7 +160,7 @@ class Builder:
         matrix = self.weight(f"{site}.weight", hidden, x.width)
         weights = (matrix, self.whole(f"{site}.bias", hidden)) if bias else (matrix,)
         op = ops.Linear(hidden, x.width)
-        return self.multiply(site, op, (x,), (hidden,), weights, "dense")[0]
+        return self.multiply(site, op, (x,), (hidden,), weights=weights, role="dense")[0]
 
     def norm(self, name: str, x: Edge, group: int = 0, *, copies: int = 0) -> Edge:
         width, kind = group or x.width, self.model.norm
@@ -164,7 +168,7 @@ class Builder:
             self.weight(f"{name}.{suffix}", width, copies=copies or self.layout.tp)
             for suffix in (("weight", "bias") if kind == "layer" else ("weight",))
         )
-        return self.add(name, ops.Norm(kind, self.model.epsilon, width), (x,), (), weights)[0]
+        return self.add(name, ops.Norm(kind, self.model.epsilon, width), (x,), weights=weights)[0]
 
     def split(self, x: Edge, *widths: int, groups: int = 1) -> tuple[Edge, ...]:
         return self.add("split", ops.Split(groups), (x,), widths)
@@ -186,7 +190,7 @@ class Builder:
             self.whole(tensor.name, *tensor.shape, parameter=tensor.parameter)
             for tensor in extra.tensors
         )
-        return self.add(extra.name, ops.Unmodelled(extra.name), (x,), (), weights)[0]
+        return self.add(extra.name, ops.Unmodelled(extra.name), (x,), weights=weights)[0]
 
     def collective(
         self,

@@ -29,7 +29,7 @@ def experts(b: Builder, part: Experts, x: Edge) -> Edge:
         ops.Route(router),
         (logits,),
         (2 * router.topk,),
-        shift if router.score_bias else (),
+        weights=shift if router.score_bias else (),
     )
     inward, outward = part.latent_projections
     y = b.linear(inward, x, part.latent, whole=True) if part.latent else x
@@ -76,7 +76,9 @@ def _routed(b: Builder, part: Experts, x: Edge, routing: Edge) -> Edge:
         moe_ep=layout.moe_ep,
         dp=layout.dp,
     )
-    return b.multiply(expert.name, op, (x, routing), (x.width,), tuple(weights), "experts")[0]
+    return b.multiply(
+        expert.name, op, (x, routing), (x.width,), weights=tuple(weights), role="experts"
+    )[0]
 
 
 def layer_input(b: Builder, part: LayerInput, x: Edge) -> Edge:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from met.errors import MetError
+from met.errors import MetError, install_extra
 
 TIMEOUT_S = 600
 INSTALL = (
-    'put the CUDA toolkit\'s nvcc on the PATH, or run `pip install ".[cuda]"` in a clone; '
+    f"put the CUDA toolkit's nvcc on the PATH, or {install_extra('cuda')}; "
     "either needs a host C++ compiler, such as g++"
 )
 

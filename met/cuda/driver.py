@@ -78,14 +78,7 @@ class Gpu:
         """Run a kernel to its end, and return the seconds that it took on the GPU's clock."""
         function, start, stop, elapsed_ms = c_void_p(), c_void_p(), c_void_p(), c_float()
         self._call("cuModuleGetFunction", byref(function), module, kernel.encode())
-        values = [
-            c_int(each)
-            if isinstance(each, int)
-            else c_float(each)
-            if isinstance(each, float)
-            else each
-            for each in arguments
-        ]
+        values = [_as_c(each) for each in arguments]
         addresses = (c_void_p * len(values))(*map(ctypes.addressof, values))
         for event in (start, stop):
             self._call("cuEventCreate", byref(event), 0)
@@ -113,3 +106,9 @@ class Gpu:
                 f"the CUDA driver's {function} failed with {error}",
                 fix="check with `nvidia-smi` that the GPU is idle, and its driver as new as nvcc",
             )
+
+
+def _as_c(argument: Argument) -> c_int | c_float | c_uint64:
+    if isinstance(argument, int):
+        return c_int(argument)
+    return c_float(argument) if isinstance(argument, float) else argument

@@ -1,7 +1,7 @@
 """Say which kernels of a CUDA source exist on a class, and why the others do not."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 from msgspec import Struct, structs
@@ -12,6 +12,7 @@ from met.cuda.preprocess import Enter, Fork, Missing, Skipped, Sources, Unit, pr
 from met.cuda.verdict import Judge, Verdict
 from met.errors import MetError
 from met.hardware.device import DeviceClass
+from met.progress import Progress, silent
 
 UNIT_SUFFIXES = (".cu", ".hip")
 HEADER_SUFFIXES = (".cuh", ".h", ".hh", ".hpp", ".hxx", ".inl", ".inc", ".cpp", ".cc")
@@ -51,7 +52,7 @@ def scan(
     path: Path,
     device_class: DeviceClass,
     build: Build | None = None,
-    progress: Callable[[int, int], None] = lambda done, total: None,
+    progress: Progress = silent,
 ) -> Scan:
     """Scan a file or a folder. A header is judged as the files that include it see it."""
     build = build or Build()
@@ -124,13 +125,13 @@ def _unit_kernels(
                 shown, verdict = _best(versions, judge)
                 verdict = _within_unit(verdict, unit, device_class)
                 yield Kernel(
-                    name,
-                    relative_name(path, root),
-                    verdict.available,
-                    verdict.reason or "compiled in",
-                    shown.line,
-                    "kernel" if is_kernel else "function",
-                    verdict.instructions,
+                    name=name,
+                    file=relative_name(path, root),
+                    available=verdict.available,
+                    reason=verdict.reason or "compiled in",
+                    line=shown.line,
+                    kind="kernel" if is_kernel else "function",
+                    instructions=verdict.instructions,
                 )
 
 

@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from met.executor.protocol import Value
 from met.executor.quantise import Array
-from met.executor.runner import Progress, Runner
+from met.executor.runner import Runner
+from met.progress import Progress
 
 
 class Trace(Struct, frozen=True):

@@ -6,7 +6,8 @@ import numpy as np
 from msgspec import Struct
 
 from met.executor.quantise import Array
-from met.executor.runner import Progress, Runner
+from met.executor.runner import Runner
+from met.progress import Progress
 
 
 class Generation(Struct, frozen=True):

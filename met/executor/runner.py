@@ -14,9 +14,10 @@ from met.executor.program import Program, Stage
 from met.executor.protocol import Call, Executor, LastRow, Stack, Unsupported, Value
 from met.executor.quantise import ELEMENTS, Array, Quantised, Tensor
 from met.formats import parse_format
+from met.progress import Progress as Progress
+from met.progress import silent
 
 LoadWeight = Callable[[Weight, int | None], Tensor | Stack]  # of a weight and its layer
-Progress = Callable[[int, int], None]
 # Given a layer's number, input and output, it gives the next layer's input.
 Tap = Callable[[int, Value | Array, Value], Value | Array]
 
@@ -83,7 +84,7 @@ class Runner:
         *,
         every_logit: bool = False,
         tap: Tap | None = None,
-        progress: Progress | None = None,
+        progress: Progress = silent,
     ) -> Array:
         """Continue the sequence. Gives the last token's logits, or a row for each token."""
         x: Value | Array = np.array(tokens, np.int32)[:, None]
@@ -98,8 +99,7 @@ class Runner:
             if following is not y:
                 self._release(y)
             x = following
-            if progress:
-                progress(done, len(self._stages))
+            progress(done, len(self._stages))
         self._position += len(tokens)
         step = Step((Batch(1, len(tokens), self._position),), every_logit)
         self.planned_flops += self._program.circuit.flops(step)
@@ -118,15 +118,12 @@ class Runner:
         needed = {"hidden", "tokens", stage.instructions[-1].node.outputs[-1].name}
         input_scale = 0.0
         for index, instruction in reversed(list(enumerate(stage.instructions))):
-            node, site, format = (
-                instruction.node,
-                stage.site(index),
-                instruction.node.outputs[0].format,
-            )
+            node = instruction.node
+            format = node.outputs[0].format
             refuse_format(format)
             routes = isinstance(node.op, ops.Route)  # its experts' numbers must stay exact
             call = Call(
-                site=site,
+                site=stage.site(index),
                 op=node.op,
                 inputs=(),
                 widths=tuple(edge.width for edge in node.outputs),

@@ -8,12 +8,17 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from met.checkpoint.headers import Incomplete, header_length, read_header, safetensors_files
+from met.checkpoint.headers import (
+    LENGTH_BYTES,
+    Incomplete,
+    header_length,
+    read_header,
+    safetensors_files,
+)
 from met.checkpoint.source import Source
 from met.errors import MetError
 from met.executor.quantise import E4M3, FLOATS, Array
 
-_LENGTH_BYTES = 8
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _DOWNLOAD_AGAIN = "download the checkpoint again"
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -122,7 +127,7 @@ class Tensors:
         except Incomplete as why:
             raise MetError(str(why), file=source.label(), fix=_DOWNLOAD_AGAIN) from None
         for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
-            start, stop = (_LENGTH_BYTES + length + each for each in entry.data_offsets)
+            start, stop = (LENGTH_BYTES + length + each for each in entry.data_offsets)
             if stop > source.sizes[file]:
                 raise MetError(
                     f"is truncated: it ends at byte {stop:,}, in a file of {source.sizes[file]:,}",

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from met.errors import MetError, suggest
-from met.files import convert, line_of, read_versioned_toml
+from met.errors import suggest
+from met.files import convert, error_at, read_versioned_toml
 from met.hardware.device import DeviceClass
 from met.tree.tree import Tree, overlay
 
@@ -44,7 +44,7 @@ def _chain(name: str, entries: dict[str, tuple[Path, _Entry]]) -> tuple[str, ...
         else:
             chain.append(parent)
             continue
-        raise MetError(cause, file=path, line=line_of(path, "parent"), field="parent", fix=fix)
+        raise error_at(path, "parent", cause, fix=fix)
     return tuple(chain)
 
 
@@ -55,9 +55,19 @@ def _resolve(chain: tuple[str, ...], entries: dict[str, tuple[Path, _Entry]]) ->
     macros: frozenset[str] = frozenset()
     for name in reversed(chain):
         entry = entries[name][1]
-        vendor, arch = entry.vendor or vendor, None if entry.family else entry.arch or arch
+        vendor = entry.vendor or vendor
+        arch = None if entry.family else entry.arch or arch
         encoding = entry.fp8_encoding or encoding
         native = native.difference(entry.lacks, entry.emulated).union(entry.instructions)
         emulated = emulated.difference(entry.lacks, entry.instructions).union(entry.emulated)
         macros = macros.difference(entry.undefines).union(entry.defines)
-    return DeviceClass(chain[0], chain, vendor, arch, native, emulated, macros, encoding)
+    return DeviceClass(
+        id=chain[0],
+        chain=chain,
+        vendor=vendor,
+        arch=arch,
+        instructions=native,
+        emulated=emulated,
+        macros=macros,
+        fp8_encoding=encoding,
+    )

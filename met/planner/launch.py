@@ -168,9 +168,9 @@ def _value(field: str, flag: str, text: str) -> Any:
     if field == "max_model_len" and text in ("auto", "-1"):
         return None  # vLLM then takes the longest that fits, which a plan reports
     try:
-        return (
-            float(text) if field in _FRACTIONS else parse_count(text) if field in _COUNTS else text
-        )
+        if field in _FRACTIONS:
+            return float(text)
+        return parse_count(text) if field in _COUNTS else text
     except ValueError:
         raise _error(f"{flag} is {text!r}, not a number") from None
 

@@ -159,8 +159,9 @@ def _resident_bytes(node: Node, weight: Weight, choice: Choice | None) -> int:
         return weight.bytes
     rows, columns = weight.shape
     if isinstance(node.op, ops.Moe):
-        is_output = weight is node.matrices[-1]
-        multiples = (choice.n_multiple, choice.k_multiple)[:: -1 if is_output else 1]
+        multiples = (choice.n_multiple, choice.k_multiple)
+        if weight is node.matrices[-1]:  # the output matrix has the two widths the other way round
+            multiples = multiples[::-1]
         shape = round_up(rows, multiples[0]), round_up(columns, multiples[1])
     else:
         # A fused product is padded once, after its last part.

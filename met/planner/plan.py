@@ -40,8 +40,8 @@ class Site(Struct, frozen=True):
 
     @property
     def weight_format(self) -> str:
-        multiplies = self.node.scheme and isinstance(self.node.op, ops.Linear | ops.Moe)
-        return self.node.scheme.weight if multiplies and self.node.scheme else NO_FORMAT
+        scheme, multiplies = self.node.scheme, isinstance(self.node.op, ops.Linear | ops.Moe)
+        return scheme.weight if scheme and multiplies else NO_FORMAT
 
     @property
     def kv_format(self) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from met.errors import MetError
-from met.files import line_of, read_toml
+from met.files import error_at, read_toml
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the tree inside the package; a source checkout has it beside the package.
@@ -91,12 +91,12 @@ def overlay_by_id(
                     fix='add `id = "..."`',
                 )
             if name in seen:
-                raise MetError(
+                raise error_at(
+                    path,
+                    f"{kind}[{index}].id",
                     f"{name!r} is defined twice",
-                    file=path,
-                    line=line_of(path, f'"{name}"'),
-                    field=f"{kind}[{index}].id",
                     fix="rename or remove one of the two",
+                    near=f'"{name}"',
                 )
             seen.add(name)
             merged[name] = (path, overlay(merged[name][1], entry) if name in merged else entry)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from met.catalog.facts import FACTS
-from met.catalog.load import list_engines, load_engine, sourced_rules
+from met.catalog.load import list_engines, load_engine
 from met.catalog.reach import check_rules
 from met.catalog.targets import resolve_target
 from met.errors import MetError
@@ -89,9 +89,8 @@ def test_a_kernel_that_its_source_compiles_out_is_never_picked(team):
     assert pick(team, "b200").kernel == "mine"
     assert pick(team).kernel == "marlin"
     assert pick(team).losses[0].reason.startswith("is compiled out")
-    assert [it.source for it in sourced_rules(load_engine(team.tree, team.registry, "vllm"))] == [
-        source
-    ]
+    rules = load_engine(team.tree, team.registry, "vllm").rules
+    assert [it.source for it in rules if it.source] == [source]
     team.rules(MINE + 'source = "mine.cu"\nsymbol = "mien"\n')
     with pytest.raises(MetError, match="has no kernel 'mien'\nFix: did you mean mine"):
         pick(team)

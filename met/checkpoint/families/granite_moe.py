@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from met.checkpoint import common
+from met.checkpoint.families.llama import with_granite_scales
 from met.checkpoint.family import Family
 from met.checkpoint.fields import Fields
 from met.checkpoint.model import Model
@@ -23,13 +24,8 @@ def _feed_forward(c: Fields) -> Mixer:
 
 def _model(c: Fields, mixers: list[Mixer]) -> Model:
     feed_forward = _feed_forward(c)
-    return common.model(
-        c,
-        [common.layer(mixer, feed_forward) for mixer in mixers],
-        embedding_scale=c.number("embedding_multiplier", 1.0),
-        residual_scale=c.number("residual_multiplier", 1.0),
-        logit_scale=1 / (c.number("logits_scaling", 1.0) or 1.0),
-    )
+    layers = [common.layer(mixer, feed_forward) for mixer in mixers]
+    return with_granite_scales(c, common.model(c, layers))
 
 
 def _granite_moe(c: Fields) -> Model:
@@ -43,10 +39,13 @@ def _hybrid(c: Fields) -> Model:
     heads, inner = c.size("mamba_n_heads"), c.size("mamba_expand") * c.size("hidden_size")
     if inner % heads or c.raw("mamba_d_head") not in (None, "auto", inner // heads):
         raise c.error("mamba_d_head", f"times {heads} heads is not the expanded width, {inner}")
-    sizes = (c.size(key) for key in ("mamba_n_groups", "mamba_d_state", "mamba_d_conv"))
-    groups, state_dim, taps = sizes
-    mamba = replace(
-        Mamba2(heads, inner // heads, groups, state_dim, taps, name="mamba"),
+    mamba = Mamba2(
+        heads=heads,
+        head_dim=inner // heads,
+        groups=c.size("mamba_n_groups"),
+        state_dim=c.size("mamba_d_state"),
+        taps=c.size("mamba_d_conv"),
+        name="mamba",
         conv_bias=c.flag("mamba_conv_bias", True),
         bias=c.flag("mamba_proj_bias"),
     )

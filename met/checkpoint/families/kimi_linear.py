@@ -11,9 +11,12 @@ from met.checkpoint.parts import Extra, Kda, Layer, Mixer, Tensor
 
 def _kimi_linear(c: Fields) -> Model:
     linear, hidden = c.child("linear_attn_config"), c.size("hidden_size")
-    sizes = (linear.size(key) for key in ("num_heads", "head_dim", "short_conv_kernel_size"))
-    heads, head_dim, taps = sizes
-    kda = Kda(heads, head_dim, taps, linear.flag("use_full_rank_gate"))
+    kda = Kda(
+        heads=linear.size("num_heads"),
+        head_dim=linear.size("head_dim"),
+        taps=linear.size("short_conv_kernel_size"),
+        full_rank_gate=linear.flag("use_full_rank_gate"),
+    )
     latent = common.latent_attention(c, output_gate=c.flag("mla_use_output_gate"))
     if c.flag("mla_use_nope"):
         latent = replace(latent, rope=None)

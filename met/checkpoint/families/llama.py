@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from met.checkpoint import common
 from met.checkpoint.family import Family
 from met.checkpoint.fields import Fields
-from met.checkpoint.model import MAX_LAYERS, Model
+from met.checkpoint.model import Model
 from met.checkpoint.parts import Layer, Sublayer
 from met.formats import round_up
 
@@ -24,13 +24,17 @@ def _mistral(c: Fields) -> Model:
     return common.model(c, [common.layer(common.attention(c, window=w), mlp) for w in windows])
 
 
-def _granite(c: Fields) -> Model:
+def with_granite_scales(c: Fields, model: Model) -> Model:
     return replace(
-        _llama(c, scale=c.number("attention_multiplier", 1.0)),
+        model,
         embedding_scale=c.number("embedding_multiplier", 1.0),
         residual_scale=c.number("residual_multiplier", 1.0),
         logit_scale=1 / (c.number("logits_scaling", 1.0) or 1.0),
     )
+
+
+def _granite(c: Fields) -> Model:
+    return with_granite_scales(c, _llama(c, scale=c.number("attention_multiplier", 1.0)))
 
 
 def _phi3(c: Fields) -> Model:
@@ -71,7 +75,7 @@ def _nemotron_nas(c: Fields) -> Model:
     blocks, layers = c.items("block_configs", dict), []
     if len(blocks) != c.depth():
         raise c.error("block_configs", f"has {len(blocks)} entries for {c.depth()} layers")
-    for index, table in enumerate(blocks[:MAX_LAYERS]):
+    for index, table in enumerate(blocks):
         block = c.wrap(f"block_configs[{index}]", table)
         attention, ffn, layer = block.child("attention"), block.child("ffn"), []
         for half in (attention, ffn):

@@ -25,8 +25,8 @@ def _llama4(c: Fields) -> Model:
 
     def layer(index: int) -> Layer:
         attention = local if turns[index] else replace(local, rope=None, chunk=0)
-        first, second = common.layer(attention, experts if index in routed else dense)
-        return replace(first, extras=(Extra("query_scaling"),)), second
+        halves = common.layer(attention, experts if index in routed else dense)
+        return common.with_extra(halves, Extra("query_scaling"))
 
     return common.model(c, map(layer, range(depth)))
 

@@ -1,7 +1,5 @@
 """Ministral 3 and Mistral Small 4, which scale each query by its position."""
 
-from msgspec.structs import replace
-
 from met.checkpoint import common
 from met.checkpoint.family import Family
 from met.checkpoint.fields import Fields
@@ -10,8 +8,7 @@ from met.checkpoint.parts import Extra, Layer, Mixer
 
 
 def _layer(attention: Mixer, feed_forward: Mixer) -> Layer:
-    first, second = common.layer(attention, feed_forward)
-    return replace(first, extras=(Extra("query_scaling"),)), second
+    return common.with_extra(common.layer(attention, feed_forward), Extra("query_scaling"))
 
 
 def _ministral3(c: Fields) -> Model:

@@ -108,7 +108,6 @@ FAMILIES = (
         partial(hybrid, routed=True),
         "qwen3_5_moe_text",
         "Qwen3_5MoeForCausalLM",
-        "",
-        _ROUTED_HYBRID,
+        defaults=_ROUTED_HYBRID,
     ),
 )

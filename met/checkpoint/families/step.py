@@ -21,8 +21,8 @@ def _step(c: Fields) -> Model:
         common.windows(c, [False] * c.depth()), common.feed_forwards(c, experts), strict=True
     )
     for window, feed_forward in pairs:
-        first, second = common.layer(replace(attention, window=window), feed_forward)
-        layers.append((replace(first, extras=(Extra("head_gates"),)), second))
+        halves = common.layer(replace(attention, window=window), feed_forward)
+        layers.append(common.with_extra(halves, Extra("head_gates")))
     return common.model(c, layers, norm="rms_offset", draft=common.appended_draft(c, layers[0]))
 
 

@@ -1,7 +1,5 @@
 """Step 3.5 and 3.7 as published: windowed layers have more heads, and each head has a gate."""
 
-from msgspec.structs import replace
-
 from met.checkpoint import common
 from met.checkpoint.family import Family
 from met.checkpoint.fields import Fields
@@ -45,8 +43,8 @@ def _step3p5(c: Fields) -> Model:
     def layer(index: int, window: int, feed_forward: Mixer) -> Layer:
         attention = _attention(c, index, window)
         gates = Tensor("self_attn.g_proj.weight", (attention.heads, c.size("hidden_size")))
-        first, second = common.layer(attention, feed_forward)
-        return replace(first, extras=(Extra("head_gates", (gates,)),)), second
+        halves = common.layer(attention, feed_forward)
+        return common.with_extra(halves, Extra("head_gates", (gates,)))
 
     windows, dense = common.windows(c, [False] * c.depth()), common.mlp(c)
     layers = [layer(i, windows[i], experts if has else dense) for i, has in enumerate(_routed(c))]
