@@ -5,10 +5,14 @@ from met.circuit import ops
 from met.circuit.build import build_circuit, has_experts
 from met.circuit.graph import Circuit, Node
 from met.circuit.layout import Layout, LayoutRefused, make_layout
-from met.formats import parse_format
+from met.formats import Scheme, parse_format
 from met.planner.settings import Settings
 
 _TP_SIZES = (*range(1, 9), 12, 16, 32, 64)
+# vLLM's kernels for AWQ and GPTQ experts halve a group until it divides a shard, down to this.
+_LEAST_EXPERT_GROUP = 32
+# These store block scales head by head, and vLLM does not hold their fused QKV to the block.
+_SCALES_BY_HEAD = ("mimo_v2", "mimo_v2_flash")
 
 
 def layout_of(model: Model, settings: Settings) -> Layout:
@@ -29,7 +33,7 @@ def shard(model: Model, layout: Layout, kv_format: str) -> Circuit:
     circuit = build_circuit(model, layout, kv_format)
     for block in circuit.running():
         for node in block.nodes:
-            _check_scales(node, layout, model.hidden)
+            _check_scales(node, layout, model)
     return circuit
 
 
@@ -60,25 +64,51 @@ def explain_refusal(model: Model, layout: Layout, refusal: LayoutRefused) -> Lay
     return explained
 
 
-def _check_scales(node: Node, layout: Layout, hidden: int) -> None:
+def _check_scales(node: Node, layout: Layout, model: Model) -> None:
     """A shard may not cut through the weights that share a scale."""
-    if node.scheme is None or not (scales := parse_format(node.scheme.weight)).size:
+    if node.scheme is None:
         return
+    if node.scheme.dialect == "bitsandbytes" and layout.tp > 1:
+        raise LayoutRefused("weights stored by bitsandbytes do not split over GPUs")
+    scales = parse_format(node.scheme.weight)
     blocks = scales.granularity == "block"
     if isinstance(node.op, ops.Moe):
-        # Kernels for grouped formats pad or regroup an expert; those for blocks cannot.
-        what, gpus, widths = "expert width", layout.moe_tp, [node.op.width] * blocks
+        what, gpus = "expert width", layout.moe_tp
+        widths, multiple = [node.op.width], _expert_multiple(node.scheme)
     else:
-        what, gpus, widths = f"width of {node.site}", layout.tp, []
-        for matrix in node.matrices:
-            rows, columns = matrix.shape
-            if matrix.copies < layout.tp:
-                cut_along_input = rows == hidden and node.inputs[0].width != hidden
-                widths += [columns] if cut_along_input else [rows] * blocks
-    for width in widths if gpus > 1 else ():
-        if width % scales.size:
-            unit = f"{scales.element.upper()} {'block' if blocks else 'group'}"
+        what, gpus = f"width of {node.site}", layout.tp
+        widths, multiple = _cut_widths(node, layout, model, blocks=blocks), scales.size
+    if gpus == 1 or not multiple:
+        return
+    for width in widths:
+        if width % multiple:
+            unit = "block" if blocks else "group" if multiple == scales.size else "smallest group"
             raise LayoutRefused(
                 f"the {what} per GPU, {width * gpus} / {gpus} = {width}, is not a multiple of "
-                f"the {unit}, {scales.size}"
+                f"the {scales.element.upper()} {unit}, {multiple}"
             )
+
+
+def _expert_multiple(scheme: Scheme) -> int:
+    """What an expert's shard must be a multiple of; 0 where the kernel pads it."""
+    scales = parse_format(scheme.weight)
+    if scheme.dialect in ("awq", "gptq"):
+        return min(scales.size, _LEAST_EXPERT_GROUP)
+    fixed_groups = scheme.dialect == "compressed_tensors" and scales.element.startswith("int")
+    return scales.size if fixed_groups or scales.granularity == "block" else 0
+
+
+def _cut_widths(node: Node, layout: Layout, model: Model, *, blocks: bool) -> list[int]:
+    """The sides that sharding cuts. Groups run along the input, and blocks along both."""
+    if node.site.endswith(".qkv_proj") and model.model_type in _SCALES_BY_HEAD:
+        return []
+    widths = []
+    for matrix in node.matrices:
+        rows, columns = matrix.shape
+        if matrix.copies == layout.tp:
+            continue
+        if rows == model.hidden and node.inputs[0].width != model.hidden:
+            widths.append(columns)
+        elif blocks:
+            widths.append(rows)
+    return widths
