@@ -167,8 +167,7 @@ class Scheduler:
         return touched * min(offloaded / held, 1.0) / it.device.host_gb_per_s
 
     def _cached_requests(self, load: Load) -> float:
-        """Running requests are half way through their output, on average, and share the prefix."""
-        tokens = load.tokens if load.equal_lengths else load.tokens - load.output_tokens // 2
+        """Each request needs room for its whole length, and all share the prefix."""
         counts = []
         for stage in self._deployment.memory.stages:
             shared_bytes = sum(
@@ -177,6 +176,6 @@ class Scheduler:
                 if group.cache.token_bytes
                 and not (group.cache.window_tokens or group.cache.chunk_tokens)
             )
-            own_bytes = stage.pool.request_bytes(tokens, 1) - shared_bytes
+            own_bytes = stage.pool.request_bytes(load.tokens, 1) - shared_bytes
             counts.append((stage.usable_bytes - shared_bytes) / max(own_bytes, 1))
         return min(counts)

@@ -1,0 +1,174 @@
+import csv
+import json
+import shlex
+
+import pytest
+
+HEADER = "model,device,engine,tp,input_tokens,output_tokens,concurrency,tpot_ms,ttft_ms"
+ROW = "Qwen/Qwen3-8B,h100-sxm,vllm,1,1024,256,8,9,80"
+
+
+@pytest.fixture
+def table(tmp_path):
+    def write(*rows, header=HEADER):
+        path = tmp_path / "runs.csv"
+        path.write_text("\n".join((header, *rows)) + "\n")
+        return path
+
+    return write
+
+
+@pytest.fixture
+def estimate(met):
+    def run(*flags, concurrency=8, device="h100-sxm"):
+        load = ("--input-tokens", 1024, "--output-tokens", 256, "--concurrency", concurrency)
+        return met(
+            "estimate", "Qwen/Qwen3-8B", "--device", device, *load, "--format", "json", *flags
+        )
+
+    return run
+
+
+@pytest.fixture
+def team(tmp_path):
+    (tmp_path / "kernels").mkdir()
+    (tmp_path / "kernels" / "DEVICES.toml").write_text("schema = 1\n")
+    return tmp_path / "kernels"
+
+
+def predicted(met, path, *flags):
+    outcome = met("cost", "predict", path, *flags)
+    assert outcome.code == 0, outcome.err
+    return list(csv.DictReader(outcome.out.splitlines()))
+
+
+def bench_result(**changes):
+    """The keys that vLLM 0.24's benchmarks/serve.py saves."""
+    return {
+        "model_id": "Qwen/Qwen3-8B",
+        "backend": "openai",
+        "request_rate": "inf",
+        "max_concurrency": 8,
+        "duration": 24.0,
+        "completed": 80,
+        "total_input_tokens": 80 * 1024,
+        "total_output_tokens": 80 * 256,
+        "mean_ttft_ms": 80.0,
+        "mean_tpot_ms": 9.0,
+    } | changes
+
+
+def test_predict_gives_the_figures_of_estimate_and_a_reason_for_the_rest(met, table, estimate):
+    bad = [
+        ROW.replace("Qwen/Qwen3-8B", "no/such-model"),
+        ROW.replace("h100-sxm", "h9000"),
+        ROW.replace(",1024,", ",-5,"),
+        ROW.replace("Qwen/Qwen3-8B", "deepseek-ai/DeepSeek-R1"),
+    ]
+    rows, found = predicted(met, table(ROW, *bad)), estimate().json
+    assert float(rows[0]["estimate_tpot_ms"]) == found["tpot_ms"]
+    assert float(rows[0]["upper_ttft_ms"]) == found["ttft_upper_ms"]
+    assert rows[0]["reason"] == ""
+    for row, words in zip(rows[1:], ("--checkpoints", "h9000", "input_tokens", "fit"), strict=True):
+        assert (row["estimate_tpot_ms"], words in row["reason"]) == ("", True)
+
+
+def test_checkpoints_holds_the_models_that_are_not_pinned(met, table, shared):
+    path = table(ROW.replace("Qwen3-8B", "Qwen3-14B"))
+    assert predicted(met, path)[0]["reason"]
+    assert predicted(met, path, "--checkpoints", shared / "checkpoints")[0]["reason"] == ""
+
+
+def test_a_label_overrides_the_checkpoint(met, table):
+    wide, narrow = predicted(met, table(f"{ROW},bf16", f"{ROW},fp8", header=f"{HEADER},precision"))
+    assert float(narrow["estimate_tpot_ms"]) < 0.9 * float(wide["estimate_tpot_ms"])
+
+
+def test_score_skips_flagged_runs(met, table, estimate):
+    row = ROW.replace(",9,", f",{2 * estimate().json['tpot_ms']},")
+    path = table(f"{row},", f"{ROW},overloaded", header=f"{HEADER},flag")
+    score = met("cost", "score", path, "--format", "json").json["scores"][0]
+    assert (score["rows"], score["median_error"], score["coverage"]) == (1, 0.5, 0)
+
+
+@pytest.mark.parametrize("time", ["0", "-3", "fast", "", "0.001"])
+def test_a_bad_time_is_reported_with_its_row(met, table, time):
+    path = table(ROW, ROW.replace(",9,", f",{time},"))
+    assert met("cost", "score", path).refused("row 2, tpot_ms")
+
+
+def test_a_missing_column_is_named(met, table):
+    path = table(ROW, header=HEADER.replace("concurrency", "users"))
+    assert met("cost", "predict", path).refused("concurrency")
+
+
+def test_the_benchmark_that_estimate_prints_is_read_back(met, tmp_path, estimate):
+    found = estimate("--tp", 2, "--dp", 2, "--kv-dtype", "fp8", "--prefix-tokens", 512).json
+    words = shlex.split(found["check_command"])
+    metadata = dict(each.split("=") for each in words[words.index("--metadata") + 1 :])
+    path = tmp_path / "result.json"
+    path.write_text(json.dumps(bench_result(**metadata), indent=1))
+    [row] = predicted(met, path)
+    assert (float(row["tpot_ms"]), float(row["estimate_tpot_ms"])) == (9, found["tpot_ms"])
+
+
+def test_appended_results_at_a_request_rate_get_their_mean_concurrency(met, tmp_path):
+    paced = bench_result(device="H100 SXM", max_concurrency=None, request_rate=1.7, duration=47.5)
+    path = tmp_path / "result.json"
+    path.write_text(f"{json.dumps(bench_result(device='h100-sxm'))}\n{json.dumps(paced)}")
+    # 80 requests of 80 + 255 x 9 ms, in 47.5 s.
+    assert [row["concurrency"] for row in predicted(met, path)] == ["8", "4"]
+
+
+@pytest.mark.parametrize(
+    ("result", "words"),
+    [
+        (bench_result(), "--metadata device="),
+        (bench_result(device="h100-sxm", completed=0), "completed"),
+        (bench_result(device="h100-sxm", mean_tpot_ms="n/a"), "mean_tpot_ms"),
+        ({"architectures": []}, "is not a result"),
+        ([], "no results"),
+    ],
+)
+def test_a_bad_result_file_is_refused(met, tmp_path, result, words):
+    (tmp_path / "result.json").write_text(json.dumps(result))
+    assert met("cost", "score", tmp_path / "result.json").refused(words)
+
+
+@pytest.mark.parametrize("pace", [2.0, 0.9])
+def test_a_teams_runs_recalibrate_their_device_alone(met, table, estimate, team, pace):
+    points = estimate(concurrency="1,2,4,16,32,64").json["points"]
+    rows = [
+        ROW.replace("8,9,80", f"{it['concurrency']},{pace * it['tpot_ms']},{pace * it['ttft_ms']}")
+        for it in points
+    ]
+    [fit] = met("cost", "fit", table(*rows), "--out", team, "--format", "json").json["fits"]
+    assert fit["left_out_error"] < 0.05
+    ours, theirs = estimate().json, estimate("--tree", team).json
+    assert theirs["tpot_ms"] == pytest.approx(pace * ours["tpot_ms"], rel=0.05)
+    assert theirs["tpot_upper_ms"] > 1.2 * theirs["tpot_ms"]  # one model cannot tighten the bound
+    assert estimate("--tree", team, device="b200").json == estimate(device="b200").json
+
+
+def test_a_later_fit_keeps_the_devices_that_it_does_not_time(met, table, team):
+    for row in (ROW, ROW.replace("h100-sxm", "rtx-4090")):
+        assert met("cost", "fit", table(row), "--out", team).code == 0
+    engines = json.loads((team / "calibration" / "serving.json").read_text())["engines"]
+    assert list(engines) == ["vllm on h100-sxm", "vllm on rtx-4090"]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"residuals": {"tpot": {"team": [1, 3, 2]}}}, "not sorted"),
+        ({"residuals": {"tpot": {"team": []}}}, "no residuals"),
+        ({"engines": {"vllm": {"linear": -1}}}, "linear"),
+        ({"schema": 2}, "schema"),
+    ],
+)
+def test_a_broken_calibration_is_refused(met, table, estimate, team, change, words):
+    met("cost", "fit", table(ROW), "--out", team)
+    path = team / "calibration" / "serving.json"
+    assert estimate("--tree", team).code == 0
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    assert estimate("--tree", team).refused("serving.json", words)

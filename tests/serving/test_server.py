@@ -1,0 +1,201 @@
+from itertools import pairwise
+
+import pytest
+from msgspec.structs import astuple, replace
+
+from met.cost.plan_pricing import price_plan
+from met.planner.plan import step_of
+from met.planner.settings import Settings
+from met.serving.load import Load
+from met.serving.step_time import time_plan
+from met.tree.tree import Tree
+from met.workflows.estimate import settings_for
+from met.workflows.workspace import Workspace
+
+DENSE, ROUTED = "Qwen/Qwen3-32B-FP8", "Qwen/Qwen3-30B-A3B"
+LOAD = Load(2048, 256, 16)
+WORKSPACE = Workspace(Tree())
+SETUPS = [
+    (DENSE, "h100-sxm", {"tp": 2}),
+    (DENSE, "b200", {}),
+    ("Qwen/Qwen3-0.6B", "rtx-4090", {}),
+    ("Qwen/Qwen3-32B-AWQ", "a100-sxm-80", {}),
+    (ROUTED, "h200-sxm", {"engine": "sglang", "dp": 2, "expert_parallel": True}),
+    ("deepseek-ai/DeepSeek-R1", "b200", {"engine": "trtllm", "tp": 8}),
+    ("nvidia/Qwen3.6-35B-A3B-NVFP4", "rtx-pro-6000", {}),
+]
+
+
+def serve(checkpoint=DENSE, device="h100-sxm", load=LOAD, workspace=WORKSPACE, **flags):
+    settings = settings_for(Settings(**flags), load)
+    model, gpu = workspace.model(checkpoint, settings), workspace.registry.device(device)
+    return workspace.server(workspace.deploy(model, gpu, settings))
+
+
+def estimate(load=LOAD, **flags):
+    return serve(load=load, **flags).estimate(load)
+
+
+def plan_time(deployment, mode, rows, context_tokens):
+    plan, pricer = (
+        deployment.plan(mode, step_of(mode, rows, context_tokens)),
+        WORKSPACE.pricer(deployment),
+    )
+    priced = price_plan(plan, pricer, graph=deployment.replays_graph(mode, plan.step))
+    return time_plan(priced, deployment, pricer, WORKSPACE.serving)
+
+
+def largest_fall(values):
+    return max(1 - value / max(values[: index + 1]) for index, value in enumerate(values))
+
+
+def test_a_fall_is_measured_from_the_highest_value_before_it():
+    assert largest_fall([1, 10, 9.7, 9.4, 20]) == pytest.approx(0.06)
+
+
+@pytest.mark.parametrize(("checkpoint", "device", "flags"), SETUPS)
+def test_a_step_never_gets_much_faster_with_more_work_nor_beats_its_roofline(
+    checkpoint, device, flags
+):
+    deployment = serve(checkpoint, device, **flags).deployment
+    sizes = (1, 2, 3, 8, 17, 31, 33, 64, 100, 129, 256, 513, 1024)
+    for steps in (
+        [("multi_seq", rows, 1024) for rows in sizes],
+        [("prefill", rows, rows) for rows in (*sizes, 8192, 262_144)],
+        [("multi_seq", 8, 64 * tokens) for tokens in sizes],
+    ):
+        times = [plan_time(deployment, *each) for each in steps]
+        assert largest_fall([each.estimate_ns for each in times]) < 0.05
+        assert all(each.roofline_ns <= each.estimate_ns < each.upper_ns for each in times)
+
+
+@pytest.mark.parametrize(("checkpoint", "device", "flags"), SETUPS)
+def test_more_clients_never_make_a_request_much_faster(checkpoint, device, flags):
+    server = serve(checkpoint, device, **flags)
+    counts = (1, 2, 3, 6, 12, 24, 48, 100, 130, 260, 600, 2000)
+    points = [server.estimate(replace(LOAD, concurrency=each)) for each in counts]
+    assert largest_fall([each.tpot_ms for each in points]) < 0.05
+    assert largest_fall([each.ttft_ms for each in points]) < 0.05
+
+
+@pytest.mark.parametrize(("checkpoint", "device", "flags"), SETUPS)
+def test_a_serving_step_takes_as_long_as_the_plan_of_it(checkpoint, device, flags):
+    server = serve(checkpoint, device, **flags)
+    load = replace(LOAD, concurrency=4 * flags.get("dp", 1))
+    planned = plan_time(server.deployment, "multi_seq", 4, 2048 + 128 + 1)
+    # A plan may hide the router under a collective, where a serving step runs them in turn.
+    assert server.decode_only(load).time_ms == pytest.approx(planned.estimate_ns / 1e6, rel=0.05)
+    planned = plan_time(server.deployment, "prefill", 2048, 2048)
+    if "dp" not in flags:  # a plan gives every rank a prompt
+        assert server.prefill_only(load).time_ms == pytest.approx(
+            planned.estimate_ns / 1e6, rel=0.1
+        )
+
+
+def test_the_parts_add_up_and_throughput_follows_from_the_times():
+    found = estimate(tp=2)
+    assert sum(astuple(found.tpot_parts_ms)) == pytest.approx(found.tpot_ms, abs=0.01)
+    assert sum(astuple(found.ttft_parts_ms)) == pytest.approx(found.ttft_ms, abs=0.01)
+    request_s = (found.ttft_ms + 255 * found.tpot_ms) / 1e3
+    assert found.tokens_per_s_per_gpu == pytest.approx(16 * 256 / request_s / 2, rel=1e-3)
+
+
+def test_beyond_the_cache_requests_queue_and_throughput_stays():
+    server = serve()
+    # 64 layers of 8 heads of 128 keys and values, in bf16.
+    held = server.deployment.memory.fullest.usable_bytes // (LOAD.tokens * 64 * 8 * 128 * 2 * 2)
+    assert server.most_concurrency(LOAD) == held
+    full, over = (server.estimate(replace(LOAD, concurrency=each)) for each in (held, 3 * held))
+    assert (full.limited_by, full.ttft_parts_ms.queue, full.notes) == (None, 0, ())
+    assert (over.limited_by, over.running, over.tpot_ms) == ("cache", held, full.tpot_ms)
+    assert over.tokens_per_s_per_gpu == pytest.approx(full.tokens_per_s_per_gpu)
+    assert over.ttft_ms > 2 * 255 * full.tpot_ms
+    assert "queue" in over.notes[0]
+
+
+def test_max_num_seqs_limits_the_batch():
+    assert (estimate(max_num_seqs=4).running, estimate().running) == (4, 16)
+
+
+def test_a_cached_prefix_shortens_prefill_and_is_stored_once():
+    cached = replace(LOAD, prefix_tokens=1536)
+    assert estimate(cached).ttft_parts_ms.prefill < 0.5 * estimate().ttft_parts_ms.prefill
+    assert serve().most_concurrency(cached) >= 2.9 * serve().most_concurrency(LOAD)  # 2304 / 768
+
+
+def test_speculation_pays_only_if_drafts_are_kept():
+    flags = {"checkpoint": "deepseek-ai/DeepSeek-R1", "device": "h200-sxm", "tp": 8}
+    kept, lost = (
+        estimate(replace(LOAD, draft_tokens=2, acceptance=it), **flags) for it in (0.9, 0)
+    )
+    assert kept.tpot_ms < estimate(**flags).tpot_ms < lost.tpot_ms
+    assert kept.tpot_parts_ms.draft > 0
+
+
+def test_ranks_of_a_dense_model_are_replicas():
+    doubled, single = estimate(replace(LOAD, concurrency=32), dp=2), estimate()
+    assert (doubled.tpot_ms, doubled.ttft_ms) == (single.tpot_ms, single.ttft_ms)
+    assert doubled.tokens_per_s_per_gpu == pytest.approx(single.tokens_per_s_per_gpu)
+
+
+def test_pipeline_stages_do_not_speed_up_a_lone_request():
+    alone = replace(LOAD, concurrency=1)
+    assert estimate(alone, pp=2).tpot_ms == pytest.approx(estimate(alone).tpot_ms, rel=0.01)
+    assert estimate(alone, tp=2).tpot_ms < 0.9 * estimate(alone).tpot_ms
+
+
+def test_offloaded_weights_cross_pcie_in_every_step():
+    server = serve(offload_gib=10)
+    assert server.estimate(LOAD).tpot_ms > 10 * 2**30 / server.deployment.device.host_gb_per_s / 1e6
+
+
+@pytest.mark.parametrize(
+    ("load", "flags", "words"),
+    [
+        (LOAD, {"pp": 2}, "pipeline stages"),
+        (LOAD, {"dp": 16}, "more than one node"),
+        (LOAD, {"device": "a100-sxm-80"}, "class ampere"),
+        (replace(LOAD, input_tokens=8193), {}, "over 8,192 tokens"),
+        (replace(LOAD, prefix_tokens=16), {}, "cached prefix"),
+    ],
+)
+def test_outside_the_calibrated_runs_it_says_so_and_widens_the_bound(load, flags, words):
+    inside, outside = estimate(replace(LOAD, input_tokens=8192)), estimate(load, **flags)
+    assert (inside.basis, outside.basis) == ("measured", "extrapolated")
+    assert words in outside.notes[0]
+    assert outside.tpot_upper_ms / outside.tpot_ms > 1.2 * inside.tpot_upper_ms / inside.tpot_ms
+
+
+def test_a_smaller_alpha_widens_the_bound_and_reports_the_level_reached():
+    points = [estimate(replace(LOAD, alpha=each)) for each in (0.3, 0.1, 0.0001)]
+    assert all(a.tpot_upper_ms < b.tpot_upper_ms for a, b in pairwise(points))
+    count = len(WORKSPACE.serving.residuals["tpot"]["model"])
+    levels = [0.7, 0.9, count / (count + 1)]
+    assert [each.bound_level for each in points] == pytest.approx(levels, abs=1e-4)
+
+
+def test_shared_prices_change_no_figure():
+    for flags in ({"kv_dtype": "fp8"}, {"pp": 2}, {"linear_backend": "triton"}, {}):
+        assert estimate(**flags) == estimate(workspace=Workspace(Tree()), **flags)
+
+
+def test_the_shipped_estimates_meet_their_targets_on_left_out_runs(shared):
+    from tools.accuracy.search import TARGETS_MS, counts
+    from tools.accuracy.serving import figures
+
+    found = figures("model")
+    assert found["TPOT error, median"] <= 0.10
+    assert found["TPOT error, p90"] <= 0.30
+    assert found["TTFT error, median"] <= 0.25
+    assert 0.88 <= found["TPOT under its 90% bound"] <= 0.96
+    assert found["TPOT bound over the estimate, median"] <= 0.35
+    for accepted, met, easy, taken in (counts("model", each) for each in TARGETS_MS):
+        assert met >= 0.88 * accepted
+        assert taken >= 0.8 * easy
+
+
+def test_the_shipped_calibration_is_what_a_refit_gives(shared):
+    from tools.calibration.serving import refit
+
+    for name, text in refit().items():
+        assert (Tree().top / "calibration" / name).read_text() == text
