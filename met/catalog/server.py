@@ -42,6 +42,11 @@ class Server(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     graph_rows_per_seq: Count = 1  # no graph is larger than this times max_num_seqs
     graphs_outside_budget: tuple[str, ...] = ()  # model types, or "*"
     auto_kv_follows_checkpoint: bool = True
+    longrope_starts_short: bool = False  # max_model_len defaults to the unstretched context
+    # Model types whose classes hold more than their share.
+    embedding_on_every_stage: tuple[str, ...] = ()
+    head_on_every_stage: tuple[str, ...] = ()
+    whole_shared_experts: tuple[str, ...] = ()  # with tensor, data and expert parallelism together
     unlisted_architectures: tuple[str, ...] = ()  # that we map, and its model registry lacks
     reserve: Reserve | None = None
     # Kept free whatever the utilization: the larger of a floor and a share of the activation peak.

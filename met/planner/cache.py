@@ -58,38 +58,60 @@ class Pool(Struct, frozen=True):
         return low
 
 
-def make_pool(blocks: tuple[Block, ...], block_tokens: int, draft_tokens: int = 0) -> Pool:
-    """The pool of one pipeline stage."""
-    layers = _layers_by_kind(blocks)
-    reaches = {(each.window_tokens, each.chunk_tokens, bool(each.state_bytes)) for each in layers}
-    if len(reaches) <= 1 or any(each.ratio > 1 for each in layers):
-        groups = tuple(
-            Group(
-                each, tokens, count * (each.state_bytes or each.token_bytes * tokens // each.ratio)
-            )
-            for each, count in layers.items()
-            for tokens in [round_up(block_tokens, each.ratio)]
-        )
-        unit_bytes = sum(group.block_bytes for group in groups) if len(reaches) == 1 else 1
-        return Pool(groups, block_tokens, unit_bytes, draft_tokens)
-    return _hybrid_pool(layers, block_tokens, draft_tokens)
+def make_pools(stages: list[tuple[Block, ...]], block_tokens: int, draft_tokens: int) -> list[Pool]:
+    """Each pipeline stage's pool."""
+    by_stage = [_layers_by_kind(blocks) for blocks in stages]
+    layers: Counter[Cache] = sum(by_stage, Counter())
+    if len(_reaches(layers)) > 1 and all(each.ratio == 1 for each in layers):
+        return _hybrid_pools(layers, by_stage, block_tokens, draft_tokens)
+    return [_unpadded_pool(held, block_tokens, draft_tokens) for held in by_stage]
 
 
-def _hybrid_pool(layers: Counter[Cache], alignment: int, draft_tokens: int) -> Pool:
-    """Several kinds share one pool, so pages get one size and groups one layer count."""
+def _reaches(layers: Counter[Cache]) -> set[tuple[int, int, bool]]:
+    return {(each.window_tokens, each.chunk_tokens, bool(each.state_bytes)) for each in layers}
+
+
+def _unpadded_pool(layers: Counter[Cache], block_tokens: int, draft_tokens: int) -> Pool:
+    groups = []
+    for cache, count in layers.items():
+        tokens = round_up(block_tokens, cache.ratio)
+        page_bytes = cache.state_bytes or cache.token_bytes * tokens // cache.ratio
+        groups.append(Group(cache, tokens, count * page_bytes))
+    unit_bytes = sum(group.block_bytes for group in groups) if len(_reaches(layers)) == 1 else 1
+    return Pool(tuple(groups), block_tokens, unit_bytes, draft_tokens)
+
+
+def _hybrid_pools(
+    layers: Counter[Cache], by_stage: list[Counter[Cache]], alignment: int, draft_tokens: int
+) -> list[Pool]:
+    """Several kinds share one pool, so pages get one size and groups one layer count.
+
+    Groups are dealt over the whole model, in turn. A stage's block is as large as the most
+    layers that it holds of any one group, and a request takes the same blocks on every stage.
+    """
     token_bytes = max(each.token_bytes for each in layers)
     state_bytes = max(each.state_bytes for each in layers)
     block_tokens = alignment * max(ceil_div(state_bytes, alignment * token_bytes), 1)
     page_bytes = block_tokens * token_bytes
     fewest, most = min(layers.values()), max(layers.values())
     group_size = most if 2 * most < 3 * fewest else fewest
-    groups = []
-    for each, count in layers.items():
-        # A kind with a smaller page gets more tokens in it if that divides, and else padding.
-        divides = each.token_bytes and token_bytes % each.token_bytes == 0
-        tokens = page_bytes // each.token_bytes if divides else block_tokens
-        groups.append(Group(each, tokens, round_up(count, group_size) * page_bytes))
-    return Pool(tuple(groups), block_tokens, group_size * page_bytes, draft_tokens)
+    counts = {cache: ceil_div(count, group_size) for cache, count in layers.items()}
+
+    def tokens_in_page(cache: Cache) -> int:
+        """A kind with a smaller page gets more tokens in it if that divides, and else padding."""
+        divides = cache.token_bytes and token_bytes % cache.token_bytes == 0
+        return page_bytes // cache.token_bytes if divides else block_tokens
+
+    def pool(held: Counter[Cache]) -> Pool:
+        if not held:
+            return _unpadded_pool(held, block_tokens, draft_tokens)
+        unit_bytes = page_bytes * max(ceil_div(held[cache], counts[cache]) for cache in held)
+        groups = (
+            Group(cache, tokens_in_page(cache), counts[cache] * unit_bytes) for cache in counts
+        )
+        return Pool(tuple(groups), block_tokens, unit_bytes, draft_tokens)
+
+    return [pool(held) for held in by_stage]
 
 
 def _layers_by_kind(blocks: tuple[Block, ...]) -> Counter[Cache]:

@@ -1,17 +1,14 @@
 """Fit weights, overhead and cache into each GPU, by the engine's own rule."""
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from met.catalog.query import Choice
 from met.catalog.server import Server
-from met.circuit import ops
-from met.circuit.graph import Block, Circuit, Node, Weight, distinct_weights
-from met.formats import parse_format, round_up
+from met.circuit.graph import Circuit
 from met.hardware.device import Device
-from met.planner.cache import Pool, make_pool
+from met.planner.cache import Pool, make_pools
 from met.planner.overhead import GRAPH_BYTES_PER_LAYER, Coefficients, demand_of
 from met.planner.plan import Site
+from met.planner.resident import Resident
 from met.planner.settings import Settings
 
 
@@ -89,9 +86,10 @@ def limits_of(circuit: Circuit, device: Device, server: Server, settings: Settin
     sequences = settings.max_num_seqs or min(server.max_num_seqs, batched)
     gpus = circuit.layout.tp * circuit.layout.pp
     usual = server.default_utilization(device.memory_mib, gpus, batched)
+    short_tokens = circuit.model.unstretched_tokens if server.longrope_starts_short else 0
     return Limits(
         utilization=settings.gpu_memory_utilization or usual,
-        max_model_len=settings.max_model_len or circuit.model.max_tokens,
+        max_model_len=settings.max_model_len or short_tokens or circuit.model.max_tokens,
         max_num_seqs=sequences,
         max_num_batched_tokens=batched,
         graph_rows=() if settings.enforce_eager else server.graph_sizes(sequences),
@@ -111,24 +109,22 @@ def fit_memory(
     limits = limits_of(circuit, device, server, settings)
     demand = demand_of(circuit, device, limits.max_num_batched_tokens, limits.max_num_seqs)
     activation, non_torch = demand.activation_bytes(overhead), demand.non_torch_bytes(overhead)
-    choices = {id(site.node): site.choice for site in sites}
     block_tokens = max(site.choice.block_tokens for site in sites) or server.block_tokens
     graphs = len(limits.graph_rows) * server.graphs_in_budget(model.model_type)
 
-    # Stages hold the same few blocks, so each block's layer is weighed once.
-    layer_bytes = {
-        id(block.nodes): _loaded_bytes((block,), choices) // block.count
-        for block in circuit.of("layers")
-    }
+    resident = Resident(circuit, sites, server)
+    loaded = [
+        tuple(block for block in held if settings.draft_tokens or block.part != "draft")
+        for held in circuit.stages()
+    ]
+    pools = make_pools(loaded, block_tokens, settings.draft_tokens)
     stages = []
-    for held in circuit.stages():
-        blocks = tuple(block for block in held if settings.draft_tokens or block.part != "draft")
-        layers = tuple(block for block in blocks if block.part == "layers")
-        in_layers = sum(block.count * layer_bytes[id(block.nodes)] for block in layers)
-        others = _loaded_bytes(tuple(block for block in blocks if block.part != "layers"), choices)
+    for blocks, pool in zip(loaded, pools, strict=True):
+        depth = sum(block.count for block in blocks if block.part == "layers")
+        in_layers, others = resident.layer_bytes(blocks), resident.other_bytes(blocks)
         offloaded = min(int(settings.offload_gib * 2**30), in_layers)
         weights = in_layers + others + model.correction_bytes // (layout.tp * layout.pp) - offloaded
-        graph_bytes = graphs * GRAPH_BYTES_PER_LAYER * sum(block.count for block in layers)
+        graph_bytes = graphs * GRAPH_BYTES_PER_LAYER * depth
         cache_bytes = server.cache_bytes(
             device.memory_bytes,
             limits.utilization,
@@ -137,35 +133,5 @@ def fit_memory(
             non_torch_bytes=non_torch,
             graph_bytes=graph_bytes,
         )
-        pool = make_pool(blocks, block_tokens, settings.draft_tokens)
         stages.append(Stage(weights, offloaded, graph_bytes, cache_bytes, pool))
     return MemoryFit(limits, activation, non_torch, tuple(stages))
-
-
-def _loaded_bytes(blocks: tuple[Block, ...], choices: dict[int, Choice]) -> int:
-    return sum(
-        count * _resident_bytes(node, weight, choices.get(id(node)))
-        for node, weight, count in distinct_weights(blocks)
-    )
-
-
-def _resident_bytes(node: Node, weight: Weight, choice: Choice | None) -> int:
-    """A weight as its kernel keeps it."""
-    if choice is None or len(weight.shape) != 2:
-        return weight.bytes
-    if isinstance(node.op, ops.AttendLatent) and parse_format(weight.format).quantised:
-        return weight.bytes + 2 * weight.elements  # and a 16-bit copy, to absorb
-    if choice.n_multiple == choice.k_multiple == 1:
-        return weight.bytes
-    rows, columns = weight.shape
-    if isinstance(node.op, ops.Moe):
-        multiples = (choice.n_multiple, choice.k_multiple)
-        if weight is node.matrices[-1]:  # the output matrix has the two widths the other way round
-            multiples = multiples[::-1]
-        shape = round_up(rows, multiples[0]), round_up(columns, multiples[1])
-    else:
-        # A fused product is padded once, after its last part.
-        total = sum(matrix.shape[0] for matrix in node.matrices)
-        extra = round_up(total, choice.n_multiple) - total if weight is node.matrices[-1] else 0
-        shape = rows + extra, round_up(columns, choice.k_multiple)
-    return replace(weight, shape=shape).bytes

@@ -38,6 +38,13 @@ def _memory(deployment: Deployment, overhead: Coefficients) -> Iterator[str]:
             f"--max-model-len is beyond the model's {model.max_tokens:,} tokens; vLLM refuses "
             "that unless its RoPE scaling is overridden."
         )
+    if settings.max_model_len is None and limits.max_model_len < model.max_tokens:
+        yield (
+            f"vLLM serves a LongRoPE model at {limits.max_model_len:,} tokens unless "
+            f"--max-model-len asks for more; it takes up to {model.max_tokens:,}."
+        )
+    if limits.max_num_seqs > limits.max_num_batched_tokens:
+        yield "vLLM refuses a --max-num-seqs above --max-num-batched-tokens; raise the second."
     slots = memory.state_slots
     if memory.fits and limits.graph_rows and slots is not None and slots < limits.max_num_seqs:
         yield (

@@ -66,6 +66,33 @@ def test_the_draft_head_is_loaded_only_to_speculate():
     assert drafting.weights_bytes - usual.weights_bytes == 2 * (layer + 2 * 5120**2 + 3 * 5120)
 
 
+@pytest.mark.parametrize(
+    ("name", "table_bytes", "tables"),
+    [(LLAMA_8B, 2 * 128256 * 4096, 0), ("openai/gpt-oss-20b", 2 * 201088 * 2880, 2)],
+)
+def test_some_families_load_both_tables_on_every_stage(name, table_bytes, tables):
+    first, middle, *_ = fit(name, pp=4).stages
+    layers_bytes = (fit(name).fullest.weights_bytes - 2 * table_bytes) / 4
+    assert round((middle.weights_bytes - layers_bytes) / table_bytes, 3) == tables
+    assert round((first.weights_bytes - layers_bytes) / table_bytes, 3) == max(tables, 1)
+
+
+def test_shared_experts_are_whole_where_tokens_are_split_by_sequence():
+    layout = {"tp": 2, "dp": 4, "expert_parallel": True}
+    vllm, other = (
+        fit("deepseek-ai/DeepSeek-R1", engine=engine, **layout).fullest.weights_bytes
+        for engine in ("vllm", "sglang")
+    )
+    assert vllm - other == pytest.approx(58 * 3 * 7168 * 2048 / 2, rel=0.001)
+
+
+def test_a_hybrids_groups_are_dealt_over_the_whole_model_not_each_stage():
+    # Every sixth layer is global, so the first of 16 stages, with three layers, holds none.
+    stages = fit("google/gemma-3-27b-it", pp=16).stages
+    page_bytes, blocks = 16 * 16 * 2 * 128 * 2, 2048 + 6 * ((1024 + 8192) // 16 + 1)
+    assert {stage.pool.request_bytes(32768, 8192) for stage in stages} == {blocks * page_bytes}
+
+
 def test_offloading_moves_weights_to_the_host():
     usual, offloaded = (plan(LLAMA_8B, "l4", offload_gib=gib).memory for gib in (0, 4))
     assert usual.weights_bytes - offloaded.weights_bytes == offloaded.offloaded_bytes == 4 * GIB
