@@ -5,6 +5,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from met.checkpoint import context
+from met.checkpoint.context import MAX_TOKENS, ROPE
 from met.checkpoint.fields import Fields, Keys
 from met.checkpoint.model import MAX_LAYERS, Draft, LayerGroup, Model, group_layers
 from met.checkpoint.parts import (
@@ -33,7 +35,6 @@ _ACTIVATIONS = {
     "swigluoai": "swiglu_oai",
     "situ": "situ",
 }
-_MAX_TOKENS = 1 << 31
 
 
 def dtype(c: Fields, keys: Keys, default: str = "") -> str:
@@ -48,7 +49,7 @@ def activation(
 
 
 def rope(c: Fields, head_dim: int, layer_type: str = "", **changes: Any) -> Rope:
-    table = c.child(("rope_parameters", "rope_scaling"))
+    table = c.child(ROPE)
     if table.has(layer_type):
         table = table.child(layer_type)
     share = table.number("partial_rotary_factor", c.number("partial_rotary_factor", 1.0))
@@ -58,7 +59,7 @@ def rope(c: Fields, head_dim: int, layer_type: str = "", **changes: Any) -> Rope
         theta=table.number("rope_theta", c.number("rope_theta", 10_000.0)),
         kind=table.text(("rope_type", "type"), "default"),
         factor=table.number("factor", 1.0),
-        original_tokens=table.count(original, c.count(original, most=_MAX_TOKENS), _MAX_TOKENS),
+        original_tokens=table.count(original, c.count(original, most=MAX_TOKENS), MAX_TOKENS),
         low_freq_factor=table.number("low_freq_factor", 1.0),
         high_freq_factor=table.number("high_freq_factor", 4.0),
         beta_fast=table.number("beta_fast", 32.0),
@@ -77,7 +78,7 @@ def _with_implied_lengths(c: Fields, table: Fields, found: Rope) -> Rope:
     """Scalings that take what they leave unsaid from the model's own context length."""
     if found.kind not in ("dynamic", "yarn", "longrope"):
         return found
-    stated = c.count("max_position_embeddings", most=_MAX_TOKENS)
+    stated = c.count("max_position_embeddings", most=MAX_TOKENS)
     original = stated if found.kind == "dynamic" else found.original_tokens or stated
     factor = found.factor if table.has("factor") or not stated else stated / original
     return replace(found, original_tokens=original, factor=factor)
@@ -197,21 +198,10 @@ def model(c: Fields, layers: Iterable[Layer], **changes: Any) -> Model:
     found = Model(
         hidden=c.size("hidden_size"),
         vocab=c.size("vocab_size"),
-        max_tokens=_max_tokens(c),
+        max_tokens=context.max_tokens(c),
+        unstretched_tokens=context.unstretched_tokens(c),
         epsilon=c.number(epsilon, 1e-6),
         tied=c.flag("tie_word_embeddings"),
         groups=group_layers(layers),
     )
     return replace(found, **changes)
-
-
-def _max_tokens(c: Fields) -> int:
-    """The longest context that vLLM derives: some RoPE scalings stretch the stated one."""
-    stated = c.size(("max_position_embeddings", "model_max_length"), 2048, _MAX_TOKENS)
-    table = c.child(("rope_parameters", "rope_scaling"))
-    kind, factor = table.text(("rope_type", "type")), table.number("factor", 1.0)
-    if kind not in ("linear", "dynamic", "yarn") or c.text("model_type").startswith("gemma3"):
-        return stated
-    original = table.count("original_max_position_embeddings", most=_MAX_TOKENS)
-    base = original if kind == "yarn" and original else stated
-    return min(max(int(base * factor), 1), _MAX_TOKENS)

@@ -66,6 +66,7 @@ class Model(Fact, frozen=True, kw_only=True):
     hidden: Size
     vocab: Size
     max_tokens: Annotated[int, Meta(gt=0)]
+    unstretched_tokens: Annotated[int, Meta(ge=0)] = 0  # under LongRoPE, the short context
     norm: NormKind = "rms"
     epsilon: float
     tied: bool = False

@@ -35,7 +35,7 @@ def _cohere2(c: Fields) -> Model:
 _DEFAULTS = {"tie_word_embeddings": True, "rope_theta": 500_000}
 
 FAMILIES = (
-    Family(_cohere, "cohere", "CohereForCausalLM", "model_max_length", _DEFAULTS),
+    Family(_cohere, "cohere", "CohereForCausalLM", defaults=_DEFAULTS),
     Family(
         _cohere2,
         "cohere2",

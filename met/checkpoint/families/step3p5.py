@@ -53,7 +53,7 @@ def _step3p5(c: Fields) -> Model:
 
 
 _IGNORED = (
-    "att_impl_type max_seq_len moe_every_n_layer moe_router_activation need_fp32_gate "
+    "att_impl_type moe_every_n_layer moe_router_activation need_fp32_gate "
     "norm_expert_weight swiglu_limits swiglu_limits_shared use_head_wise_attn_gate use_moe "
     "use_moe_router_bias use_qk_norm yarn_only_types zero_centered query_pre_attn_scalar "
     "per_layer_config mtp_layer_types mtp_mlp_layer_types"
