@@ -1,6 +1,7 @@
 """Map an unknown architecture by its fields alone. The caller refuses one with fields left over."""
 
 import re
+from typing import Any
 
 from met.checkpoint import common
 from met.checkpoint.families import deepseek, qwen
@@ -29,16 +30,24 @@ def guess(c: Fields) -> Model:
         return deepseek.latent(c)
     first, slides = c.count("max_window_layers"), c.flag("use_sliding_window", True)
     windows = common.windows(c, (slides and index >= first for index in range(c.depth())))
-    qk_norm = "head" if c.flag(("use_qk_norm", "qk_norm")) else ""
+    details = _attention_details(c)
     layers = []
     for window, feed_forward in zip(windows, _feed_forwards(c, routed), strict=True):
         attention: Mixer = (
             common.latent_attention(c)
             if c.has("kv_lora_rank") and not window
-            else common.attention(c, window=window, qk_norm=qk_norm)
+            else common.attention(c, window=window, **details)
         )
         layers.append(common.layer(attention, feed_forward))
     return common.model(c, layers, draft=common.appended_draft(c, layers[-1]))
+
+
+def _attention_details(c: Fields) -> dict[str, Any]:
+    """Qwen's configs, known by `max_window_layers`, leave its biases and query norms unsaid."""
+    qwen_like = c.has("max_window_layers")
+    if qwen_like and not c.has("attention_bias"):  # the field came with Qwen3, as did the norms
+        return {"qkv_bias": True}
+    return {"qk_norm": "head" if c.flag(("use_qk_norm", "qk_norm"), qwen_like) else ""}
 
 
 def _feed_forwards(c: Fields, routed: bool) -> list[Mixer]:

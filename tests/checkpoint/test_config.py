@@ -116,6 +116,20 @@ def test_an_unknown_architecture_with_unknown_fields_is_refused_by_name(show, co
     assert show(config).refused("not a known architecture", words)
 
 
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("Qwen2.5-7B-Instruct", 7_615_616_512),
+        ("Qwen3-8B", 8_190_735_360),
+        ("Qwen3-30B-A3B", 30_532_122_624),
+    ],
+)
+def test_a_renamed_qwen_is_guessed_with_its_published_count(shared, tmp_path, name, count):
+    config = json.loads((shared / "checkpoints" / f"Qwen--{name}" / "config.json").read_text())
+    model = load(tmp_path, config | {key: NEW[key] for key in ("architectures", "model_type")})
+    assert model.guessed and build_circuit(model).parameters() == count
+
+
 def test_a_known_family_notes_a_field_that_it_does_not_use(tmp_path):
     model = load(tmp_path, LLAMA | {"loops": 2})
     assert not model.guessed and "loops" in model.notes[0]
