@@ -152,6 +152,24 @@ def test_a_cache_scheme_turns_the_cache_to_fp8(read):
     assert integer.kv_format == "" and "does not turn on" in integer.notes[0]
 
 
+def test_compressed_tensors_turns_on_no_latent_cache(read):
+    latent = ROUTED | {"architectures": ["DeepseekV2ForCausalLM"], "model_type": "deepseek_v2"}
+    latent |= dict.fromkeys(
+        (
+            "kv_lora_rank",
+            "qk_rope_head_dim",
+            "qk_nope_head_dim",
+            "v_head_dim",
+            "moe_intermediate_size",
+        ),
+        128,
+    )
+    cache = {"kv_cache_scheme": {"type": "float", "num_bits": 8}}
+    model = read(tensors(LINEAR) | cache, latent)
+    assert model.kv_format == "" and "ignores kv_cache_scheme" in str(model.notes)
+    assert read(NVFP4 | cache, latent).kv_format == "fp8"
+
+
 def test_overlapping_groups_make_the_unsloth_27bs_last_mlps_fp8(shared):
     found = schemes(load(shared / "checkpoints" / "unsloth--Qwen3.8-27B-NVFP4"))
     weights = [found[f"model.language_model.layers.{i}.mlp.down_proj"].weight for i in range(64)]

@@ -67,6 +67,9 @@ def read(q: Fields, text: Fields) -> Declared:
             )
         return scheme
 
+    if kv_format(q) and text.has("kv_lora_rank"):
+        q.note("vLLM ignores kv_cache_scheme for latent attention; pass --kv-dtype fp8 for it.")
+        return Declared(scheme_of)
     return Declared(scheme_of, kv_format(q))
 
 
