@@ -5,7 +5,7 @@ from collections import Counter
 from msgspec import Struct
 
 from met.circuit.graph import Block
-from met.circuit.ops import Cache
+from met.circuit.ops import Cache, Conv
 from met.formats import ceil_div, round_up
 
 
@@ -60,7 +60,7 @@ class Pool(Struct, frozen=True):
 
 def make_pools(stages: list[tuple[Block, ...]], block_tokens: int, draft_tokens: int) -> list[Pool]:
     """Each pipeline stage's pool."""
-    by_stage = [_layers_by_kind(blocks) for blocks in stages]
+    by_stage = [_layers_by_kind(blocks, draft_tokens) for blocks in stages]
     layers: Counter[Cache] = sum(by_stage, Counter())
     if len(_reaches(layers)) > 1 and all(each.ratio == 1 for each in layers):
         return _hybrid_pools(layers, by_stage, block_tokens, draft_tokens)
@@ -114,7 +114,7 @@ def _hybrid_pools(
     return [pool(held) for held in by_stage]
 
 
-def _layers_by_kind(blocks: tuple[Block, ...]) -> Counter[Cache]:
+def _layers_by_kind(blocks: tuple[Block, ...], draft_tokens: int) -> Counter[Cache]:
     layers: Counter[Cache] = Counter()
     for block in blocks:
         caches = [cache for node in block.nodes for cache in node.op.caches()]
@@ -123,5 +123,8 @@ def _layers_by_kind(blocks: tuple[Block, ...]) -> Counter[Cache]:
                 layers[cache] += block.count
         # A layer's convolution and recurrence share one page.
         if state_bytes := sum(cache.state_bytes for cache in caches):
+            # A convolution also keeps each draft's input, in case the draft is rejected.
+            convs = (node.op for node in block.nodes if isinstance(node.op, Conv))
+            state_bytes += draft_tokens * sum(op.channels * op.element_bytes for op in convs)
             layers[Cache(state_bytes=state_bytes)] += block.count
     return layers

@@ -8,6 +8,7 @@ from met.errors import MetError
 from met.planner.launch import read_command
 from met.planner.settings import Settings
 from met.tree.tree import Tree
+from tests.checkpoint.files import LLAMA, write
 from tests.plans import GIB, LLAMA_8B, QWEN_27B, plan, workspace
 
 PINS = st.sampled_from(sorted(pinned(Tree())))
@@ -35,6 +36,18 @@ def test_a_hybrid_gets_blocks_as_large_as_its_state():
     assert memory.block_tokens == 1568 and 1552 * token_bytes < state_bytes <= 1568 * token_bytes
     # Sixteen attention layers take three blocks each, and 48 recurrent ones take one.
     assert memory.request_cache_bytes == (16 * 3 + 48) * 1568 * token_bytes
+
+
+def test_drafts_widen_a_hybrids_convolution_state():
+    state_bytes, token_bytes = 48 * 128 * 128 * 4 + 10240 * (3 + 3) * 2, 2048
+    assert 1584 * token_bytes < state_bytes <= 1600 * token_bytes
+    assert fit(QWEN_27B, draft_tokens=3).fullest.pool.block_tokens == 1600
+
+
+@pytest.mark.parametrize(("name", "format"), [("Glm", "fp16"), ("Glm4", "fp32")])
+def test_glm_4_runs_in_fp32_where_there_is_no_bf16(tmp_path, name, format):
+    config = LLAMA | {"architectures": [f"{name}ForCausalLM"], "model_type": name.lower()}
+    assert plan(write(tmp_path / "m", config), "t4").server.kv_format == format
 
 
 def test_windowed_layers_are_padded_into_groups():

@@ -1,6 +1,6 @@
 """The dense GLM-4: half of each head is rotated, and the 0414 release norms each output too."""
 
-from functools import partial
+from msgspec.structs import replace
 
 from met.checkpoint import common
 from met.checkpoint.family import Family
@@ -20,7 +20,11 @@ def _glm(c: Fields, post_norms: tuple[str, str] = ("", "")) -> Model:
     return common.model(c, [layer] * c.depth())
 
 
-_glm4 = partial(_glm, post_norms=("post_self_attn_layernorm", "post_mlp_layernorm"))
+def _glm4(c: Fields) -> Model:
+    found = _glm(c, ("post_self_attn_layernorm", "post_mlp_layernorm"))
+    return replace(found, overflows_fp16=True)
+
+
 _DEFAULTS = {
     "attention_bias": True,
     "head_dim": 128,
