@@ -5,13 +5,11 @@ server.estimate(Load(input_tokens=1024, output_tokens=1024, concurrency=32))
 """
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from met.cost.conformal import Bound
 from met.cost.fixed import ONE
 from met.cost.kernel_call import Basis
 from met.cost.kernel_pricer import KernelPricer
-from met.formats import ceil_div
 from met.planner.deployment import Deployment
 from met.serving.batching import Latency, latency
 from met.serving.bounds import margin, no_run_had, standing_of
@@ -187,20 +185,6 @@ class Server:
         running = min(schedule.running * self.scheduler.replicas, load.concurrency)
         rate = 1e9 * running / (time_ns * max(load.output_tokens - 1, 1))
         return self._phase("tpot", time_ns, rate, schedule.decode.work, load)
-
-    def least_tpot_ms(self, load: Load) -> float:
-        """No concurrency gives a lower TPOT. It prices one step."""
-        step = self.scheduler.decode(load, 1)[1]
-        # Kernels' times are not quite monotonic, so a larger step may be a little faster.
-        return 0.9 * time_pass(step, self._engine) / load.tokens_per_step / 1e6
-
-    def most_tokens_per_s_per_gpu(self, load: Load) -> float:
-        """No concurrency gives more output. It prices the fullest decoding step."""
-        running = self.scheduler.places(load)[0] * self.scheduler.ranks
-        step_ns = time_pass(replace(self.scheduler.decode(load, running)[1], eager=0), self._engine)
-        gpus = ceil_div(self.deployment.circuit.layout.gpus, self.scheduler.replicas)
-        tokens = load.tokens_per_step * load.output_tokens / max(load.output_tokens - 1, 1)
-        return 1.5e9 * running * tokens / step_ns / gpus
 
     def _unserved(self, load: Load, *, runs: bool) -> ServingEstimate:
         fits = self._fits and load.tokens <= self.deployment.memory.limits.max_model_len

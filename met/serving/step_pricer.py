@@ -18,6 +18,8 @@ from met.planner.deployment import Deployment
 from met.planner.plan import choose_sites
 from met.serving.work import KEEPS_STATE, READS_CACHE, Work, work_of
 
+_FAR_ROWS = 4096
+
 
 class Sites:
     """Some of a circuit's sites, and their work on each batch that was asked for."""
@@ -48,8 +50,15 @@ class Sites:
             work = self.on("decode" if single else mode, Batch(below, 1, 1))
             if rows > below:
                 share, above = rows / below - 1, self.on(mode, Batch(2 * below, 1, 1))
-                work = Work(*[a + (b - a) * share for a, b in zip(work, above, strict=True)])
+                work = _between(work, above, share)
             self._by_rows[mode, rows] = work
+        return work
+
+    def on_line(self, rows: int) -> Work:
+        """For sites that only move bytes, whose time is a straight line in the rows."""
+        if (work := self._by_rows.get(("multi_seq", rows))) is None:
+            one, many = (self.on("multi_seq", Batch(each, 1, 1)) for each in (1, 1 + _FAR_ROWS))
+            work = self._by_rows["multi_seq", rows] = _between(one, many, (rows - 1) / _FAR_ROWS)
         return work
 
 
@@ -78,24 +87,31 @@ class StepPricer:
 
         body = tuple(each for each in circuit.running(draft=draft) if each.part != "head")
         self._head = sites(circuit.of("head"))
-        self._dense, self._routed, self._attention = (
-            sites(_only(body, size)) for size in ("rows", "routed rows", "batches")
+        self._small, self._dense, self._routed, self._attention = (
+            sites(_only(body, size)) for size in ("bytes", "rows", "routed rows", "batches")
         )
 
     def work(self, mode: Mode, step: Step, rows: int, routed_rows: int) -> Work:
         """`rows` counts a graph's padding. `routed_rows` is the mean over data-parallel ranks."""
         logits = step.rows if step.every_logit else step.sequences
         total = map(add, self._dense.on_rows(mode, rows), self._routed.on_rows(mode, routed_rows))
+        total = map(add, total, self._small.on_line(rows))
         total = map(add, total, self._head.on_rows("multi_seq", logits))
         for batch in step.batches:
             decodes = mode == "prefill" and batch.new_tokens == 1
             total = map(add, total, self._attention.on("multi_seq" if decodes else mode, batch))
-        return Work(*total)
+        return Work._make(total)
+
+
+def _between(first: Work, second: Work, share: float) -> Work:
+    return Work._make([a + (b - a) * share for a, b in zip(first, second, strict=True)])
 
 
 def _sized_by(node: Node) -> str:
     if isinstance(node.op, READS_CACHE + KEEPS_STATE):
         return "batches"
+    if not isinstance(node.op, ops.Linear | ops.Moe | ops.Collective):
+        return "bytes"
     over_ranks = isinstance(node.op, ops.Collective) and node.op.collective != "all_reduce"
     return "routed rows" if over_ranks or isinstance(node.op, ops.Moe) else "rows"
 

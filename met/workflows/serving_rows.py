@@ -1,7 +1,8 @@
 """Read serving runs: from a table, or from the result files of `vllm bench serve`."""
 
 import json
-from math import isfinite
+import re
+from math import isfinite, nan
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ SERVING_COLUMNS = frozenset((*NEEDED, *TIME_COLUMNS, *_WORDS, *_SIZES, *_OF_LOAD
 # InferenceX draws lengths from 80-100% of the nominal one. NVIDIA's runs keep to it.
 _MEAN_LENGTH = {"inferencex": 0.9}
 _EQUAL_LENGTHS = ("nvidia",)
+_THOUSANDS = re.compile(r"\d{1,3}[.,]000")  # which would read as a small whole number
 _FLAG_NAMES = {"dp": "attention_dp", "kv_dtype": "kv_format", "tensor_parallel_size": "tp"}
 _METADATA_FIX = "run the benchmark with --metadata device=ID engine=vllm tp=N, or add those keys"
 
@@ -34,9 +36,9 @@ def run_of(sheet: Sheet, row: int, alpha: float) -> Run:
     def count(name: str, least: int = 1) -> int | None:
         if not (text := word(sheet, row, name)) and name not in NEEDED:
             return None
-        value = sheet.number(text)
+        value = nan if _THOUSANDS.fullmatch(text) else sheet.number(text)
         if not (isfinite(value) and value == int(value) and least <= value <= 16 * MAX_CONCURRENCY):
-            fix = f"give a whole number from {least} to {16 * MAX_CONCURRENCY:,}"
+            fix = f"give a number from {least} to {16 * MAX_CONCURRENCY}, in digits alone"
             raise MetError(f"{text[:40]!r} is not a count", field=name, fix=fix)
         return int(value)
 
@@ -58,6 +60,9 @@ def run_of(sheet: Sheet, row: int, alpha: float) -> Run:
         alpha,
         equal in ("1", "true", "yes") if equal else source in _EQUAL_LENGTHS,
     )
+    if load.draft_tokens and not word(sheet, row, "acceptance"):
+        fix = "give the chance that a draft is kept, such as 0.7"
+        raise MetError("is missing, and the run has drafts", field="acceptance", fix=fix)
     return Run(Setup(**words), load)
 
 
@@ -92,7 +97,12 @@ def _bench_row(result: Any, path: Path) -> dict[str, str]:
         value = given.get(key)
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e15:
             cause = "is missing" if value is None else f"{str(value)[:40]} is not a positive number"
-            raise MetError(cause, file=path, field=key, fix="run the benchmark again")
+            raise MetError(
+                cause,
+                file=path,
+                field=key,
+                fix="give the file as vLLM saved it, of a run whose requests succeeded",
+            )
         return value
 
     if "device" not in given:

@@ -62,7 +62,7 @@ def test_predict_gives_the_figures_of_estimate_and_a_reason_for_the_rest(met, ta
     bad = [
         ROW.replace("Qwen/Qwen3-8B", "no/such-model"),
         ROW.replace("h100-sxm", "h9000"),
-        ROW.replace(",1024,", ",-5,"),
+        ROW.replace(",1024,", ",1.000,"),
         ROW.replace("Qwen/Qwen3-8B", "deepseek-ai/DeepSeek-R1"),
     ]
     rows, found = predicted(met, table(ROW, *bad)), estimate().json

@@ -88,6 +88,7 @@ node, so the wider bounds there are assumed.
 The worst groups with their model left out, as the median of estimated over measured time:
 
 {_worst()}
-The Llama-3.1-8B runs on vLLM are faster than their prompts could be filled, so they probably hit
-the prefix cache. TTFT's bound is wide because some runs wait seconds for no recorded reason.
+The Llama-3.1-8B runs on vLLM spend far less time on prompts than the kernel timings allow, so they
+probably hit the prefix cache. TTFT's bound is wide because some runs wait for seconds, for no
+recorded reason.
 """
