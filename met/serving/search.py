@@ -91,7 +91,7 @@ def grid(server: Server, load: Load) -> list[int]:
 def _search_server(server: Server, goal: Goal, shortlist: Shortlist) -> None:
     """Branch and bound: a point bounds the times, and so the throughput, of all above it."""
     counts = grid(server, goal.load)
-    may_hold = not server._outside(goal.load)
+    may_hold = not server.extrapolates(goal.load)
 
     def visit(index: int) -> ServingEstimate:
         estimate = server.estimate(replace(goal.load, concurrency=counts[index]))
