@@ -1,11 +1,9 @@
 """Time whole processes, and state each figure beside its target."""
 
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 import venv
 from dataclasses import dataclass
 from functools import cache
@@ -14,6 +12,16 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared"
 MET = str(Path(sys.executable).with_name("met"))
+# A child's peak starts at its parent's size, so a tiny parent starts it, not the benchmark.
+_LAUNCHER = """
+import os, sys, time
+start = time.perf_counter()
+to_stderr = [(os.POSIX_SPAWN_DUP2, 2, 1)]
+child = os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ, file_actions=to_stderr)
+_, status, usage = os.wait4(child, 0)
+print(time.perf_counter() - start, usage.ru_maxrss)
+sys.exit(status != 0)
+"""
 
 
 @dataclass(frozen=True)
@@ -34,15 +42,13 @@ def timed(*command: str | Path, runs: int = 5, cwd: Path = ROOT) -> Timing:
     """The median wall time and largest resident size of a fresh process."""
     seconds, peaks_kib = [], []
     for _ in range(runs):
-        with tempfile.TemporaryFile() as log:
-            start = time.perf_counter()
-            process = subprocess.Popen(command, cwd=cwd, stdout=log, stderr=log)
-            _, status, usage = os.wait4(process.pid, 0)
-            seconds.append(time.perf_counter() - start)
-            peaks_kib.append(usage.ru_maxrss)
-            if status:
-                log.seek(0)
-                raise SystemExit(f"{command} failed:\n{log.read().decode()[-2000:]}")
+        launcher = [sys.executable, "-S", "-c", _LAUNCHER, *map(str, command)]
+        done = subprocess.run(launcher, cwd=cwd, capture_output=True, text=True)
+        if done.returncode:
+            raise SystemExit(f"{command} failed:\n{done.stderr[-2000:]}")
+        elapsed, peak_kib = done.stdout.split()
+        seconds.append(float(elapsed))
+        peaks_kib.append(int(peak_kib))
     return Timing(statistics.median(seconds), max(peaks_kib) * 1024 / 1e6)
 
 
