@@ -26,6 +26,7 @@ calibration accuracy: .venv/dev
 
 oracles: .venv/dev
 	$(BIN)/python -m tools.oracles.logits
+	PYTHONPATH=$$(echo .venv-transformers/lib/*/site-packages) $(BIN)/pytest -q tests/checkpoint/test_oracle.py
 
 # A GPU machine may have no network, so this installs nothing.
 gpu-check:
@@ -36,6 +37,7 @@ $(BIN)/python:
 
 .venv/base: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
+	@$(BIN)/python -m compileall -q met
 	@touch $@
 
 .venv/dev: pyproject.toml | $(BIN)/python
