@@ -58,6 +58,8 @@ class KernelPricer:
         self.device, self.engine, self.alpha = device, engine.partition("@")[0], alpha
         self.dispatcher = IntegerDispatcher()
         self._rates = rates_of(device)
+        reached = device.roofline.dram_gb_per_s / device.dram_gb_per_s
+        self._cold_share = min(COLD_DRAM_SHARE, reached)
         self._scratch: Scratch = []
         self._prices: dict[KernelCall, KernelPrice] = {}
         self._sources: dict[tuple[object, ...], list[Source]] = {}
@@ -69,6 +71,13 @@ class KernelPricer:
         if price is None:
             price = self._prices[call] = self._price(call)
         return price
+
+    def host_ns(self, call: KernelCall) -> int:
+        """What a GEMM that was timed without a graph costs the host, which rows do not change."""
+        if call.table != "gemm":
+            return 0
+        eager, replayed = (self.price(replace(call, m=1, graph=each)) for each in (False, True))
+        return max(eager.estimate_ns - replayed.estimate_ns, 0)
 
     def has_timings(self, table: str, labels: tuple[str, ...], format: str | None = None) -> bool:
         """Whether a kernel with one of these labels was timed on a device of this class."""
@@ -126,7 +135,7 @@ class KernelPricer:
         if call.graph and call.table in _ATTENTION:
             time_ns -= min(GRAPH_LAUNCH_NS, time_ns // 2)
         if table.streamed is not None:
-            time_ns = max(time_ns, int(LAUNCH_NS + terms[table.streamed] / COLD_DRAM_SHARE))
+            time_ns = max(time_ns, int(LAUNCH_NS + terms[table.streamed] / self._cold_share))
         if call.table in ("gemm", "moe"):
             time_ns = max(time_ns, int(terms[table.terms.index("compute")]))
         reach = fitted.reach(call)

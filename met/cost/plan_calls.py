@@ -10,31 +10,27 @@ from met.planner.plan import Site
 _SHORT_TOKENS = ops.AttendLatent.ABSORB_UP_TO_TOKENS  # up to here, engines use decode kernels
 
 
-def calls_of(
-    site: Site, step: Step, device: Device, ceiling: Ceiling, *, graph: bool
-) -> list[KernelCall]:
-    """None for work that another site's timing already holds."""
+def calls_of(site: Site, step: Step, device: Device, ceiling: Ceiling) -> list[KernelCall]:
+    """As a graph replays them. There are none for work that another site's timing holds."""
     labels, op = site.choice.timed_as, site.node.op
     match op:
         case ops.Quantise():
             return []
         case ops.Linear():
-            return [KernelCall("gemm", labels, graph, _format(site), m=step.rows, n=op.n, k=op.k)]
+            return [KernelCall("gemm", labels, format=_format(site), m=step.rows, n=op.n, k=op.k)]
         case ops.Moe():
-            return [_moe(site, op, step, graph)]
+            return [_moe(site, op, step)]
         case ops.Attend():
-            return [_attention(site, op, batch, graph) for batch in step.batches]
+            return [_attention(site, op, batch) for batch in step.batches]
         case ops.AttendLatent():
-            return [call for batch in step.batches for call in _latent(site, op, batch, graph)]
+            return [call for batch in step.batches for call in _latent(site, op, batch)]
         case ops.DeltaRule():
-            return [_recurrence(site, op, batch, graph) for batch in step.batches]
+            return [_recurrence(site, op, batch) for batch in step.batches]
         case ops.Collective():
-            return [_collective(site, op, step, device, graph)]
+            return [_collective(site, op, step, device)]
     launches = 0 if isinstance(op, ops.Add) else 1  # fused into the norm after it
     moved_bytes, flops = ceiling.traffic_bytes, ceiling.flops
-    return [
-        KernelCall("generic", (), graph, moved_bytes=moved_bytes, flops=flops, launches=launches)
-    ]
+    return [KernelCall("generic", (), moved_bytes=moved_bytes, flops=flops, launches=launches)]
 
 
 def _format(site: Site) -> str:
@@ -48,12 +44,11 @@ def _kv_format(site: Site) -> str:
     return "fp8" if site.kv_format in ("fp8", "nvfp4") else "bf16"
 
 
-def _moe(site: Site, op: ops.Moe, step: Step, graph: bool) -> KernelCall:
+def _moe(site: Site, op: ops.Moe, step: Step) -> KernelCall:
     return KernelCall(
         "moe",
         site.choice.timed_as,
-        graph,
-        _format(site),
+        format=_format(site),
         tokens=step.rows * op.dp,
         hidden=op.hidden,
         intermediate=op.width * op.moe_tp,
@@ -65,11 +60,10 @@ def _moe(site: Site, op: ops.Moe, step: Step, graph: bool) -> KernelCall:
     )
 
 
-def _attention(site: Site, op: ops.Attend, batch: Batch, graph: bool) -> KernelCall:
+def _attention(site: Site, op: ops.Attend, batch: Batch) -> KernelCall:
     return KernelCall(
         "attention_prefill" if batch.new_tokens > _SHORT_TOKENS else "attention_decode",
         site.choice.timed_as,
-        graph,
         kv_format=_kv_format(site),
         batch=batch.sequences,
         query_tokens=batch.new_tokens,
@@ -81,7 +75,7 @@ def _attention(site: Site, op: ops.Attend, batch: Batch, graph: bool) -> KernelC
     )
 
 
-def _latent(site: Site, op: ops.AttendLatent, batch: Batch, graph: bool) -> list[KernelCall]:
+def _latent(site: Site, op: ops.AttendLatent, batch: Batch) -> list[KernelCall]:
     absorbed = op.absorbs(batch)
     # Sparse attention has no timings: each query is priced as a decode over its own picks.
     sequences, new_tokens = batch.sequences, batch.new_tokens
@@ -92,7 +86,6 @@ def _latent(site: Site, op: ops.AttendLatent, batch: Batch, graph: bool) -> list
     attend = KernelCall(
         "mla",
         site.choice.timed_as,
-        graph,
         kv_format=_kv_format(site),
         phase="decode" if absorbed else "prefill",
         batch=sequences,
@@ -101,14 +94,13 @@ def _latent(site: Site, op: ops.AttendLatent, batch: Batch, graph: bool) -> list
         heads=op.heads,
     )
     rows = batch.sequences * (batch.new_tokens if absorbed else batch.context_tokens)
-    return [attend, KernelCall("gemm", (), graph, m=rows, n=op.expanded_width, k=op.kv_rank)]
+    return [attend, KernelCall("gemm", (), m=rows, n=op.expanded_width, k=op.kv_rank)]
 
 
-def _recurrence(site: Site, op: ops.DeltaRule, batch: Batch, graph: bool) -> KernelCall:
+def _recurrence(site: Site, op: ops.DeltaRule, batch: Batch) -> KernelCall:
     return KernelCall(
         "linear_attention",
         site.choice.timed_as,
-        graph,
         phase="decode" if batch.new_tokens == 1 else "prefill",
         batch=batch.sequences,
         query_tokens=batch.new_tokens,
@@ -119,13 +111,10 @@ def _recurrence(site: Site, op: ops.DeltaRule, batch: Batch, graph: bool) -> Ker
     )
 
 
-def _collective(
-    site: Site, op: ops.Collective, step: Step, device: Device, graph: bool
-) -> KernelCall:
+def _collective(site: Site, op: ops.Collective, step: Step, device: Device) -> KernelCall:
     return KernelCall(
         "all_reduce" if op.collective == "all_reduce" else "collectives",
         site.choice.timed_as,
-        graph,
         collective=op.collective,
         message_bytes=step.rows * op.row_bytes,
         gpus=op.gpus,

@@ -54,19 +54,23 @@ def weakest_basis(
 
 
 def price_plan(plan: Plan, pricer: KernelPricer, *, graph: bool) -> PricedPlan:
-    # The host's part in a prompt is calibrated on serving runs, so its kernels leave it out.
-    bare = graph or plan.mode == "prefill"
-    sites = (price_site(it, it.block.step(plan.step), pricer, graph=bare) for it in plan.sites)
+    sites = (price_site(it, it.block.step(plan.step), pricer) for it in plan.sites)
     return PricedPlan(plan, graph, tuple(sites))
 
 
-def price_site(site: Site, step: Step, pricer: KernelPricer, *, graph: bool) -> PricedSite:
+def price_site(site: Site, step: Step, pricer: KernelPricer) -> PricedSite:
+    """The GPU's time alone: with no graph, the host's runs beside it."""
     least = ceiling(site, step, pricer.device)
-    calls = calls_of(site, step, pricer.device, least, graph=graph) if site.choice.kernel else []
+    calls = calls_of(site, step, pricer.device, least) if site.choice.kernel else []
     prices = [pricer.price(call) for call in calls]
     estimate_ns = max(sum([price.estimate_ns for price in prices]), least.time_ns)
     basis = prices[0].basis if prices else "roofline"
     return PricedSite(site, least, tuple(calls), estimate_ns, basis)
+
+
+def timed_host_ns(priced: PricedSite, pricer: KernelPricer) -> int:
+    """What the timings show that a site costs the host, where the engine does not compile it."""
+    return sum(map(pricer.host_ns, priced.calls))
 
 
 def gap_of(priced: PricedSite, pricer: KernelPricer) -> Gap:

@@ -45,11 +45,11 @@ def latency(it: Schedule, engine: Coefficients, clock: Clock) -> Latency:
     verify_ns, chunk_ns = clock(it.decode, engine), clock(it.chunk, engine)
     step_ns = verify_ns + (it.drafts * clock(it.draft, engine) if it.draft else 0.0)
     others = it.running - 1
-    # A prompt that comes alone lengthens its steps. Prompts that come together share theirs.
+    # A prompt that comes alone lengthens its steps, and may hide in a step's slack. A step has
+    # that slack only once, so prompts that come together each pay their share of a full step.
     packed_ns = clock(it.packed, engine) / it.packed_prompts
     alone_ns = it.chunks_in_turn * most(chunk_ns - it.mixes * verify_ns, 0.0)
     alone_ns = most(alone_ns, it.decode.eager * packed_ns)  # a slow host hides no prompt's work
-    packed_ns = least(packed_ns, alone_ns)
     arrivals_per_step = others * it.tokens_per_step / it.output_tokens
     alone = (1 - it.equal_lengths) / (1 + arrivals_per_step) / it.gathered
     # In the life of one request, each other client has one prompt filled.

@@ -28,6 +28,7 @@ class Pass(Struct, frozen=True):
     send_ns: float  # between stages
     fetch_ns: float  # of offloaded weights
     stretch: float = 1.0  # a full pipeline moves at the pace of its longest stage
+    timed_host_ns: float = 0.0  # what uncompiled kernels add to the host's launches
 
 
 class Schedule(Struct, frozen=True):
@@ -156,7 +157,8 @@ class Scheduler:
         if mode != "draft":
             send_ns = rows * self._send_ns
             fetch_ns = self._fetch_ns(step) if self._deployment.settings.offload_gib else 0.0
-        return Pass(work, rows, step.sequences, not graph, send_ns, fetch_ns, stretch)
+        host_ns = pricer.timed_host_ns if self._deployment.settings.enforce_eager else 0
+        return Pass(work, rows, step.sequences, not graph, send_ns, fetch_ns, stretch, host_ns)
 
     def _fetch_ns(self, step: Step) -> float:
         it = self._deployment

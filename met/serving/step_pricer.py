@@ -4,6 +4,7 @@ Most sites care only how many rows a step has. They are priced at powers of two,
 Attention is priced for each batch. Deployments that hold the same sites share those prices.
 """
 
+from functools import cached_property
 from operator import add
 
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from met.circuit import ops
 from met.circuit.graph import Block, Node
 from met.circuit.step import Batch, Step
 from met.cost.kernel_pricer import KernelPricer
-from met.cost.plan_pricing import price_site
+from met.cost.plan_pricing import PricedSite, price_site, timed_host_ns
 from met.formats import Mode
 from met.planner.deployment import Deployment
 from met.planner.plan import choose_sites
@@ -33,15 +34,13 @@ class Sites:
 
     def on(self, mode: Mode, batch: Batch) -> Work:
         if (work := self._work.get((mode, batch))) is None:
-            it, step = self._deployment, Step((batch,), every_logit=True)
-            sites = choose_sites(
-                it.circuit, self._blocks, it.catalog, it.device, it.settings, mode, step
-            )
-            work = self._work[mode, batch] = work_of(
-                (site.block.count, price_site(site, step, self._pricer, graph=True))
-                for site in sites
-            )
+            work = self._work[mode, batch] = work_of(self._priced(mode, batch))
         return work
+
+    @cached_property
+    def timed_host_ns(self) -> int:
+        sites = self._priced("decode", Batch(1, 1, 1))
+        return sum(count * timed_host_ns(each, self._pricer) for count, each in sites)
 
     def on_rows(self, mode: Mode, rows: int) -> Work:
         if (work := self._by_rows.get((mode, rows))) is None:
@@ -60,6 +59,13 @@ class Sites:
             one, many = (self.on("multi_seq", Batch(each, 1, 1)) for each in (1, 1 + _FAR_ROWS))
             work = self._by_rows["multi_seq", rows] = _between(one, many, (rows - 1) / _FAR_ROWS)
         return work
+
+    def _priced(self, mode: Mode, batch: Batch) -> list[tuple[int, PricedSite]]:
+        it, step = self._deployment, Step((batch,), every_logit=True)
+        sites = choose_sites(
+            it.circuit, self._blocks, it.catalog, it.device, it.settings, mode, step
+        )
+        return [(site.block.count, price_site(site, step, self._pricer)) for site in sites]
 
 
 SharedSites = dict[tuple[object, ...], Sites]
@@ -90,6 +96,10 @@ class StepPricer:
         self._small, self._dense, self._routed, self._attention = (
             sites(_only(body, size)) for size in ("bytes", "rows", "routed rows", "batches")
         )
+
+    @property
+    def timed_host_ns(self) -> int:
+        return self._dense.timed_host_ns + self._head.timed_host_ns
 
     def work(self, mode: Mode, step: Step, rows: int, routed_rows: int) -> Work:
         """`rows` counts a graph's padding. `routed_rows` is the mean over data-parallel ranks."""

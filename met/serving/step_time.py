@@ -8,7 +8,7 @@ from met.cost.conformal import DEFAULT_ALPHA
 from met.cost.fixed import scale_ns
 from met.cost.kernel_call import Basis
 from met.cost.kernel_pricer import KernelPricer
-from met.cost.plan_pricing import PricedPlan, PricedSite
+from met.cost.plan_pricing import PricedPlan, PricedSite, timed_host_ns
 from met.planner.deployment import Deployment
 from met.serving.bounds import margin, no_run_had, standing_of
 from met.serving.calibration import Coefficients, Quantity, ServingCalibration
@@ -49,7 +49,8 @@ def time_plan(
         return max(sum(map(int, kinds_ns)), each.ceiling.time_ns)
 
     def launch_ns(each: PricedSite) -> int:
-        return int(call_ns * work_of([(1, each)]).host_calls)
+        timed_ns = timed_host_ns(each, pricer) if deployment.settings.enforce_eager else 0
+        return int(call_ns * work_of([(1, each)]).host_calls) + timed_ns
 
     items = plan_items(priced, deployment.memory, duration_ns, launch_ns)
     items.append(_sampling(items, int(_sampling_ns(priced.plan.step.sequences, engine))))
@@ -92,7 +93,7 @@ def stream_times(step: Pass, engine: Coefficients) -> tuple[Any, Any, Any, Any, 
 
 
 def launching_ns(step: Pass, engine: Coefficients) -> Any:
-    return step.eager * _launching_ns(step.work.host_calls, engine)
+    return step.eager * _launching_ns(step.work.host_calls, engine) + step.timed_host_ns
 
 
 def _launching_ns(host_calls: Any, engine: Coefficients) -> Any:
