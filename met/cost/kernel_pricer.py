@@ -7,6 +7,7 @@ A price is of the call as a model makes it, not as a benchmark does: weights and
 cold, and a replayed graph pays neither the host nor a graph launch for each call.
 """
 
+from functools import cached_property
 from math import isqrt
 from operator import attrgetter
 
@@ -78,6 +79,10 @@ class KernelPricer:
             return 0
         eager, replayed = (self.price(replace(call, m=1, graph=each)) for each in (False, True))
         return max(eager.estimate_ns - replayed.estimate_ns, 0)
+
+    @cached_property
+    def device_is_timed(self) -> bool:
+        return any(each.device == self.device.id for each in self.library.table("gemm").series)
 
     def has_timings(self, table: str, labels: tuple[str, ...], format: str | None = None) -> bool:
         """Whether a kernel with one of these labels was timed on a device of this class."""

@@ -1,4 +1,7 @@
-"""How far an estimate is from the calibrated runs, and the end-to-end margin that bounds it."""
+"""How far an estimate is from the calibrated runs, and the end-to-end margin that bounds it.
+
+A plan's step and a server's request are judged by the one rule here.
+"""
 
 from msgspec import Struct
 
@@ -10,67 +13,110 @@ from met.formats import ceil_div
 from met.planner.deployment import Deployment
 from met.serving.calibration import Pool, Quantity, ServingCalibration, team_key
 
-# Assumed, as no run lies there: the widening for a class with no runs, and for extrapolating.
+# Assumed, as no run lies there: the widening for a device unlike the runs', and for a guess.
 WIDENING = ONE * 5 // 4
+GUESSES: tuple[Basis, ...] = ("roofline", "extrapolated")
+_WEAKEST_FIRST: tuple[Basis, ...] = (*GUESSES, "borrowed", "measured")
 
 
-class Standing(Struct, frozen=True):
+class Evidence(Struct, frozen=True):
+    """What a time rests on."""
+
+    basis: Basis
+    notes: tuple[str, ...]
+
+
+class Standing:
     """Where a deployment stands among the calibrated runs."""
 
-    has_runs: bool  # of this engine on this device
-    has_team_runs: bool
-    class_has_runs: bool
-    outside: tuple[str, ...]  # what no run had, in words
+    def __init__(
+        self, deployment: Deployment, pricer: KernelPricer, calibration: ServingCalibration
+    ) -> None:
+        self._calibration, self._dispatcher = calibration, pricer.dispatcher
+        device, coverage, layout = (
+            deployment.device,
+            calibration.coverage,
+            deployment.circuit.layout,
+        )
+        registry, own = pricer.library.registry, deployment.catalog.device_class
+        served = {name for name, _ in coverage.setups}
+        classes = [registry.class_of(registry.devices[it]) for it in served & set(registry.devices)]
+        class_has_runs = any(each.id == own.id for each in classes)
+        newer = any(
+            each.capability and own.capability and each.capability <= own.capability
+            for each in classes
+        )
+        self._has_runs = (device.id, pricer.engine) in coverage.setups
+        self._has_team_runs = team_key(pricer.engine, device.id) in calibration.engines
+        # A device that was left out of the runs kept its kernel timings, and a class with runs.
+        self._familiar = device.id in served or (class_has_runs and pricer.device_is_timed)
+        self._device_notes = _device_notes(device.id, pricer.device_is_timed, self._familiar)
+        outside = {
+            f"a device of class {own.id}": not (class_has_runs or newer),
+            f"{layout.pp} pipeline stages": layout.pp > coverage.stages,
+            "more than one node": ceil_div(layout.gpus, device.gpus_per_node) > coverage.nodes,
+            "offloaded weights": bool(deployment.settings.offload_gib),
+            "decoding without graphs": deployment.settings.enforce_eager,
+        }
+        self._outside = tuple(words for words, holds in outside.items() if holds)
+        self._margins: dict[tuple[Quantity, bool, float], Bound] = {}
 
+    def outside(self, tokens: int, *, prefix: bool, drafts: bool) -> tuple[str, ...]:
+        """What no run had, in words. `tokens` is the longer of the prompt and the reply."""
+        longest, outside = self._calibration.coverage.input_tokens, self._outside
+        if tokens > longest:
+            outside += (f"a prompt or reply of over {longest:,} tokens",)
+        if prefix:
+            outside += ("a cached prefix",)
+        if drafts:
+            outside += ("speculative decoding",)
+        return outside
 
-def standing_of(
-    deployment: Deployment, pricer: KernelPricer, calibration: ServingCalibration
-) -> Standing:
-    registry, device, coverage = pricer.library.registry, deployment.device, calibration.coverage
-    layout, own = deployment.circuit.layout, deployment.catalog.device_class
-    timed = {name for name, _ in coverage.setups}
-    classes = [registry.class_of(registry.devices[it]) for it in timed if it in registry.devices]
-    class_has_runs = any(each.id == own.id for each in classes)
-    newer = any(
-        each.capability and own.capability and each.capability <= own.capability for each in classes
-    )
-    outside = {
-        f"a device of class {own.id}": not (class_has_runs or newer),
-        f"{layout.pp} pipeline stages": layout.pp > coverage.stages,
-        "more than one node": ceil_div(layout.gpus, device.gpus_per_node) > coverage.nodes,
-        "offloaded weights": bool(deployment.settings.offload_gib),
-        "decoding without graphs": deployment.settings.enforce_eager,
-    }
-    return Standing(
-        (device.id, pricer.engine) in coverage.setups,
-        team_key(pricer.engine, device.id) in calibration.engines,
-        class_has_runs,
-        tuple([words for words, holds in outside.items() if holds]),
-    )
+    def evidence(self, outside: tuple[str, ...], *kernels: Basis) -> Evidence:
+        """The kernels' basis, unless no run was like this one. Every widening has its note."""
+        bases: tuple[Basis, ...] = (*kernels, "extrapolated") if outside else kernels
+        basis = min(bases, key=_WEAKEST_FIRST.index)
+        if basis not in GUESSES:
+            return Evidence(basis, self._device_notes)
+        if basis == "roofline":
+            why = "It is a scaled roofline, with a wider bound: its main kernels have no timings."
+        elif outside:
+            had = ", or ".join(outside)
+            why = f"It is extrapolated, with a wider bound: no calibrated serving run had {had}."
+        else:
+            why = "It is extrapolated, with a wider bound: some shapes are far from any timed."
+        return Evidence(basis, (why, *self._device_notes))
 
+    def margin(self, quantity: Quantity, basis: Basis, alpha: float) -> Bound:
+        """The 16.16 factor from an estimate to its upper bound, and the level that it reaches."""
+        guessed = basis in GUESSES
+        if (key := (quantity, guessed, alpha)) not in self._margins:
+            bounds = self._left_out(quantity, alpha)
+            factor = max(ONE, *(each.residual for each in bounds))
+            for widened in (not self._familiar, guessed):
+                factor = factor * WIDENING // ONE if widened else factor
+            self._margins[key] = Bound(factor, min(each.level for each in bounds))
+        return self._margins[key]
 
-def margin(
-    calibration: ServingCalibration,
-    quantity: Quantity,
-    standing: Standing,
-    basis: Basis,
-    alpha: float,
-    pricer: KernelPricer,
-) -> Bound:
-    """The 16.16 factor from an estimate to its upper bound, and the level that it reaches."""
-    residuals = calibration.residuals[quantity]
-    pools: tuple[Pool, ...] = ("model",) if standing.has_runs else ("model", "device")
-    bounds = [conformal_bound(residuals[pool], alpha, pricer.dispatcher) for pool in pools]
-    if standing.has_team_runs and "team" in residuals:
-        team = conformal_bound(residuals["team"], alpha, pricer.dispatcher)
+    def _left_out(self, quantity: Quantity, alpha: float) -> list[Bound]:
+        residuals = self._calibration.residuals[quantity]
+        pools: tuple[Pool, ...] = ("model",) if self._has_runs else ("model", "device")
+        ours = [conformal_bound(residuals[pool], alpha, self._dispatcher) for pool in pools]
+        if not (self._has_team_runs and "team" in residuals):
+            return ours
+        team = conformal_bound(residuals["team"], alpha, self._dispatcher)
         # Too few residuals of a team's may widen our bound, but not replace it.
-        enough = team.level >= bounds[0].level
-        bounds = [team] if enough else [*bounds, Bound(team.residual, bounds[0].level)]
-    factor = max(ONE, *(each.residual for each in bounds))
-    for widened in (not standing.class_has_runs, basis in ("extrapolated", "roofline")):
-        factor = factor * WIDENING // ONE if widened else factor
-    return Bound(factor, min(each.level for each in bounds))
+        if team.level < ours[0].level:
+            return [*ours, Bound(team.residual, ours[0].level)]
+        return [team]
 
 
-def no_run_had(outside: tuple[str, ...]) -> str:
-    return f"no calibrated serving run had {', or '.join(outside)}"
+def _device_notes(device: str, timed: bool, familiar: bool) -> tuple[str, ...]:
+    if familiar:
+        return ()
+    if timed:
+        return (f"No serving run was on {device} or its class, so the bound is wider.",)
+    return (
+        f"Nothing was timed on {device}: its kernels' times are borrowed from other devices, "
+        "and the bound is wider.",
+    )

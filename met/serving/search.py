@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from msgspec import Struct
 from msgspec.structs import replace
 
+from met.cost.fixed import ONE
+from met.serving.bounds import GUESSES, WIDENING
 from met.serving.load import Load
 from met.serving.search_space import concurrencies
 from met.serving.server import Server, ServingEstimate
@@ -29,8 +31,7 @@ class Goal(Struct, frozen=True):
         return max(((time or 0) / target for time, target in pairs if target), default=0.0)
 
     def at_risk(self, estimate: ServingEstimate) -> bool:
-        unsure = estimate.basis in ("extrapolated", "roofline")
-        return unsure or not estimate.meets(self.tpot_ms, self.ttft_ms)
+        return estimate.basis in GUESSES or not estimate.meets(self.tpot_ms, self.ttft_ms)
 
 
 class Found(Struct, frozen=True):
@@ -111,7 +112,9 @@ def _search_server(server: Server, goal: Goal, shortlist: Shortlist) -> None:
         if high <= low or not known.runs or goal.overshoot(known) > _SLACK:
             return
         ceiling = _SLACK * (known.tokens_per_s_per_gpu or 0) * counts[high] / counts[low]
-        holds = may_hold and goal.overshoot(known, at_bound=True) <= _SLACK * _SLACK
+        # A larger batch may spend less of its time in guessed kernels, and so lose their widening.
+        widened = WIDENING / ONE if known.basis in GUESSES else 1
+        holds = may_hold and goal.overshoot(known, at_bound=True) <= _SLACK * widened
         lists = (True, False) if holds else (True,)
         if any(ceiling > shortlist.to_beat(server, at_risk=each) for each in lists):
             middle = (low + high + 1) // 2

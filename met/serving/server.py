@@ -6,13 +6,12 @@ server.estimate(Load(input_tokens=1024, output_tokens=1024, concurrency=32))
 
 from msgspec import Struct
 
-from met.cost.conformal import Bound
 from met.cost.fixed import ONE
 from met.cost.kernel_call import Basis
 from met.cost.kernel_pricer import KernelPricer
 from met.planner.deployment import Deployment
 from met.serving.batching import Latency, latency
-from met.serving.bounds import margin, no_run_had, standing_of
+from met.serving.bounds import Standing
 from met.serving.calibration import Quantity, ServingCalibration
 from met.serving.load import Load
 from met.serving.schedule import Limit, Schedule, Scheduler
@@ -20,7 +19,6 @@ from met.serving.step_pricer import SharedSites
 from met.serving.step_time import time_pass
 from met.serving.work import Work, durations
 
-_WEAKEST_FIRST: tuple[Basis, ...] = ("roofline", "extrapolated", "borrowed", "measured")
 _LIMITS: dict[Limit, str] = {
     "cache": "the cache holds",
     "max_num_seqs": "--max-num-seqs allows",
@@ -96,12 +94,11 @@ class Server:
         shared: SharedSites | None = None,
     ) -> None:
         """Pass one `shared` to many servers, and those with like sites price them once."""
-        self.deployment, self._pricer, self._calibration = deployment, pricer, calibration
+        self.deployment = deployment
         self.scheduler = Scheduler(deployment, pricer, {} if shared is None else shared)
         self._engine = calibration.coefficients(pricer.engine, pricer.device.id)
-        self._standing = standing_of(deployment, pricer, calibration)
+        self._standing = Standing(deployment, pricer, calibration)
         self._fits = deployment.memory.fits
-        self._margins: dict[tuple[Quantity, Basis, float], Bound] = {}
 
     def serves(self, load: Load) -> bool:
         it = self.deployment
@@ -125,16 +122,16 @@ class Server:
     def timed(self, load: Load, schedule: Schedule, limit: Limit) -> ServingEstimate:
         if schedule.decode.work.missing or schedule.chunk.work.missing:
             return self._unserved(load, runs=False)
-        times, outside = latency(schedule, self._engine, time_pass), self._outside(load)
-        basis = self._basis(outside, schedule.decode.work, schedule.chunk.work)
+        times = latency(schedule, self._engine, time_pass)
+        kernels = schedule.decode.work.basis, schedule.chunk.work.basis
+        evidence = self._standing.evidence(self._outside(load), *kernels)
+        basis = evidence.basis
         tpot_upper_ms, tpot_level = self._upper("tpot", times.tpot_ns, basis, load)
         ttft_upper_ms, ttft_level = self._upper("ttft", times.ttft_ns, basis, load)
         requests_per_s = 1e9 * load.concurrency / times.cycle_ns
         gpus = self.deployment.circuit.layout.gpus
         running = min(int(schedule.running) * self.scheduler.replicas, load.concurrency)
-        notes = (
-            [f"It is extrapolated, with a wider bound: {no_run_had(outside)}."] if outside else []
-        )
+        notes = list(evidence.notes)
         if schedule.decode.eager and (sizes := self.deployment.memory.limits.graph_rows):
             notes.append(
                 f"At concurrency {load.concurrency:,}, a step has more rows than the largest "
@@ -191,34 +188,22 @@ class Server:
         return ServingEstimate(concurrency=load.concurrency, fits=fits, runs=runs, basis="roofline")
 
     def _outside(self, load: Load) -> tuple[str, ...]:
-        longest, outside = self._calibration.coverage.input_tokens, self._standing.outside
-        if load.input_tokens > longest:
-            outside += (f"a prompt of over {longest:,} tokens",)
-        if load.prefix_tokens:
-            outside += ("a cached prefix",)
-        if load.draft_tokens:
-            outside += ("speculative decoding",)
-        return outside
-
-    def _basis(self, outside: tuple[str, ...], *steps: Work) -> Basis:
-        bases = [each.basis for each in steps]
-        if outside:
-            bases.append("extrapolated")
-        return min(bases, key=_WEAKEST_FIRST.index)
+        return self._standing.outside(
+            max(load.input_tokens, load.output_tokens),
+            prefix=load.prefix_tokens > 0,
+            drafts=load.draft_tokens > 0,
+        )
 
     def _upper(
         self, quantity: Quantity, time_ns: float, basis: Basis, load: Load
     ) -> tuple[float, float]:
-        if (bound := self._margins.get(key := (quantity, basis, load.alpha))) is None:
-            bound = self._margins[key] = margin(
-                self._calibration, quantity, self._standing, basis, load.alpha, self._pricer
-            )
+        bound = self._standing.margin(quantity, basis, load.alpha)
         return _ms(time_ns * bound.residual / ONE), bound.level
 
     def _phase(
         self, quantity: Quantity, time_ns: float, rate: float, work: Work, load: Load
     ) -> Phase:
-        basis = self._basis(self._outside(load), work)
+        basis = self._standing.evidence(self._outside(load), work.basis).basis
         upper_ms, level = self._upper(quantity, time_ns, basis, load)
         return Phase(_ms(time_ns), upper_ms, _rate(rate), basis, level)
 

@@ -10,7 +10,7 @@ from met.cost.kernel_call import Basis
 from met.cost.kernel_pricer import KernelPricer
 from met.cost.plan_pricing import PricedPlan, PricedSite, timed_host_ns
 from met.planner.deployment import Deployment
-from met.serving.bounds import margin, no_run_had, standing_of
+from met.serving.bounds import Standing
 from met.serving.calibration import Coefficients, Quantity, ServingCalibration
 from met.serving.schedule import Pass
 from met.serving.work import STEP_HOST_CALLS, durations, work_of
@@ -37,8 +37,9 @@ def time_plan(
     calibration: ServingCalibration,
 ) -> StepTime:
     """A plan's step, site by site."""
+    plan = priced.plan
     ideal = plan_items(priced, deployment.memory, lambda each: each.ceiling.time_ns)
-    if not priced.plan.runs:
+    if not plan.runs:
         return StepTime(time_step(ideal), None, None, None, "roofline", ideal)
     engine = calibration.coefficients(pricer.engine, pricer.device.id)
     calls = work_of((each.site.block.count, each) for each in priced.sites).host_calls
@@ -53,16 +54,20 @@ def time_plan(
         return int(call_ns * work_of([(1, each)]).host_calls) + timed_ns
 
     items = plan_items(priced, deployment.memory, duration_ns, launch_ns)
-    items.append(_sampling(items, int(_sampling_ns(priced.plan.step.sequences, engine))))
-    estimate_ns, standing = time_step(items), standing_of(deployment, pricer, calibration)
-    # The basis is the kernels'. A setting that no run had only widens the bound.
-    quantity: Quantity = "ttft" if priced.plan.mode == "prefill" else "tpot"
-    widened_as = "extrapolated" if standing.outside else priced.basis
-    bound = margin(calibration, quantity, standing, widened_as, DEFAULT_ALPHA, pricer)
+    items.append(_sampling(items, int(_sampling_ns(plan.step.sequences, engine))))
+    estimate_ns = time_step(items)
+
+    standing = Standing(deployment, pricer, calibration)
+    context_tokens = max(batch.context_tokens for batch in plan.step.batches)
+    outside = standing.outside(
+        context_tokens, prefix=False, drafts=plan.mode in ("verify", "draft")
+    )
+    evidence = standing.evidence(outside, priced.basis)
+    quantity: Quantity = "ttft" if plan.mode == "prefill" else "tpot"
+    bound = standing.margin(quantity, evidence.basis, DEFAULT_ALPHA)
     upper_ns = scale_ns(estimate_ns, bound.residual)
-    notes = [f"The bound is widened: {no_run_had(standing.outside)}."] if standing.outside else []
     return StepTime(
-        time_step(ideal), estimate_ns, upper_ns, bound.level, priced.basis, items, tuple(notes)
+        time_step(ideal), estimate_ns, upper_ns, bound.level, evidence.basis, items, evidence.notes
     )
 
 

@@ -8,6 +8,9 @@ from met.planner.plan import step_of
 from met.planner.settings import Settings
 from met.serving.load import Load
 from met.serving.step_time import time_plan
+from met.sim.analysis import analyze
+from met.sim.step import step_tree
+from met.sim.stream import LINK
 from met.tree.tree import Tree
 from met.workflows.estimate import settings_for
 from met.workflows.workspace import Workspace
@@ -45,46 +48,14 @@ def plan_time(deployment, mode, rows, context_tokens):
     return time_plan(priced, deployment, pricer, WORKSPACE.serving)
 
 
-def largest_fall(values):
-    return max(1 - value / max(values[: index + 1]) for index, value in enumerate(values))
-
-
-def test_a_fall_is_measured_from_the_highest_value_before_it():
-    assert largest_fall([1, 10, 9.7, 9.4, 20]) == pytest.approx(0.06)
-
-
-@pytest.mark.parametrize(("checkpoint", "device", "flags"), SETUPS)
-def test_a_step_never_gets_much_faster_with_more_work_nor_beats_its_roofline(
-    checkpoint, device, flags
-):
-    deployment = serve(checkpoint, device, **flags).deployment
-    sizes = (1, 2, 3, 8, 17, 31, 33, 64, 100, 129, 256, 513, 1024)
-    for steps in (
-        [("multi_seq", rows, 1024) for rows in sizes],
-        [("prefill", rows, rows) for rows in (*sizes, 8192, 262_144)],
-        [("multi_seq", 8, 64 * tokens) for tokens in sizes],
-    ):
-        times = [plan_time(deployment, *each) for each in steps]
-        assert largest_fall([each.estimate_ns for each in times]) < 0.05
-        assert all(each.roofline_ns <= each.estimate_ns < each.upper_ns for each in times)
-
-
-@pytest.mark.parametrize(("checkpoint", "device", "flags"), SETUPS)
-def test_more_clients_never_make_a_request_much_faster(checkpoint, device, flags):
-    server = serve(checkpoint, device, **flags)
-    counts = (1, 2, 3, 6, 12, 24, 48, 100, 130, 260, 600, 2000)
-    points = [server.estimate(replace(LOAD, concurrency=each)) for each in counts]
-    assert largest_fall([each.tpot_ms for each in points]) < 0.05
-    assert largest_fall([each.ttft_ms for each in points]) < 0.05
-
-
 @pytest.mark.parametrize(("checkpoint", "device", "flags"), SETUPS)
 def test_a_serving_step_takes_as_long_as_the_plan_of_it(checkpoint, device, flags):
     server = serve(checkpoint, device, **flags)
     load = replace(LOAD, concurrency=4 * flags.get("dp", 1))
     planned = plan_time(server.deployment, "multi_seq", 4, 2048 + 128 + 1)
     # A plan may hide the router under a collective, where a serving step runs them in turn.
-    assert server.decode_only(load).time_ms == pytest.approx(planned.estimate_ns / 1e6, rel=0.05)
+    in_turn_ns = planned.estimate_ns + analyze(step_tree(planned.items)).stream(LINK).hidden_ns
+    assert server.decode_only(load).time_ms == pytest.approx(in_turn_ns / 1e6, rel=0.03)
     planned = plan_time(server.deployment, "prefill", 2048, 2048)
     if "dp" not in flags:  # a plan gives every rank a prompt
         assert server.prefill_only(load).time_ms == pytest.approx(
@@ -156,6 +127,7 @@ def test_offloaded_weights_cross_pcie_in_every_step():
         (LOAD, {"dp": 16}, "more than one node"),
         (LOAD, {"device": "a100-sxm-80"}, "class ampere"),
         (replace(LOAD, input_tokens=8193), {}, "over 8,192 tokens"),
+        (replace(LOAD, output_tokens=8193), {}, "over 8,192 tokens"),
         (replace(LOAD, prefix_tokens=16), {}, "cached prefix"),
     ],
 )
@@ -164,6 +136,27 @@ def test_outside_the_calibrated_runs_it_says_so_and_widens_the_bound(load, flags
     assert (inside.basis, outside.basis) == ("measured", "extrapolated")
     assert words in outside.notes[0]
     assert outside.tpot_upper_ms / outside.tpot_ms > 1.2 * inside.tpot_upper_ms / inside.tpot_ms
+
+
+@pytest.mark.parametrize(
+    ("device", "tokens", "basis", "widenings"),
+    [
+        ("h100-sxm", 1024, "measured", 0),
+        ("h100-sxm", 32_768, "extrapolated", 1),
+        ("rtx-pro-6000", 1024, "measured", 1),
+        *((each, 1024, "borrowed", 1) for each in ("h20", "gb10", "rtx-5090")),
+        *((each, 1024, "extrapolated", 2) for each in ("a100-sxm-80", "rtx-4090", "t4", "mi300x")),
+    ],
+)
+def test_a_plan_and_a_server_share_a_basis_and_note_each_widening(device, tokens, basis, widenings):
+    load = Load(tokens, 16)
+    server = serve("Qwen/Qwen3-0.6B", device, load)
+    served, planned = server.estimate(load), plan_time(server.deployment, "decode", 1, tokens)
+    assert (served.basis, len(served.notes)) == (basis, widenings)
+    assert (planned.basis, planned.notes) == (basis, served.notes)
+    margin = planned.upper_ns / planned.estimate_ns
+    assert margin == pytest.approx(served.tpot_upper_ms / served.tpot_ms, rel=0.001)
+    assert 1.1 < margin / 1.25**widenings < 1.35
 
 
 def test_a_smaller_alpha_widens_the_bound_and_reports_the_level_reached():

@@ -9,7 +9,7 @@ from met.cost.dispatch import IntegerDispatcher
 from met.cost.fixed import ONE
 from met.files import write_text
 from met.report.text import markdown_table
-from met.serving.bounds import WIDENING
+from met.serving.bounds import GUESSES, WIDENING
 from met.serving.trials import QUANTITIES, residuals_of
 from tools.accuracy._scatter import scatter_svg
 from tools.bench.harness import ROOT
@@ -31,7 +31,7 @@ def upper_ns(kind: str) -> np.ndarray:
                 bound = conformal_bound(found[name], DEFAULT_ALPHA, IntegerDispatcher())
                 own = factors[row, folds == fold]
                 factors[row, folds == fold] = np.maximum(own, bound.residual / ONE)
-    far = np.array([each.estimate.basis == "extrapolated" for each in it.replays])
+    far = np.array([each.estimate.basis in GUESSES for each in it.replays])
     return left_out(kind) * factors * np.where(far, WIDENING / ONE, 1)
 
 
