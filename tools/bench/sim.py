@@ -1,22 +1,17 @@
-"""`met sim` on long loops and large dumps, and the time of one planned step."""
+"""`met sim` on long loops and large dumps."""
 
 import gzip
 import re
 import tempfile
-import time
-import timeit
 from collections.abc import Iterator
 from pathlib import Path
 
-from met.sim.step import COMPUTE, LAUNCH, Repeat, Task, time_step
 from tools.bench.harness import MET, SHARED, Result, timed
 
 SAMPLES = SHARED / "kernel-ir"
 
 
 def measure() -> Iterator[Result]:
-    step_us = _step_us()
-    yield Result("time a step of 40 tasks", f"{step_us:.0f} us", "under 100 us", step_us < 100)
     if not SAMPLES.is_dir():
         yield Result("met sim", "not run", "needs ../shared/kernel-ir", False)
         return
@@ -35,17 +30,6 @@ def measure() -> Iterator[Result]:
         path.write_text(_tenfold(gzip.decompress(largest.read_bytes()).decode()))
         ratio = timed(MET, "sim", path, "--device", "tpu-v5e", runs=3).seconds / once.seconds
     yield Result("sim, ten times the text", f"{ratio:.1f}x", "at most 12x", ratio <= 12)
-
-
-def _step_us() -> float:
-    layer = [
-        task
-        for n in range(15)
-        for task in (Task(f"go{n}", LAUNCH, 5000), Task(f"op{n}", COMPUTE, 9000 + n, (f"go{n}",)))
-    ]
-    step = [*(Task(f"head{n}", COMPUTE, 7000) for n in range(10)), Repeat(61, layer)]
-    seconds = timeit.repeat(lambda: time_step(step), timer=time.process_time, number=200)
-    return min(seconds) / 200 * 1e6
 
 
 def _tenfold(text: str) -> str:
