@@ -32,6 +32,7 @@ from met.tree.tree import Tree
 GRAPH_LAUNCH_NS = 4000  # in each attention timing, whose graph held that one call
 COLD_DRAM_SHARE = 0.95  # of the datasheet's bandwidth, at best
 
+_THIN_ROWS = 128
 _ATTENTION = ("attention_prefill", "attention_decode", "mla")
 _SETTING = {
     name: attrgetter("table", "labels", "graph", "link_gb_per_s", *table.keys, *table.family)
@@ -143,6 +144,8 @@ class KernelPricer:
             time_ns = max(time_ns, int(LAUNCH_NS + terms[table.streamed] / self._cold_share))
         if call.table in ("gemm", "moe"):
             time_ns = max(time_ns, int(terms[table.terms.index("compute")]))
+            if not source.measured:
+                time_ns = max(time_ns, self._with_fewer_rows_ns(table, call))
         reach = fitted.reach(call)
         if call.table in COMMUNICATION and call.gpus > self.device.gpus_per_node:
             time_ns, reach = time_ns + NETWORK_NS, EXTRAPOLATED
@@ -152,6 +155,14 @@ class KernelPricer:
             )
         basis: Basis = "measured" if source.measured else "borrowed"
         return _bounded(time_ns, margins[reach], "extrapolated" if reach == EXTRAPOLATED else basis)
+
+    def _with_fewer_rows_ns(self, table: Table, call: KernelCall) -> int:
+        """A thin product's time is nearly flat, and a donor's dips in it do not carry over."""
+        (name,) = table.growing
+        if not 1 < (rows := getattr(call, name)) <= _THIN_ROWS:
+            return 0
+        power_below = 1 << ((rows - 1).bit_length() - 1)
+        return self.price(replace(call, **{name: power_below})).estimate_ns
 
     def _choose(self, table: Table, call: KernelCall, setting: tuple[object, ...]) -> _Chosen:
         """One series for a layer at every batch size, so that its time has no seams."""

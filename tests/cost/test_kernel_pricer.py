@@ -71,6 +71,18 @@ def test_an_untimed_weight_only_gemm_is_borrowed_and_beats_bf16_on_few_rows(pric
     assert 0.25 < marlin.estimate_ns / pricer().price(LINEAR).estimate_ns < 0.6
 
 
+def test_a_borrowed_product_does_not_share_its_donors_dips(pricer):
+    call = KernelCall("gemm", format="int8_sq", n=17_920, k=1536)  # 11% faster at 32 rows than 16
+    times = [pricer("rtx-4090").price(replace(call, m=1 << each)).estimate_ns for each in range(8)]
+    assert times == sorted(times)
+
+
+def test_no_weights_arrive_faster_than_a_devices_measured_bandwidth(pricer, registry):
+    measured = replace(registry.device("gb10").measured, dram_gb_per_s=100)
+    price = pricer(replace(registry.device("gb10"), measured=measured)).price(LINEAR)
+    assert price.estimate_ns > 8192 * 8192 * 2 / 100
+
+
 def test_an_unknown_engine_borrows_from_vllm(pricer):
     ours, theirs = pricer().price(LINEAR), pricer(engine="my-engine").price(LINEAR)
     assert (theirs.estimate_ns, theirs.basis) == (ours.estimate_ns, "borrowed")
