@@ -4,25 +4,31 @@ Bad input raises `MetError`. `tree` is a team's `kernels` folder; by default, th
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
+from numbers import Integral, Real
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Literal, TypedDict, Unpack
+from typing import Literal, TypedDict, TypeVar, Unpack
+
+from msgspec import Struct
 
 from met.cost.conformal import DEFAULT_ALPHA
+from met.errors import MetError
 from met.files import convert
 from met.formats import Mode
 from met.planner.settings import Settings
 from met.report.estimate_document import EstimateDocument, SweepDocument, Targets
 from met.report.plan_document import PlanDocument
-from met.report.search import SearchDocument
+from met.report.search_document import SearchDocument
 from met.serving.load import Load
 from met.serving.search import Goal
 from met.tree.tree import find_tree
-from met.workflows.estimate import estimate_model
+from met.workflows.estimate import acceptance_of, estimate_model
 from met.workflows.plan import Shown, plan_model
 from met.workflows.search import Scope, search_model
 from met.workflows.workspace import Workspace
 
+T = TypeVar("T")
 Location = str | PathLike[str]
 
 
@@ -64,10 +70,13 @@ def plan(
     >>> plan("Qwen/Qwen3-32B-FP8", "h100-sxm", tp=2).memory.fits
     True
     """
-    workspace, settings = _workspace(tree), convert(server, Settings, "met.plan")
-    shown = convert({"mode": mode, "rows": rows, "context_tokens": context}, Shown, "met.plan")
-    gpu = workspace.registry.device(device)
-    model = workspace.model(fspath(checkpoint), settings, revision)
+    read = partial(_read, "met.plan")
+    source = read(_Source, checkpoint=checkpoint, device=device, revision=revision, tree=tree)
+    settings = _settings("met.plan", server)
+    shown = read(Shown, mode=mode, rows=rows, context_tokens=context)
+    workspace = source.workspace()
+    gpu = workspace.registry.device(source.device)
+    model = workspace.model(source.checkpoint, settings, source.revision)
     return plan_model(workspace, model, gpu, settings, shown).document
 
 
@@ -80,7 +89,8 @@ def estimate(
     concurrency: int,
     prefix_tokens: int = 0,
     draft_tokens: int = 0,
-    acceptance: float = 0.0,
+    acceptance: float | None = None,
+    equal_lengths: bool = False,
     alpha: float = DEFAULT_ALPHA,
     tpot_ms: float | None = None,
     ttft_ms: float | None = None,
@@ -90,17 +100,31 @@ def estimate(
 ) -> EstimateDocument:
     """Mean time to the first token and for each later one, with upper bounds, and throughput.
 
+    `draft_tokens` and `acceptance` go together.
+
     >>> load = {"input_tokens": 1024, "output_tokens": 256, "concurrency": 8}
     >>> estimate("Qwen/Qwen3-8B", "h100-sxm", **load, tpot_ms=50).meets_targets
     True
     """
-    workspace, settings = _workspace(tree), convert(server, Settings, "met.estimate")
-    load = Load(
-        input_tokens, output_tokens, concurrency, prefix_tokens, draft_tokens, acceptance, alpha
+    read = partial(_read, "met.estimate")
+    source = read(_Source, checkpoint=checkpoint, device=device, revision=revision, tree=tree)
+    settings = _settings("met.estimate", server)
+    load = read(
+        Load,
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+        concurrency=concurrency,
+        prefix_tokens=prefix_tokens,
+        draft_tokens=draft_tokens,
+        acceptance=acceptance_of(draft_tokens, acceptance),
+        alpha=alpha,
+        equal_lengths=equal_lengths,
     )
-    gpu = workspace.registry.device(device)
-    model = workspace.model(fspath(checkpoint), settings, revision)
-    found = estimate_model(workspace, model, gpu, settings, [load], Targets(tpot_ms, ttft_ms))
+    targets = read(Targets, tpot_ms=tpot_ms, ttft_ms=ttft_ms)
+    workspace = source.workspace()
+    gpu = workspace.registry.device(source.device)
+    model = workspace.model(source.checkpoint, settings, source.revision)
+    found = estimate_model(workspace, model, gpu, settings, [load], targets)
     assert not isinstance(found, SweepDocument)  # one load gives one point
     return found
 
@@ -130,12 +154,51 @@ def search(
     >>> search("Qwen/Qwen3-8B", **load, tpot_ms=30, devices=["h100-sxm"]).candidates[0].at_risk
     False
     """
-    workspace, settings = _workspace(tree), convert(server, Settings, "met.search")
-    goal = Goal(Load(input_tokens, output_tokens, alpha=alpha), tpot_ms, ttft_ms)
-    names = (devices,) if isinstance(devices, str) else tuple(devices)
-    scope = Scope(names, max_gpus, prices or {}, requests_per_s, top, frozenset(server))
-    return search_model(workspace, fspath(checkpoint), settings, goal, scope, revision)
+    read = partial(_read, "met.search")
+    source = read(_Source, checkpoint=checkpoint, revision=revision, tree=tree)
+    settings = _settings("met.search", server)
+    load = read(Load, input_tokens=input_tokens, output_tokens=output_tokens, alpha=alpha)
+    targets = read(Targets, tpot_ms=tpot_ms, ttft_ms=ttft_ms)
+    scope = read(
+        Scope,
+        devices=[devices] if isinstance(devices, str) else devices or (),
+        max_gpus=max_gpus,
+        prices=prices or {},
+        requests_per_s=requests_per_s,
+        top=top,
+        fixed=list(server),
+    )
+    goal = Goal(load, targets.tpot_ms, targets.ttft_ms)
+    workspace = source.workspace()
+    return search_model(workspace, source.checkpoint, settings, goal, scope, source.revision)
 
 
-def _workspace(tree: Location | None) -> Workspace:
-    return Workspace(find_tree(None if tree is None else Path(tree), Path.cwd()))
+class _Source(Struct, frozen=True):
+    checkpoint: str
+    revision: str | None
+    tree: str | None
+    device: str = ""
+
+    def workspace(self) -> Workspace:
+        return Workspace(find_tree(None if self.tree is None else Path(self.tree), Path.cwd()))
+
+
+def _settings(function: str, server: ServerFlags) -> Settings:
+    if "draft_tokens" in server:
+        fix = "give it to met.estimate, with an acceptance"
+        raise MetError("is not a known key", file=function, field="draft_tokens", fix=fix)
+    return _read(function, Settings, **server)
+
+
+def _read(function: str, record: type[T], /, **arguments: object) -> T:
+    """Check a function's arguments against a record's types."""
+    return convert(_built_in(arguments), record, function)
+
+
+def _built_in(value: object) -> object:
+    """Paths and NumPy's numbers as Python's own types."""
+    if isinstance(value, Mapping):
+        return {key: _built_in(each) for key, each in value.items()}
+    if isinstance(value, Real) and not isinstance(value, bool):
+        return int(value) if isinstance(value, Integral) else float(value)
+    return fspath(value) if isinstance(value, PathLike) else value

@@ -26,6 +26,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+UPGRADE = "upgrade met"
 LFS_POINTER = b"version https://git-lfs"
 
 
@@ -130,20 +131,34 @@ def read_toml(path: Path) -> dict[str, Any]:
 def read_versioned_toml(path: Path, schema: int = 1) -> dict[str, Any]:
     """Read a stored TOML format, and return it without its `schema` number."""
     table = read_toml(path)
-    found = table.pop("schema", None)
+    check_schema(table, path, schema)
+    del table["schema"]
+    return table
+
+
+def check_schema(table: dict[str, Any], source: Source, schema: int) -> None:
+    refuse_other_case(table, "schema", source)
+    found = table.get("schema")
     if type(found) is not int:
-        cause = "is missing" if found is None else f"is {found!r}, not a whole number"
+        cause = "is missing" if found is None else f"is {found!r:.40}, not a whole number"
         raise MetError(
-            cause, file=path, field="schema", fix=f"make `schema = {schema}` the first line"
+            cause, file=source, field="schema", fix=f"make `schema = {schema}` the first line"
         )
     if found != schema:
         raise MetError(
-            f"is {found}, and this met reads {schema}",
-            file=path,
+            f"is {found!r:.40}, and this met reads {schema}",
+            file=source,
             field="schema",
-            fix="upgrade met" if found > schema else f"set `schema = {schema}`",
+            fix=UPGRADE if found > schema else f"set `schema = {schema}`",
         )
-    return table
+
+
+def refuse_other_case(table: dict[str, Any], key: str, source: Source) -> None:
+    """Say so if a required key is there with capitals, rather than call it missing."""
+    for written in table:
+        if written != key and written.lower() == key:
+            cause = "has capitals, and keys are lower case"
+            raise MetError(cause, file=source, field=written, fix=f"write it as `{key}`")
 
 
 def convert(data: Any, record: type[T], source: Source, where: str = "") -> T:

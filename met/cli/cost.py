@@ -1,26 +1,26 @@
 """`met cost fit`, `predict` and `score`."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from met.cli.shared import TreeOption, emit, open_tree, progress, say
+from met.cli.shared import (
+    FORMAT,
+    OutOption,
+    TreeOption,
+    emit,
+    open_tree,
+    progress,
+    say,
+)
 from met.files import atomic_writer
-
-
-class Style(StrEnum):
-    table = "table"
-    json = "json"
-    csv = "csv"
-
+from met.report.text import record_json
 
 Tables = Annotated[
     list[Path],
     typer.Argument(metavar="TABLE...", help="CSV or Parquet, or `vllm bench serve` results."),
 ]
-StyleOption = Annotated[Style, typer.Option("--format", help="How to print the report.")]
 AlphaOption = Annotated[
     float, typer.Option("--alpha", metavar="F", help="The share of times that may pass the bound.")
 ]
@@ -39,20 +39,21 @@ def fit(
     ],
     checkpoints: CheckpointsOption = None,
     alpha: AlphaOption = 0.1,
-    style: StyleOption = Style.table,
+    format: Annotated[Literal["table", "json", "csv"], FORMAT] = "table",
     tree: TreeOption = None,
 ) -> None:
     """Fit a calibration to your own timings. In your tree, it overrides the built-in one.
 
     Example: met cost fit gemm.csv --out kernels/calibration
     """
-    from met.report.cost import fits_text
+    from met.report.cost import fits_csv, fits_table
     from met.workflows import cost
 
     opened, folder = open_tree(tree), cost.calibration_folder(out)
     with progress("Fitting") as update:
         fits = cost.fit(tables, folder, cost.setting_of(opened, alpha, checkpoints, update))
-    emit(fits_text(fits, style))
+    renderers = {"table": fits_table, "json": record_json, "csv": fits_csv}
+    emit(renderers[format](fits))
     if folder.resolve().name != "calibration" or not (folder / "../DEVICES.toml").is_file():
         say("To use this calibration, move its files to kernels/calibration in your tree.")
 
@@ -66,44 +67,48 @@ def predict(
     ] = None,
     checkpoints: CheckpointsOption = None,
     alpha: AlphaOption = 0.1,
-    style: StyleOption = Style.table,
+    format: Annotated[Literal["table", "json", "csv"], FORMAT] = "table",
     tree: TreeOption = None,
 ) -> None:
     """Write a table's rows again as CSV, each with its estimate and upper bound.
 
     Example: met cost predict gemm.csv --out priced.csv
     """
-    from met.report.cost import prediction_csv, prediction_summary
+    from met.report.cost import prediction_csv, prediction_document, summary_csv, summary_text
     from met.workflows import cost
 
     opened = open_tree(tree)
     with progress("Pricing") as update:
         prediction = cost.predict(table, out, cost.setting_of(opened, alpha, checkpoints, update))
+    renderers = {"table": summary_text, "json": record_json, "csv": summary_csv}
+    summary = renderers[format](prediction_document(prediction))
     if out is None:
         for chunk in prediction_csv(prediction):
             emit(chunk.decode())
-        say(prediction_summary(prediction, style).rstrip())
+        say(summary.rstrip())
         return
     with progress("Writing"), atomic_writer(out) as stream:
         stream.writelines(prediction_csv(prediction))
-    emit(prediction_summary(prediction, style))
+    emit(summary)
 
 
 def score(
     tables: Tables,
     checkpoints: CheckpointsOption = None,
     alpha: AlphaOption = 0.1,
-    style: StyleOption = Style.table,
+    format: Annotated[Literal["table", "json", "csv"], FORMAT] = "table",
+    out: OutOption = None,
     tree: TreeOption = None,
 ) -> None:
     """Compare the estimates with measured times: the error, and how often the bound holds.
 
     Example: met cost score gemm.csv
     """
-    from met.report.cost import scores_text
+    from met.report.cost import scores_csv, scores_table
     from met.workflows import cost
 
     opened = open_tree(tree)
     with progress("Scoring") as update:
         scores = cost.score(tables, cost.setting_of(opened, alpha, checkpoints, update))
-    emit(scores_text(scores, style))
+    renderers = {"table": scores_table, "json": record_json, "csv": scores_csv}
+    emit(renderers[format](scores), out)

@@ -1,27 +1,27 @@
 """`met circuit estimate`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
-from met.cli.server_options import LOAD, RevisionOption, count_option, takes_settings
+from met.cli.server_options import LOAD, count_option, option, takes_settings
 from met.cli.shared import (
+    FORMAT,
     CheckpointArgument,
     DeviceOption,
     OutOption,
+    RevisionOption,
     TreeOption,
     emit,
     open_tree,
+    progress,
     say,
 )
 from met.errors import MetError
 from met.planner.settings import Settings, parse_count
+from met.report.text import record_json
 
 _MOST_POINTS = 1024
-
-
-def _option(flag: str, help: str, metavar: str = "F") -> Any:
-    return typer.Option(flag, metavar=metavar, help=help, rich_help_panel=LOAD)
 
 
 @takes_settings
@@ -34,7 +34,13 @@ def estimate(
     ],
     output_tokens: Annotated[int, count_option("--output-tokens", help="Of a reply.", panel=LOAD)],
     concurrency: Annotated[
-        str, _option("--concurrency", "Requests in flight, over the whole server.", "N[,N...]")
+        str,
+        option(
+            "--concurrency",
+            metavar="N[,N...]",
+            help="Requests in flight, over the whole server.",
+            panel=LOAD,
+        ),
     ],
     prefix_tokens: Annotated[
         int, count_option("--prefix-tokens", help="Cached, and shared by all.", panel=LOAD)
@@ -43,20 +49,30 @@ def estimate(
         int, count_option("--draft-tokens", help="Speculated in each step.", panel=LOAD)
     ] = 0,
     acceptance: Annotated[
-        float | None, _option("--acceptance", "The chance that each next draft is kept.")
+        float | None,
+        option(
+            "--acceptance", metavar="F", help="The chance that each next draft is kept.", panel=LOAD
+        ),
     ] = None,
     equal_lengths: Annotated[
-        bool,
-        typer.Option("--equal-lengths", help="No request is longer.", rich_help_panel=LOAD),
+        bool, option("--equal-lengths", help="No request is longer.", panel=LOAD)
     ] = False,
-    alpha: Annotated[float, _option("--alpha", "How often the bound may fail.")] = 0.1,
+    alpha: Annotated[
+        float, option("--alpha", metavar="F", help="How often the bound may fail.", panel=LOAD)
+    ] = 0.1,
     tpot_ms: Annotated[
-        float | None, _option("--tpot-ms", "Exit 1 unless TPOT's bound is within this.")
+        float | None,
+        option(
+            "--tpot-ms", metavar="F", help="Exit 1 unless TPOT's bound is within this.", panel=LOAD
+        ),
     ] = None,
     ttft_ms: Annotated[
-        float | None, _option("--ttft-ms", "Exit 1 unless TTFT's bound is within this.")
+        float | None,
+        option(
+            "--ttft-ms", metavar="F", help="Exit 1 unless TTFT's bound is within this.", panel=LOAD
+        ),
     ] = None,
-    format: Annotated[Literal["table", "json", "csv"], typer.Option("--format")] = "table",
+    format: Annotated[Literal["table", "json", "csv"], FORMAT] = "table",
     out: OutOption = None,
     revision: RevisionOption = None,
     tree: TreeOption = None,
@@ -69,23 +85,30 @@ def estimate(
     """
     from met.report.estimate import estimate_csv, estimate_table, points_of
     from met.report.estimate_document import Targets
-    from met.report.text import record_json
     from met.serving.load import Load
-    from met.workflows.estimate import estimate_model
+    from met.workflows.estimate import acceptance_of, estimate_model
     from met.workflows.workspace import Workspace
 
-    if bool(draft_tokens) != (acceptance is not None):
-        raise MetError(
-            "--draft-tokens and --acceptance go together",
-            fix="give both, such as --draft-tokens 2 --acceptance 0.7, or neither",
+    loads = [
+        Load(
+            input_tokens,
+            output_tokens,
+            each,
+            prefix_tokens=prefix_tokens,
+            draft_tokens=draft_tokens,
+            acceptance=acceptance_of(draft_tokens, acceptance),
+            alpha=alpha,
+            equal_lengths=equal_lengths,
         )
-    shape = (prefix_tokens, draft_tokens, acceptance or 0.0, alpha, equal_lengths)
-    loads = [Load(input_tokens, output_tokens, each, *shape) for each in _counts(concurrency)]
-    workspace = Workspace(open_tree(tree))
+        for each in _counts(concurrency)
+    ]
+    targets = Targets(tpot_ms, ttft_ms)
+    workspace = Workspace(open_tree(tree), progress)
     gpu = workspace.registry.device(device)
     model = workspace.model(checkpoint, settings, revision)
-    document = estimate_model(workspace, model, gpu, settings, loads, Targets(tpot_ms, ttft_ms))
-    emit({"table": estimate_table, "csv": estimate_csv, "json": record_json}[format](document), out)
+    document = estimate_model(workspace, model, gpu, settings, loads, targets)
+    renderers = {"table": estimate_table, "json": record_json, "csv": estimate_csv}
+    emit(renderers[format](document), out)
     if missed := [str(it.concurrency) for it in points_of(document) if it.meets_targets is False]:
         say(f"A target is not met at the bound, at concurrency {', '.join(missed)}.")
         raise typer.Exit(1)

@@ -1,21 +1,21 @@
 """`met kernels check` and `met kernels scan`."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from met.cli.shared import DeviceOption, OutOption, TreeOption, emit, open_tree, progress, say
-
-
-class Format(StrEnum):
-    table = "table"
-    json = "json"
-    csv = "csv"
-
-
-FormatOption = Annotated[Format, typer.Option("--format", help="How to print the answer.")]
+from met.cli.shared import (
+    FORMAT,
+    DeviceOption,
+    OutOption,
+    TreeOption,
+    emit,
+    open_tree,
+    progress,
+    say_notes,
+)
+from met.report.text import record_json
 
 
 def check(
@@ -24,29 +24,22 @@ def check(
         typer.Option("--compile", help="Also ask ptxas and nvcc, for every NVIDIA class. No GPU."),
     ] = False,
     tree: TreeOption = None,
-    output: FormatOption = Format.table,
+    format: Annotated[Literal["table", "json", "csv"], FORMAT] = "table",
     out: OutOption = None,
 ) -> None:
     """Check that a tree's devices, classes, rules and sources agree. Exit 1 if they do not.
 
     Example: met kernels check --compile
     """
-    from msgspec import structs
-
     from met.report.kernels import check_csv, check_text
-    from met.report.text import json_text
     from met.workflows.kernels import check_tree
 
     opened = open_tree(tree)
     with progress("Checking") as update:
-        report = check_tree(opened, compile_too=compile_too, progress=update)
-    if output is Format.json:
-        emit(json_text({"ok": not report.findings, **structs.asdict(report)}), out)
-    elif output is Format.csv:
-        emit(check_csv(report.findings), out)
-    else:
-        emit(check_text(report.findings, report.checked, report.instructions, report.notes), out)
-    if report.findings:
+        document = check_tree(opened, compile_too=compile_too, progress=update)
+    renderers = {"table": check_text, "json": record_json, "csv": check_csv}
+    emit(renderers[format](document), out)
+    if not document.ok:
         raise typer.Exit(1)
 
 
@@ -66,28 +59,22 @@ def scan(
         typer.Option("--undefine", "-U", metavar="NAME", help="Nothing sets this macro."),
     ] = None,
     tree: TreeOption = None,
-    output: FormatOption = Format.table,
+    format: Annotated[Literal["table", "json", "csv"], FORMAT] = "table",
     out: OutOption = None,
 ) -> None:
     """Say which kernels exist on a device, and which are compiled out, left empty or trap.
 
     Example: met kernels scan csrc --device h100-sxm -D ENABLE_FP8
     """
-    from msgspec import structs
-
     from met.cuda.scan import Build
     from met.report.kernels import scan_csv, scan_table
-    from met.report.text import json_text
     from met.workflows.scan import scan_sources
 
     build = Build(tuple(define or ()), tuple(undefine or ()), tuple(include or ()))
     opened = open_tree(tree)
     with progress("Scanning") as update:
-        report = scan_sources(opened, path, device, build, update)
-    if output is Format.json:
-        emit(json_text(structs.asdict(report) | {"device": {"id": report.device}}), out)
-    elif output is Format.csv:
-        emit(scan_csv(report.kernels), out)
-        say("\n".join(f"Note: {note}" for note in report.notes))
-    else:
-        emit(scan_table(report.device, report.arch, report.kernels, report.notes), out)
+        document = scan_sources(opened, path, device, build, update)
+    renderers = {"table": scan_table, "json": record_json, "csv": scan_csv}
+    emit(renderers[format](document), out)
+    if format == "csv":
+        say_notes(document.notes)

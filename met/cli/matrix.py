@@ -4,8 +4,17 @@ from typing import Annotated, Literal
 
 import typer
 
-from met.cli.shared import OutOption, TreeOption, emit, open_tree, progress, say
+from met.cli.shared import (
+    FORMAT,
+    OutOption,
+    TreeOption,
+    emit,
+    open_tree,
+    progress,
+    say,
+)
 from met.errors import MetError
+from met.report.text import record_json
 
 
 def matrix(
@@ -15,9 +24,7 @@ def matrix(
     kernels_only: Annotated[
         bool, typer.Option("--kernels-only", help="With --check, compare digests alone.")
     ] = False,
-    format: Annotated[
-        Literal["table", "markdown", "json", "csv", "html"], typer.Option("--format")
-    ] = "table",
+    format: Annotated[Literal["table", "markdown", "json", "csv", "html"], FORMAT] = "table",
     out: OutOption = None,
     tree: TreeOption = None,
 ) -> None:
@@ -27,7 +34,6 @@ def matrix(
     """
     from met.report import matrix as report
     from met.report.html.matrix import matrix_page
-    from met.report.text import record_json
     from met.workflows.matrix import make_goldens
     from met.workflows.plans_folder import find_drifts, plans_folder, write_plans
     from met.workflows.workspace import Workspace
@@ -44,13 +50,12 @@ def matrix(
             say(f"plans/{name} is not a golden; it was kept, and --check will report it.")
     document = report.MatrixDocument(len(goldens.files), tuple(drifts), goldens.cells)
     renderers = {
-        "table": lambda: report.drift_text(document),
-        "markdown": lambda: (
-            report.drift_markdown(document) if check else report.matrix_markdown(document.cells)
-        ),
-        "json": lambda: record_json(document),
-        "csv": lambda: report.matrix_csv(document.cells),
-        "html": lambda: matrix_page(document),
+        "table": report.drift_text,
+        "markdown": report.drift_markdown if check else report.matrix_markdown,
+        "json": record_json,
+        "csv": report.matrix_csv,
+        "html": matrix_page,
     }
-    emit(renderers[format](), out)
-    raise typer.Exit(int(bool(drifts)))
+    emit(renderers[format](document), out)
+    if drifts:
+        raise typer.Exit(1)

@@ -1,49 +1,38 @@
 """`met model list`, `show` and `pin`."""
 
-from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from met.cli.shared import CheckpointArgument, TreeOption, emit, open_tree, progress, say
-from met.report.text import csv_text, json_text
-
-
-class ListFormat(StrEnum):
-    table = "table"
-    json = "json"
-    csv = "csv"
-
-
-class ShowFormat(StrEnum):
-    table = "table"
-    json = "json"
-
-
-RevisionOption = Annotated[
-    str | None,
-    typer.Option("--revision", metavar="REV", help="A branch, tag or commit on the Hub."),
-]
+from met.cli.shared import (
+    FORMAT,
+    CheckpointArgument,
+    OutOption,
+    RevisionOption,
+    TreeOption,
+    emit,
+    open_tree,
+    progress,
+    say,
+)
+from met.report.text import record_json
 
 
 def list_models(
-    style: Annotated[ListFormat, typer.Option("--format", help="How to print.")] = ListFormat.table,
+    format: Annotated[Literal["table", "json", "csv"], FORMAT] = "table",
+    out: OutOption = None,
     tree: TreeOption = None,
 ) -> None:
     """List the pinned checkpoints, which need no network.
 
     Example: met model list --format csv
     """
-    from met.report import model as report
+    from met.report.model import list_csv, list_text
     from met.workflows import model as workflow
 
-    models = workflow.list_models(open_tree(tree))
-    if style is ListFormat.json:
-        emit(json_text({"models": models}))
-    elif style is ListFormat.csv:
-        emit(csv_text(report.Listed.__struct_fields__, report.list_rows(models)))
-    else:
-        emit(report.list_text(models))
+    document = workflow.list_models(open_tree(tree))
+    renderers = {"table": list_text, "json": record_json, "csv": list_csv}
+    emit(renderers[format](document), out)
 
 
 def show(
@@ -52,23 +41,23 @@ def show(
     graph: Annotated[
         bool, typer.Option("--graph", help="Add the circuit's nodes, with each edge's format.")
     ] = False,
-    style: Annotated[ShowFormat, typer.Option("--format", help="How to print.")] = ShowFormat.table,
+    format: Annotated[Literal["table", "json"], FORMAT] = "table",
+    out: OutOption = None,
     tree: TreeOption = None,
 ) -> None:
     """Show how a checkpoint is read: its parameters, layers, formats and every assumption.
 
     Example: met model show unsloth/Qwen3.8-27B-NVFP4 --graph
     """
-    from msgspec import to_builtins
-
     from met.report.model import show_text
     from met.workflows.checkpoint import load_model
     from met.workflows.model import describe
 
     found = open_tree(tree)
     with progress("Reading the checkpoint") as update:
-        shown = describe(load_model(found, checkpoint, revision, update), graph=graph)
-    emit(json_text(to_builtins(shown)) if style is ShowFormat.json else show_text(shown))
+        document = describe(load_model(found, checkpoint, revision, update), graph=graph)
+    renderers = {"table": show_text, "json": record_json}
+    emit(renderers[format](document), out)
 
 
 def pin(

@@ -1,16 +1,20 @@
 """`met circuit plan`."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from msgspec.structs import replace
 
-from met.cli.server_options import STEP, RevisionOption, count_option, takes_settings
+from met.cli.server_options import STEP, count_option, option, takes_settings
 from met.cli.shared import (
     CHECKPOINT_HELP,
+    FORMAT,
     DeviceOption,
     OutOption,
+    RevisionOption,
     TreeOption,
     emit,
     open_tree,
@@ -18,9 +22,10 @@ from met.cli.shared import (
     progress,
     say,
 )
-from met.errors import MetError, suggest
+from met.errors import MetError
 from met.formats import Mode
 from met.planner.settings import Settings
+from met.report.text import record_json
 
 if TYPE_CHECKING:
     from met.report.plan_document import PlanDocument
@@ -38,9 +43,7 @@ def plan(
         str | None,
         typer.Option("--from-command", metavar="LINE", help="Plan this `vllm serve` line."),
     ] = None,
-    mode: Annotated[
-        Mode | None, typer.Option("--mode", help="decode by default.", rich_help_panel=STEP)
-    ] = None,
+    mode: Annotated[Mode | None, option("--mode", help="decode by default.", panel=STEP)] = None,
     rows: Annotated[
         int | None, count_option("--rows", help="Sequences, or tokens of one.", panel=STEP)
     ] = None,
@@ -55,7 +58,7 @@ def plan(
         typer.Option("--require", metavar="runs,fits,native", help="Exit 1 unless these hold."),
     ] = None,
     format: Annotated[
-        Literal["table", "markdown", "plan", "json", "html", "tree"], typer.Option("--format")
+        Literal["table", "markdown", "plan", "json", "html", "tree"], FORMAT
     ] = "table",
     out: OutOption = None,
     trace: Annotated[
@@ -70,16 +73,10 @@ def plan(
     """
     from met.report.plan import plan_markdown, plan_table
     from met.report.plan_file import plan_file
-    from met.report.text import record_json
-    from met.workflows.plan import REQUIREMENTS, Shown, plan_model, unmet
+    from met.workflows.plan import Shown, plan_model, requirements, unmet
     from met.workflows.workspace import Workspace
 
-    required = [name.strip() for each in require or () for name in each.split(",")]
-    for name in required:
-        if name not in REQUIREMENTS:
-            raise MetError(
-                f"{name!r} is not a check", field="--require", fix=suggest(name, REQUIREMENTS)
-            )
+    required = requirements(require or [])
     ignored: tuple[str, ...] = ()
     if from_command is not None:
         from met.planner.launch import read_command
@@ -87,18 +84,14 @@ def plan(
         if checkpoint is not None:
             raise MetError("names a model too", field="--from-command", fix="leave CHECKPOINT out")
         command = read_command(from_command)
-        checkpoint, revision, ignored = (
-            command.checkpoint,
-            revision or command.revision,
-            command.ignored,
-        )
+        checkpoint, ignored = command.checkpoint, command.ignored
+        revision = revision or command.revision
         settings = settings.joined(command.settings, "--from-command")
     if checkpoint is None:
         raise MetError("no checkpoint is given", fix="name one, such as Qwen/Qwen3-8B")
-    workspace = Workspace(open_tree(tree))
+    workspace = Workspace(open_tree(tree), progress)
     gpu = workspace.registry.device(device)
-    with progress("Reading the checkpoint") as update:
-        model = workspace.model(checkpoint, settings, revision, update)
+    model = workspace.model(checkpoint, settings, revision)
     result = plan_model(workspace, model, gpu, settings, Shown(mode, rows, context))
     document = result.document
     if ignored:
@@ -106,19 +99,19 @@ def plan(
         document = replace(document, notes=(note, *document.notes))
         if out or format != "table":
             say(note)
-    renderers = {
-        "table": lambda: plan_table(document, explain=explain),
-        "markdown": lambda: plan_markdown(document, explain=explain),
-        "plan": lambda: plan_file(document),
-        "html": lambda: _page(document, result.timeline()),
-        "tree": lambda: _tree(result.timeline()),
-        "json": lambda: record_json(document),
+    renderers: dict[str, Callable[[PlanDocument], str]] = {
+        "table": partial(plan_table, explain=explain),
+        "markdown": partial(plan_markdown, explain=explain),
+        "plan": plan_file,
+        "json": record_json,
+        "html": lambda document: _page(document, result.timeline()),
+        "tree": lambda _: _tree(result.timeline()),
     }
     if trace:
         from met.report.trace import trace_text
 
         emit(trace_text(result.timeline()), trace)
-    emit(renderers[format](), out)
+    emit(renderers[format](document), out)
     if failures := unmet(document, required):
         say("\n".join(f"Required but not met, {failure}" for failure in failures))
         raise typer.Exit(1)

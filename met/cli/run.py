@@ -1,15 +1,25 @@
 """`met circuit run`."""
 
 import re
-from enum import StrEnum
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 import typer
 
-from met.cli.shared import CheckpointArgument, DeviceOption, TreeOption, emit, open_tree, progress
-from met.errors import MetError
+from met.cli.shared import (
+    FORMAT,
+    CheckpointArgument,
+    DeviceOption,
+    OutOption,
+    RevisionOption,
+    TreeOption,
+    emit,
+    open_tree,
+    progress,
+)
+from met.errors import MetError, install_extra
+from met.report.text import record_json
 
 if TYPE_CHECKING:
     from met.executor.protocol import Fault
@@ -17,54 +27,64 @@ if TYPE_CHECKING:
 _EXTRA = ("jinja2", "ml_dtypes", "psutil", "tokenizers")
 
 
-class Output(StrEnum):
-    table = "table"
-    json = "json"
-
-
-def _option(flag: str, metavar: str, help: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=help)
-
-
 def run(
     checkpoint: CheckpointArgument,
     device: DeviceOption,
-    prompt: Annotated[str | None, _option("--prompt", "TEXT", "Tokenised as typed.")] = None,
+    prompt: Annotated[
+        str | None, typer.Option("--prompt", metavar="TEXT", help="Tokenised as typed.")
+    ] = None,
     prompt_tokens: Annotated[
-        str | None, _option("--prompt-tokens", "ID,ID...", "Token ids, in place of --prompt.")
+        str | None,
+        typer.Option(
+            "--prompt-tokens", metavar="ID,ID...", help="Token ids, in place of --prompt."
+        ),
     ] = None,
     chat: Annotated[
         bool, typer.Option("--chat", help="Put the prompt in the checkpoint's chat template.")
     ] = False,
     max_new_tokens: Annotated[
-        int, _option("--max-new-tokens", "N", "Generate greedily, up to this many.")
+        int,
+        typer.Option("--max-new-tokens", metavar="N", help="Generate greedily, up to this many."),
     ] = 20,
     ignore_eos: Annotated[
         bool, typer.Option("--ignore-eos", help="Go on past an end-of-sequence token.")
     ] = False,
     weights: Annotated[
-        str | None, _option("--weights", "FORMAT", "Quantise the weights, and report the change.")
+        str | None,
+        typer.Option(
+            "--weights", metavar="FORMAT", help="Quantise the weights, and report the change."
+        ),
     ] = None,
     activations: Annotated[
-        str | None, _option("--activations", "FORMAT", "The same for the activations.")
+        str | None,
+        typer.Option("--activations", metavar="FORMAT", help="The same for the activations."),
     ] = None,
     logits: Annotated[
-        Path | None, _option("--logits", "FILE.npy", "Save float32 logits, a row a prompt token.")
+        Path | None,
+        typer.Option(
+            "--logits", metavar="FILE.npy", help="Save float32 logits, a row a prompt token."
+        ),
     ] = None,
     engine: Annotated[
-        str, _option("--engine", "NAME", "Whose kernels decide how each product is done.")
+        str,
+        typer.Option(
+            "--engine", metavar="NAME", help="Whose kernels decide how each product is done."
+        ),
     ] = "vllm",
-    revision: Annotated[
-        str | None, _option("--revision", "REF", "A branch, tag or commit on the Hub.")
-    ] = None,
+    revision: RevisionOption = None,
     executor: Annotated[
-        str, _option("--executor", "NAME", "A `met.executors` entry point.")
+        str, typer.Option("--executor", metavar="NAME", help="A `met.executors` entry point.")
     ] = "modelled",
     fault: Annotated[
         str | None,
-        _option("--fault", "STAGE[:N]", "Fail at submission, execution or readback, after N."),
+        typer.Option(
+            "--fault",
+            metavar="STAGE[:N]",
+            help="Fail at submission, execution or readback, after N.",
+        ),
     ] = None,
-    output: Annotated[Output, typer.Option("--format", case_sensitive=False)] = Output.table,
+    format: Annotated[Literal["table", "json"], FORMAT] = "table",
+    out: OutOption = None,
     tree: TreeOption = None,
 ) -> None:
     """Run a small model's circuit on the CPU, and check what a format does to its output.
@@ -73,12 +93,10 @@ def run(
     --prompt "Gravity is" --weights fp8
     """
     if missing := [name for name in _EXTRA if not find_spec(name)]:
-        raise MetError(
-            f"`met circuit run` needs {', '.join(missing)}",
-            fix='install the `run` extra: pip install ".[run]" in a clone of met',
-        )
+        cause = f"`met circuit run` needs {', '.join(missing)}"
+        raise MetError(cause, fix=install_extra("run"))
     from met.planner.settings import MAX_TOKENS, check_range
-    from met.report.run import run_json, run_text
+    from met.report.run import run_text
     from met.workflows.run import Request, run_circuit, save_logits
     from met.workflows.run_formats import Formats
     from met.workflows.workspace import Workspace
@@ -100,10 +118,11 @@ def run(
         revision=revision,
         fault=None if fault is None else _fault(fault),
     )
-    result = run_circuit(Workspace(open_tree(tree)), request, progress)
+    result = run_circuit(Workspace(open_tree(tree), progress), request)
     if logits:
         save_logits(result.logits, logits)
-    emit((run_json if output is Output.json else run_text)(result.document))
+    renderers = {"table": run_text, "json": record_json}
+    emit(renderers[format](result.document), out)
 
 
 def _prompt(text: str | None, ids: str | None, chat: bool) -> str | tuple[int, ...]:

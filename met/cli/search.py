@@ -1,20 +1,26 @@
 """`met circuit search`."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from met.cli.server_options import LOAD, RevisionOption, count_option, takes_settings
-from met.cli.shared import CheckpointArgument, OutOption, TreeOption, emit, open_tree, progress
+from met.cli.server_options import LOAD, SEARCH, count_option, option, takes_settings
+from met.cli.shared import (
+    FORMAT,
+    CheckpointArgument,
+    OutOption,
+    RevisionOption,
+    TreeOption,
+    emit,
+    open_tree,
+    progress,
+)
 from met.errors import MetError
 from met.planner.settings import Settings
+from met.report.text import record_json
 
 if TYPE_CHECKING:
-    from met.report.search import SearchDocument
-
-
-def _option(flag: str, help: str, metavar: str = "F", panel: str = "The search") -> Any:
-    return typer.Option(flag, metavar=metavar, help=help, rich_help_panel=panel)
+    from met.report.search_document import SearchDocument
 
 
 @takes_settings
@@ -25,20 +31,35 @@ def search(
     input_tokens: Annotated[int, count_option("--input-tokens", help="Of a prompt.", panel=LOAD)],
     output_tokens: Annotated[int, count_option("--output-tokens", help="Of a reply.", panel=LOAD)],
     requests_per_s: Annotated[
-        float | None, _option("--requests-per-s", "Sizes the number of replicas.", panel=LOAD)
+        float | None,
+        option("--requests-per-s", metavar="F", help="Sizes the number of replicas.", panel=LOAD),
     ] = None,
-    tpot_ms: Annotated[float | None, _option("--tpot-ms", "The most time for each token.")] = None,
-    ttft_ms: Annotated[float | None, _option("--ttft-ms", "The most time to the first.")] = None,
-    alpha: Annotated[float, _option("--alpha", "How often a bound may fail.")] = 0.1,
+    tpot_ms: Annotated[
+        float | None,
+        option("--tpot-ms", metavar="F", help="The most time for each token.", panel=SEARCH),
+    ] = None,
+    ttft_ms: Annotated[
+        float | None,
+        option("--ttft-ms", metavar="F", help="The most time to the first.", panel=SEARCH),
+    ] = None,
+    alpha: Annotated[
+        float, option("--alpha", metavar="F", help="How often a bound may fail.", panel=SEARCH)
+    ] = 0.1,
     device: Annotated[
-        list[str] | None, _option("--device", "Search only these; repeat it.", "ID")
+        list[str] | None,
+        option("--device", metavar="ID", help="Search only these; repeat it.", panel=SEARCH),
     ] = None,
-    max_gpus: Annotated[int, _option("--max-gpus", "Of one replica.", "N")] = 8,
+    max_gpus: Annotated[
+        int, option("--max-gpus", metavar="N", help="Of one replica.", panel=SEARCH)
+    ] = 8,
     price: Annotated[
-        list[str] | None, _option("--price", "Of one GPU; ranks by cost.", "ID=PER_HOUR")
+        list[str] | None,
+        option("--price", metavar="ID=PER_HOUR", help="Of one GPU; ranks by cost.", panel=SEARCH),
     ] = None,
-    top: Annotated[int, _option("--top", "Candidates to keep for each device.", "N")] = 3,
-    format: Annotated[Literal["table", "json", "csv", "html"], typer.Option("--format")] = "table",
+    top: Annotated[
+        int, option("--top", metavar="N", help="Candidates to keep for each device.", panel=SEARCH)
+    ] = 3,
+    format: Annotated[Literal["table", "json", "csv", "html"], FORMAT] = "table",
     out: OutOption = None,
     revision: RevisionOption = None,
     tree: TreeOption = None,
@@ -52,7 +73,6 @@ def search(
         --output-tokens 1024 --tpot-ms 30
     """
     from met.report.search import search_csv, search_table
-    from met.report.text import record_json
     from met.serving.load import Load
     from met.serving.search import Goal
     from met.serving.search_space import AXES
@@ -66,7 +86,7 @@ def search(
     names = tuple(name.strip() for each in device or () for name in each.split(","))
     scope = Scope(names, max_gpus, _prices(price or []), requests_per_s, top, fixed)
     goal = Goal(Load(input_tokens, output_tokens, alpha=alpha), tpot_ms, ttft_ms)
-    workspace = Workspace(open_tree(tree))
+    workspace = Workspace(open_tree(tree), progress)
     with progress("Searching") as update:
         document = search_model(workspace, checkpoint, settings, goal, scope, revision, update)
     renderers = {"table": search_table, "json": record_json, "csv": search_csv, "html": _page}
@@ -82,8 +102,9 @@ def _prices(entries: list[str]) -> dict[str, float]:
         except ValueError:
             cause = f"{entry!r} is not a device and a number"
             raise MetError(cause, field="--price", fix="write it like h100-sxm=2.50") from None
-        if prices.setdefault(name, price) is not price and prices[name] != price:
+        if name in prices and prices[name] != price:
             raise MetError(f"gives {name} two prices", field="--price", fix="keep one")
+        prices[name] = price
     return prices
 
 

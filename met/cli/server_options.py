@@ -12,6 +12,7 @@ from met.planner.settings import Settings, parse_count
 SERVER = "The server's settings"
 STEP = "The step shown"
 LOAD = "The load"
+SEARCH = "The search"
 
 
 def _read_count(text: str | int) -> int:
@@ -21,67 +22,63 @@ def _read_count(text: str | int) -> int:
         raise typer.BadParameter(str(error)) from None
 
 
-def count_option(*flags: str, help: str, panel: str) -> Any:
+def option(*flags: str, help: str, metavar: str | None = None, panel: str = SERVER) -> Any:
+    return typer.Option(*flags, help=help, metavar=metavar, rich_help_panel=panel)
+
+
+def count_option(*flags: str, help: str, panel: str = SERVER) -> Any:
     return typer.Option(*flags, parser=_read_count, metavar="N", help=help, rich_help_panel=panel)
 
 
-def _option(*flags: str, help: str, metavar: str | None = None) -> Any:
-    return typer.Option(*flags, help=help, metavar=metavar, rich_help_panel=SERVER)
-
-
-def _count(*flags: str, help: str) -> Any:
-    return count_option(*flags, help=help, panel=SERVER)
-
-
 _OPTIONS: dict[str, Any] = {
-    "engine": Annotated[str, _option("--engine", metavar="NAME", help="NAME or NAME@VERSION.")],
+    "engine": Annotated[str, option("--engine", metavar="NAME", help="NAME or NAME@VERSION.")],
     "precision": Annotated[
         Literal["declared", "recipe"],
-        _option("--precision", help="The checkpoint's formats, or the tree's recipe for it."),
+        option("--precision", help="The checkpoint's formats, or the tree's recipe for it."),
     ],
     "weights": Annotated[
-        str | None, _option("--weights", metavar="FORMAT", help="A what-if: fp8, or experts=nvfp4.")
+        str | None, option("--weights", metavar="FORMAT", help="A what-if: fp8, or experts=nvfp4.")
     ],
-    "tp": Annotated[int, _count("--tp", "--tensor-parallel-size", help="Tensor-parallel GPUs.")],
-    "pp": Annotated[int, _count("--pp", "--pipeline-parallel-size", help="Pipeline stages.")],
-    "dp": Annotated[int, _count("--dp", "--data-parallel-size", help="Data-parallel ranks.")],
+    "tp": Annotated[
+        int, count_option("--tp", "--tensor-parallel-size", help="Tensor-parallel GPUs.")
+    ],
+    "pp": Annotated[int, count_option("--pp", "--pipeline-parallel-size", help="Pipeline stages.")],
+    "dp": Annotated[int, count_option("--dp", "--data-parallel-size", help="Data-parallel ranks.")],
     "expert_parallel": Annotated[
         bool,
-        _option("--expert-parallel", "--enable-expert-parallel", help="Keep each expert whole."),
+        option("--expert-parallel", "--enable-expert-parallel", help="Keep each expert whole."),
     ],
     "kv_dtype": Annotated[
-        str, _option("--kv-dtype", "--kv-cache-dtype", metavar="TYPE", help="auto, bf16 or fp8.")
+        str, option("--kv-dtype", "--kv-cache-dtype", metavar="TYPE", help="auto, bf16 or fp8.")
     ],
     "gpu_memory_utilization": Annotated[
         float | None,
-        _option("--gpu-memory-utilization", metavar="F", help="The share of memory to use."),
+        option("--gpu-memory-utilization", metavar="F", help="The share of memory to use."),
     ],
     "max_model_len": Annotated[
-        int | None, _count("--max-model-len", help="The longest request; 32k and 32K work.")
+        int | None, count_option("--max-model-len", help="The longest request; 32k and 32K work.")
     ],
-    "max_num_seqs": Annotated[int | None, _count("--max-num-seqs", help="Sequences in a step.")],
+    "max_num_seqs": Annotated[
+        int | None, count_option("--max-num-seqs", help="Sequences in a step.")
+    ],
     "max_num_batched_tokens": Annotated[
-        int | None, _count("--max-num-batched-tokens", help="Tokens in a step.")
+        int | None, count_option("--max-num-batched-tokens", help="Tokens in a step.")
     ],
     "offload_gib": Annotated[
         float,
-        _option("--offload-gib", "--cpu-offload-gb", metavar="F", help="Weights kept on the host."),
+        option("--offload-gib", "--cpu-offload-gb", metavar="F", help="Weights kept on the host."),
     ],
     "linear_backend": Annotated[
-        str | None, _option("--linear-backend", metavar="K", help="Force the linear kernel.")
+        str | None, option("--linear-backend", metavar="K", help="Force the linear kernel.")
     ],
     "moe_backend": Annotated[
-        str | None, _option("--moe-backend", metavar="K", help="Force the experts' kernel.")
+        str | None, option("--moe-backend", metavar="K", help="Force the experts' kernel.")
     ],
     "attention_backend": Annotated[
-        str | None, _option("--attention-backend", metavar="K", help="Force the attention kernel.")
+        str | None, option("--attention-backend", metavar="K", help="Force the attention kernel.")
     ],
-    "enforce_eager": Annotated[bool, _option("--enforce-eager", help="Capture no CUDA graphs.")],
+    "enforce_eager": Annotated[bool, option("--enforce-eager", help="Capture no CUDA graphs.")],
 }
-
-RevisionOption = Annotated[
-    str | None, typer.Option("--revision", metavar="REV", help="A Hub branch, tag or commit.")
-]
 
 
 def takes_settings(command: Callable[..., None]) -> Callable[..., None]:

@@ -12,7 +12,8 @@ import typer
 
 from met.errors import MetError
 from met.files import write_text
-from met.report.text import plain
+from met.progress import Progress
+from met.report.text import notes_text, plain
 from met.tree.tree import Tree, find_tree
 
 _PATIENCE_S = 0.3
@@ -56,6 +57,11 @@ DeviceOption = Annotated[
 OutOption = Annotated[
     Path | None, typer.Option("--out", metavar="FILE", help="Write here, not to stdout.")
 ]
+RevisionOption = Annotated[
+    str | None, typer.Option("--revision", metavar="REV", help="A Hub branch, tag or commit.")
+]
+# Each command names its own choices: `format: Annotated[Literal["table", "json"], FORMAT]`.
+FORMAT = typer.Option("--format", case_sensitive=False, help="How to print it.")
 CHECKPOINT_HELP = "A pinned name, a folder, a config.json or a Hub id."
 CheckpointArgument = Annotated[
     str, typer.Argument(help=CHECKPOINT_HELP, autocompletion=pinned_names)
@@ -74,6 +80,11 @@ def say(message: str) -> None:
     sys.stderr.write("".join(plain(line) + "\n" for line in message.split("\n")))
 
 
+def say_notes(notes: Iterable[str]) -> None:
+    """For a format that has no place for them."""
+    sys.stderr.write(notes_text(notes))
+
+
 def emit(text: str, out: Path | None = None) -> None:
     """Write data as UTF-8 with line feeds, whatever the locale or platform."""
     if out is not None:
@@ -89,11 +100,11 @@ def emit(text: str, out: Path | None = None) -> None:
 
 
 @contextmanager
-def progress(title: str) -> Iterator[Callable[[int, int], None]]:
+def progress(title: str) -> Iterator[Progress]:
     """Yield `update(done, total)`. On a terminal, a bar appears once the work has taken a while."""
     started_s, watched = time.monotonic(), sys.stderr.isatty()
     with ExitStack() as stack:
-        draw: Callable[[int, int], None] | None = None
+        draw: Progress | None = None
 
         def update(done: int, total: int) -> None:
             nonlocal draw
@@ -106,11 +117,11 @@ def progress(title: str) -> Iterator[Callable[[int, int], None]]:
 
 
 @contextmanager
-def _bar(title: str) -> Iterator[Callable[[int, int], None]]:
+def _bar(title: str) -> Iterator[Progress]:
     from rich.console import Console
     from rich.markup import escape
-    from rich.progress import Progress
+    from rich.progress import Progress as Bar
 
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+    with Bar(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(escape(plain(title)), total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -1,27 +1,27 @@
 """`met sim`."""
 
 import re
-from enum import StrEnum
 from math import prod
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from met.cli.shared import DeviceOption, OutOption, TreeOption, emit, open_tree, progress, say
+from met.cli.shared import (
+    FORMAT,
+    DeviceOption,
+    OutOption,
+    TreeOption,
+    emit,
+    open_tree,
+    progress,
+    say,
+)
 from met.errors import MetError
-from met.report.text import json_text
+from met.report.text import record_json
 
 _WHOLE = r"\d{1,3}(?:[,_]\d{3}){1,5}|\d{1,18}"
 MAX_GRID_STEPS = 10**15
-
-
-class SimFormat(StrEnum):
-    table = "table"
-    tree = "tree"
-    json = "json"
-    csv = "csv"
-    html = "html"
 
 
 def sim(
@@ -38,14 +38,13 @@ def sim(
     trace: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a timeline for Perfetto.")
     ] = None,
-    output_format: Annotated[
-        SimFormat,
-        typer.Option("--format", help="`tree` adds the folded events; `csv` lists the stalls."),
-    ] = SimFormat.table,
+    format: Annotated[Literal["table", "tree", "json", "csv", "html"], FORMAT] = "table",
     out: OutOption = None,
     tree: TreeOption = None,
 ) -> None:
     """Simulate a kernel's compiler dump, and say where it waits.
+
+    `--format tree` adds the folded events, and `--format csv` lists the stalls.
 
     Example: met sim matmul.ttgir --device h100-sxm --grid 32,32 --trace matmul.json
     """
@@ -66,14 +65,14 @@ def sim(
     if trace is not None:
         emit(trace_text(result.tree), trace)
         say(f"Wrote {trace}; open it at https://ui.perfetto.dev")
-    render = {
-        SimFormat.table: report.summary_text,
-        SimFormat.tree: report.summary_and_tree_text,
-        SimFormat.json: lambda result: json_text(report.sim_document(result)),
-        SimFormat.csv: report.stalls_csv,
-        SimFormat.html: sim_page,
+    renderers = {
+        "table": report.summary_text,
+        "tree": report.summary_and_tree_text,
+        "json": lambda result: record_json(report.sim_document(result)),
+        "csv": report.stalls_csv,
+        "html": sim_page,
     }
-    emit(render[output_format](result), out)
+    emit(renderers[format](result), out)
 
 
 def _args(pairs: list[str]) -> dict[str, int]:

@@ -14,8 +14,7 @@ from met.executor.program import Program, Stage
 from met.executor.protocol import Call, Executor, LastRow, Stack, Unsupported, Value
 from met.executor.quantise import ELEMENTS, Array, Quantised, Tensor
 from met.formats import parse_format
-from met.progress import Progress as Progress
-from met.progress import silent
+from met.progress import Progress, silent
 
 LoadWeight = Callable[[Weight, int | None], Tensor | Stack]  # of a weight and its layer
 # Given a layer's number, input and output, it gives the next layer's input.

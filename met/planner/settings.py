@@ -10,6 +10,7 @@ from met.errors import MetError
 
 MAX_GPUS = 4096
 MAX_TOKENS = 1 << 25
+MAX_DRAFT_TOKENS = 64
 _RANGES: dict[str, tuple[float, float]] = {
     "tp": (1, MAX_GPUS),
     "pp": (1, MAX_GPUS),
@@ -19,7 +20,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "max_num_batched_tokens": (1, MAX_TOKENS),
     "gpu_memory_utilization": (0.001, 1),
     "offload_gib": (0, 1 << 20),
-    "draft_tokens": (0, 64),
+    "draft_tokens": (0, MAX_DRAFT_TOKENS),
 }
 _COUNT = re.compile(r"(\d{1,12}(?:\.\d{1,6})?)([kKmM]?)")
 # As in vLLM: a small letter is decimal, a capital binary.
@@ -48,7 +49,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     def __post_init__(self) -> None:
         for name, (least, most) in _RANGES.items():
-            check_range(f"--{name.replace('_', '-')}", getattr(self, name), least, most)
+            check_range(_flag(name), getattr(self, name), least, most)
 
     def changed(self) -> dict[str, Any]:
         """The fields that are not at their defaults."""
@@ -60,13 +61,17 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         for name, mine in self.changed().items():
             if others.get(name, mine) != mine:
                 cause = f"is {mine}, but {source} says {others[name]}"
-                raise MetError(cause, field=f"--{name.replace('_', '-')}", fix="give it only once")
+                raise MetError(cause, field=_flag(name), fix="give it only once")
         return replace(self, **others)
 
     def backend(self, op: str) -> str | None:
         """The backend flag that may govern an op; the catalog knows which ops heed it."""
         forced = {"linear": self.linear_backend, "moe": self.moe_backend}
         return forced.get(op, self.attention_backend)
+
+
+def _flag(field: str) -> str:
+    return f"--{field.replace('_', '-')}"
 
 
 def check_range(flag: str, value: float | None, least: float, most: float) -> None:

@@ -1,19 +1,36 @@
 """Render predictions, scores and fits."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from math import isfinite
 
 import numpy as np
+from msgspec import Struct
 from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from met.cost.outcomes import Fitted, Prediction, Score
 from met.cost.timings import Column, Sheet
-from met.report.text import csv_cell, csv_text, json_text, text_table
+from met.report.text import csv_cell, csv_text, text_table
 
 _CHUNK_ROWS = 1 << 16
 _NEEDS_QUOTES = re.compile('[",\n\r]')
+
+
+class PredictionDocument(Struct, frozen=True):
+    """How many rows were priced. The prices themselves are CSV."""
+
+    table: str
+    rows: int
+    priced: int
+
+
+class ScoreDocument(Struct, frozen=True):
+    scores: tuple[Score, ...]
+
+
+class FitDocument(Struct, frozen=True):
+    fits: tuple[Fitted, ...]
 
 
 def prediction_csv(prediction: Prediction) -> Iterator[bytes]:
@@ -54,21 +71,25 @@ def _cell(sheet: Sheet, text: str) -> str:
     return '"' + safe.replace('"', '""') + '"' if _NEEDS_QUOTES.search(safe) else safe
 
 
-def prediction_summary(prediction: Prediction, style: str) -> str:
-    rows, priced = len(prediction.sheet), prediction.priced
-    if style == "json":
-        return json_text({"table": prediction.table, "rows": rows, "priced": priced})
-    if style == "csv":
-        return csv_text(("table", "rows", "priced"), [(prediction.table, rows, priced)])
+def prediction_document(prediction: Prediction) -> PredictionDocument:
+    return PredictionDocument(prediction.table, len(prediction.sheet), prediction.priced)
+
+
+def summary_csv(document: PredictionDocument) -> str:
+    return csv_text(document.__struct_fields__, [astuple(document)])
+
+
+def summary_text(document: PredictionDocument) -> str:
+    rows, priced = document.rows, document.priced
     rest = "" if priced == rows else "; the `reason` column says why not the rest"
-    return f"Priced {priced:,} of {rows:,} {prediction.table} rows{rest}.\n"
+    return f"Priced {priced:,} of {rows:,} {document.table} rows{rest}.\n"
 
 
-def scores_text(scores: Sequence[Score], style: str) -> str:
-    if style == "json":
-        return json_text({"scores": scores})
-    if style == "csv":
-        return csv_text(Score.__struct_fields__, map(astuple, scores))
+def scores_csv(document: ScoreDocument) -> str:
+    return csv_text(Score.__struct_fields__, map(astuple, document.scores))
+
+
+def scores_table(document: ScoreDocument) -> str:
     return text_table(
         ("table", "device", "time", "rows", "priced", "median error", "p90 error", "under bound"),
         [
@@ -76,16 +97,16 @@ def scores_text(scores: Sequence[Score], style: str) -> str:
                 *(each.table, each.device, each.quantity, f"{each.rows:,}", f"{each.priced:,}"),
                 *map(_percent, (each.median_error, each.p90_error, each.coverage)),
             )
-            for each in scores
+            for each in document.scores
         ],
     )
 
 
-def fits_text(fits: Sequence[Fitted], style: str) -> str:
-    if style == "json":
-        return json_text({"fits": fits})
-    if style == "csv":
-        return csv_text(Fitted.__struct_fields__, map(astuple, fits))
+def fits_csv(document: FitDocument) -> str:
+    return csv_text(Fitted.__struct_fields__, map(astuple, document.fits))
+
+
+def fits_table(document: FitDocument) -> str:
     return text_table(
         ("table", "file", "rows", "series", "left-out error", "bound level"),
         [
@@ -93,7 +114,7 @@ def fits_text(fits: Sequence[Fitted], style: str) -> str:
                 *(each.table, each.file, f"{each.rows:,}", each.series),
                 *map(_percent, (each.left_out_error, each.bound_level)),
             )
-            for each in fits
+            for each in document.fits
         ],
     )
 

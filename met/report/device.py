@@ -1,31 +1,46 @@
 """The device registry, for people and for scripts."""
 
-from typing import Any
+from msgspec import Struct, field
 
-import msgspec
-
-from met.hardware.device import Device, DeviceClass
-from met.report.text import Row, plain, size, text_table
+from met.hardware.device import Device, Roofline
+from met.report.text import Row, csv_text, facts_text, plural, size, text_table
 
 _PEAKS = ("bf16", "fp8", "nvfp4", "int8")
-CSV_HEADER = (
+_CSV_HEADER = (
     *("id", "class", "arch", "memory_mib", "dram_gb_per_s"),
     *(f"{name}_tflops" for name in _PEAKS),
     *("roofline", "unverified"),
 )
 
 
-def device_document(device: Device) -> dict[str, Any]:
-    return {**msgspec.to_builtins(device), "roofline": msgspec.to_builtins(device.roofline)}
+class DeviceRow(Device, frozen=True, kw_only=True):
+    """A device as DEVICES.toml gives it, and the roofline that plans use."""
+
+    roofline_used: Roofline = field(name="roofline")
 
 
-def csv_row(device: Device) -> Row:
-    peaks = (_peaks(device).get(name) for name in _PEAKS)
-    facts = (device.id, device.class_id, device.arch, device.memory_mib, device.dram_gb_per_s)
-    return (*facts, *peaks, device.roofline.basis, " ".join(device.unverified))
+class DevicesDocument(Struct, frozen=True):
+    devices: tuple[DeviceRow, ...]
 
 
-def devices_table(devices: list[Device]) -> str:
+class DeviceDocument(DeviceRow, frozen=True, kw_only=True):
+    """One device, and what its class adds."""
+
+    class_chain: tuple[str, ...]  # its class, then that one's ancestors
+    instructions: tuple[str, ...]
+    emulated: tuple[str, ...]
+
+
+def devices_csv(document: DevicesDocument) -> str:
+    def row(device: Device) -> Row:
+        peaks = (_peaks(device).get(name) for name in _PEAKS)
+        facts = (device.id, device.class_id, device.arch, device.memory_mib, device.dram_gb_per_s)
+        return (*facts, *peaks, device.roofline.basis, " ".join(device.unverified))
+
+    return csv_text(_CSV_HEADER, map(row, document.devices))
+
+
+def devices_table(document: DevicesDocument) -> str:
     def row(device: Device) -> Row:
         peaks = {"bf16": _peaks(device).get("fp16")} | _peaks(device)
         rates = (f"{rate:.0f}" if (rate := peaks.get(name)) else "-" for name in _PEAKS)
@@ -44,10 +59,10 @@ def devices_table(devices: list[Device]) -> str:
     legend = (
         "Peaks are dense datasheet TFLOPS.\n`met device show` names the unverified (?) figures."
     )
-    return f"{text_table(header, map(row, devices))}\n{legend}\n"
+    return f"{text_table(header, map(row, document.devices))}\n{legend}\n"
 
 
-def device_text(device: Device, device_class: DeviceClass) -> str:
+def device_text(device: DeviceDocument) -> str:
     roofline = device.roofline
 
     def marked(field: str, text: str) -> str:
@@ -64,10 +79,10 @@ def device_text(device: Device, device_class: DeviceClass) -> str:
     source = f", by {device.measured.source}" if device.measured else ""
     lines = {
         "device": f"{device.id} ({device.name})" if device.name else device.id,
-        "class": " < ".join(device_class.chain),
-        "arch": f"{device.arch}, {device.sms} units, {device.mma_family}",
-        "instructions": ", ".join(sorted(device_class.instructions)),
-        "emulated": ", ".join(sorted(device_class.emulated)) or "-",
+        "class": " < ".join(device.class_chain),
+        "arch": f"{device.arch}, {plural(device.sms, 'unit')}, {device.mma_family}",
+        "instructions": ", ".join(device.instructions),
+        "emulated": ", ".join(device.emulated) or "-",
         "memory": marked("memory_mib", size(device.memory_bytes)),
         "bandwidth": rate("dram_gb_per_s", "GB/s"),
         "dense TFLOPS": ", ".join(peaks),
@@ -75,12 +90,13 @@ def device_text(device: Device, device_class: DeviceClass) -> str:
         "L2": rate("l2_mb", "MB"),
         "link": rate("link_gb_per_s", "GB/s to each peer" if device.link_per_peer else "GB/s"),
         "PCIe": rate("pcie_gb_per_s", "GB/s"),
-        "node": f"{device.gpus_per_node} devices; network {rate('network_gb_per_s', 'GB/s')}",
+        "node": plural(device.gpus_per_node, "device"),
+        "network": rate("network_gb_per_s", "GB/s"),
         "power": rate("watts", "W"),
         "source": device.source,
         "note": device.note,
     }
-    return "".join(f"{label:<14}{plain(text)}\n" for label, text in lines.items() if text)
+    return facts_text(lines)
 
 
 def _peaks(device: Device) -> dict[str, float]:

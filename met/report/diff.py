@@ -75,22 +75,20 @@ def side(groups: tuple[Group, ...]) -> str:
 
 def fact_words(change: FactChange) -> str:
     def shown(value: str | float | None) -> str:
-        if isinstance(value, bool) or not isinstance(value, int | float):
-            return (
-                "-" if value is None else str(value).replace("True", "yes").replace("False", "no")
-            )
+        if value is None or isinstance(value, str):
+            return "-" if value is None else value
+        if isinstance(value, bool):
+            return "yes" if value else "no"
         if change.key.endswith("_bytes"):
             return size(int(value))
         return microseconds(value) if change.key.endswith("_us") else f"{value:,}"
 
-    before, after, moved = change.before, change.after, ""
-    if change.key.endswith(("_bytes", "_us", "_tokens")) and not isinstance(after, str | None):
-        moved = (
-            f" ({(after - before) / abs(before):+.1%})"
-            if before and not isinstance(before, str)
-            else ""
-        )
-    return f"{change.key}: {shown(before)} -> {shown(after)}{moved}"
+    before, after = change.before, change.after
+    words = f"{change.key}: {shown(before)} -> {shown(after)}"
+    amount = change.key.endswith(("_bytes", "_us", "_tokens"))
+    if amount and before and isinstance(before, int | float) and isinstance(after, int | float):
+        words += f" ({(after - before) / abs(before):+.1%})"
+    return words
 
 
 def _other_lines(diff: PlanDiff) -> Iterator[str]:

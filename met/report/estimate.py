@@ -1,18 +1,15 @@
 """An estimate for people, and as rows."""
 
-from textwrap import fill
-
 from msgspec.structs import asdict
 
 from met.report.estimate_document import EstimateDocument, Point, SweepDocument
-from met.report.text import csv_text, plain, text_table
+from met.report.text import csv_text, notes_text, paragraph, plain, text_table
 
 _COLUMNS = (
     *("concurrency", "ttft_ms", "ttft_upper_ms", "tpot_ms", "tpot_upper_ms"),
     *("tokens_per_s_per_gpu", "requests_per_s", "running", "fits", "runs", "basis"),
     *("bound_level", "meets_targets"),
 )
-_WIDTH, _INDENT = 80, 8
 
 
 def points_of(document: EstimateDocument | SweepDocument) -> tuple[Point, ...]:
@@ -37,7 +34,7 @@ def estimate_table(document: EstimateDocument | SweepDocument) -> str:
         level = min(point.bound_level or 0 for point in timed)
         sections += [
             _times(timed),
-            _paragraph(
+            paragraph(
                 "",
                 f"Times are means over requests. `upper` bounds the error of such a mean, "
                 f"{100 * level:g}% of the time; it is not a latency percentile.",
@@ -45,7 +42,7 @@ def estimate_table(document: EstimateDocument | SweepDocument) -> str:
             _parts(timed),
             f"Check   {plain(timed[-1].check_command)}\n",
         ]
-    sections.append("".join(_paragraph("Note", note) for note in document.notes))
+    sections.append(notes_text(document.notes))
     return "\n".join(sections)
 
 
@@ -82,18 +79,3 @@ def _parts(points: list[Point]) -> str:
         if any(column[name] for column in columns)
     ]
     return text_table(["ms at concurrency", *(f"{it.concurrency:,}" for it in points)], rows)
-
-
-def _paragraph(label: str, text: str) -> str:
-    indent = _INDENT if label else 0
-    return (
-        fill(
-            plain(text),
-            _WIDTH,
-            initial_indent=label.ljust(indent),
-            subsequent_indent=" " * indent,
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
-        + "\n"
-    )

@@ -1,8 +1,11 @@
 """What `met circuit estimate` reports. These records are its JSON."""
 
+from typing import Self
+
 from msgspec import Struct
 
 from met.circuit.layout import Layout
+from met.serving.load import Load
 from met.serving.server import ServingEstimate
 
 
@@ -13,6 +16,10 @@ class LoadFacts(Struct, frozen=True):
     draft_tokens: int
     acceptance: float
     alpha: float
+
+    @classmethod
+    def of(cls, load: Load) -> Self:
+        return cls(*(getattr(load, name) for name in cls.__struct_fields__))
 
 
 class Targets(Struct, frozen=True):

@@ -1,18 +1,47 @@
-"""Render a scan, a check of a tree, and a measured roofline."""
+"""What `met kernels scan` and `met kernels check` report."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+
+from msgspec import Struct
 
 from met.cuda.scan import Kernel
 from met.hardware.check import Finding
-from met.report.text import csv_text, plain, text_table
+from met.report.text import csv_text, notes_text, plain, plural, text_table
 
 _AVAILABLE = {True: "yes", False: "no", None: "unknown"}
 _CELLS = {"native": "Y", "accepted": "y", "emulated": "E", "rejected": "-"}
 _LEGEND = "Y one hardware instruction, E emulated, y assembles (not disassembled), - rejected\n"
 
 
-def scan_table(device: str, arch: str, kernels: Sequence[Kernel], notes: Sequence[str]) -> str:
+class ScannedDevice(Struct, frozen=True):
+    id: str
+
+
+class MissingInclude(Struct, frozen=True):
+    name: str
+    file: str
+    line: int
+
+
+class ScanDocument(Struct, frozen=True):
+    device: ScannedDevice
+    arch: str
+    files: int
+    kernels: tuple[Kernel, ...]
+    missing_includes: tuple[MissingInclude, ...]  # the first place that asks for each
+    notes: tuple[str, ...]
+
+
+class CheckDocument(Struct, frozen=True):
+    ok: bool
+    findings: tuple[Finding, ...]
+    checked: dict[str, int]
+    instructions: Mapping[str, Mapping[str, str]] = {}  # by arch, then instruction; from ptxas
+    notes: tuple[str, ...] = ()
+
+
+def scan_table(document: ScanDocument) -> str:
+    device, arch, kernels = document.device.id, document.arch, document.kernels
     answers = [_AVAILABLE[each.available] for each in kernels]
     summary = (
         f"{plain(device)} ({plain(arch)}): {answers.count('yes')} available, "
@@ -23,22 +52,20 @@ def scan_table(device: str, arch: str, kernels: Sequence[Kernel], notes: Sequenc
         for each, answer in zip(kernels, answers, strict=True)
     ]
     table = text_table(("available", "name", "kind", "file", "reason"), rows)
-    return (table if rows else "No kernel is defined here.\n") + "\n" + summary + _notes(notes)
+    listed = table if rows else "No kernel is defined here.\n"
+    return f"{listed}\n{summary}{notes_text(document.notes)}"
 
 
-def scan_csv(kernels: Sequence[Kernel]) -> str:
-    return csv_text(
-        ("name", "file", "line", "kind", "available", "reason"),
-        ((k.name, k.file, k.line, k.kind, _AVAILABLE[k.available], k.reason) for k in kernels),
+def scan_csv(document: ScanDocument) -> str:
+    rows = (
+        (each.name, each.file, each.line, each.kind, _AVAILABLE[each.available], each.reason)
+        for each in document.kernels
     )
+    return csv_text(("name", "file", "line", "kind", "available", "reason"), rows)
 
 
-def check_text(
-    findings: Sequence[Finding],
-    checked: Mapping[str, int],
-    instructions: Mapping[str, Mapping[str, str]],
-    notes: Sequence[str],
-) -> str:
+def check_text(document: CheckDocument) -> str:
+    findings, instructions = document.findings, document.instructions
     parts = []
     if instructions:
         names = next(iter(instructions.values()))
@@ -48,26 +75,13 @@ def check_text(
         place = f"{each.file}:{each.line}" if each.line else each.file
         line = ": ".join(filter(None, (place, each.subject, each.problem)))
         parts.append(f"{plain(line)}\nFix: {plain(each.fix)}\n")
-    counts = ", ".join(f"{count} {what}" for what, count in checked.items())
-    verdict = f"{len(findings) or 'No'} contradiction{'s' * (len(findings) != 1)}"
-    parts.append(f"{verdict}{f' in {counts}' * bool(counts)}.\n" + _notes(notes))
+    verdict = plural(len(findings), "contradiction") if findings else "No contradictions"
+    if counts := ", ".join(f"{count} {what}" for what, count in document.checked.items()):
+        verdict += f" in {counts}"
+    parts.append(f"{verdict}.\n{notes_text(document.notes)}")
     return "\n".join(parts)
 
 
-def check_csv(findings: Sequence[Finding]) -> str:
-    return csv_text(
-        ("subject", "problem", "fix", "file", "line"),
-        ((each.subject, each.problem, each.fix, each.file, each.line) for each in findings),
-    )
-
-
-def device_toml(entry: Mapping[str, Any]) -> str:
-    """One `[[device]]` entry, to be added to the end of a DEVICES.toml."""
-    import tomli_w
-
-    # tomli_w would write a short list of tables inline, which cannot be appended to a file.
-    return "[[device]]" + tomli_w.dumps({"device": entry}).removeprefix("[device]")
-
-
-def _notes(notes: Sequence[str]) -> str:
-    return "".join(f"Note: {plain(note)}\n" for note in notes)
+def check_csv(document: CheckDocument) -> str:
+    rows = ((it.subject, it.problem, it.fix, it.file, it.line) for it in document.findings)
+    return csv_text(("subject", "problem", "fix", "file", "line"), rows)

@@ -8,7 +8,7 @@ from met.report.diff import PlanDiff, diff_lines, diff_markdown
 from met.report.plan import execution_words, main_groups, microseconds, plan_markdown
 from met.report.plan_document import PlanDocument
 from met.report.plan_file import plan_file
-from met.report.text import csv_text, markdown, markdown_table, plain, size
+from met.report.text import Row, csv_text, markdown, markdown_table, plain, plural, size
 
 REGENERATE = "met circuit matrix"
 _FENCE = "~~~~"  # no line of a plan starts with it
@@ -38,6 +38,10 @@ _HEADER = (
     *("model", "device", "GPUs", "runs", "fits", "execution"),
     *("weights", "cache", "roofline", "estimate", "digest"),
 )
+_CSV_HEADER = (
+    *("model", "device", "gpus", "runs", "fits", "execution", "weights_bytes", "kv_cache_bytes"),
+    *("roofline_us", "estimate_us", "digest"),
+)
 
 
 def execution_summary(plan: PlanDocument) -> str:
@@ -53,8 +57,12 @@ def execution_summary(plan: PlanDocument) -> str:
     return ", ".join(sorted(set(words)))
 
 
-def matrix_markdown(cells: tuple[Cell, ...]) -> str:
-    def row(cell: Cell) -> tuple[object, ...]:
+def matrix_markdown(document: MatrixDocument) -> str:
+    return cells_markdown(document.cells)
+
+
+def cells_markdown(cells: tuple[Cell, ...]) -> str:
+    def row(cell: Cell) -> Row:
         plan = cell.plan
         return (
             *(cell.model, cell.device, plan.layout.gpus),
@@ -80,18 +88,16 @@ def matrix_markdown(cells: tuple[Cell, ...]) -> str:
     )
 
 
-def matrix_csv(cells: tuple[Cell, ...]) -> str:
-    header = ("model", "device", "gpus", "runs", "fits", "execution", "weights_bytes")
-    rows = (
-        (
-            *(cell.model, cell.device, plan.layout.gpus, plan.runs, plan.memory.fits),
-            *(execution_summary(plan), plan.memory.weights_bytes, plan.memory.kv_cache_bytes),
+def matrix_csv(document: MatrixDocument) -> str:
+    def row(cell: Cell) -> Row:
+        plan, memory = cell.plan, cell.plan.memory
+        return (
+            *(cell.model, cell.device, plan.layout.gpus, plan.runs, memory.fits),
+            *(execution_summary(plan), memory.weights_bytes, memory.kv_cache_bytes),
             *(plan.time.roofline_us, plan.time.estimate_us, plan.digest),
         )
-        for cell in cells
-        for plan in [cell.plan]
-    )
-    return csv_text((*header, "kv_cache_bytes", "roofline_us", "estimate_us", "digest"), rows)
+
+    return csv_text(_CSV_HEADER, map(row, document.cells))
 
 
 def cell_markdown(plan: PlanDocument) -> str:
@@ -129,8 +135,8 @@ def drift_markdown(document: MatrixDocument) -> str:
 def drift_verdict(document: MatrixDocument) -> str:
     if not document.drifts:
         return f"All {document.files} files under plans/ are current."
-    count = len(document.drifts)
-    return f"{count} file{'s' * (count > 1)} out of date. If that is intended, run `{REGENERATE}`."
+    files = plural(len(document.drifts), "file")
+    return f"{files} out of date. If that is intended, run `{REGENERATE}`."
 
 
 def grouped_drifts(drifts: tuple[Drift, ...]) -> list[tuple[Drift, list[str]]]:

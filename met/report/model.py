@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
-from met.report.text import plain, size, text_table
+from met.report.text import csv_text, facts_text, notes_text, size, text_table
 
 
 class Listed(Struct, frozen=True):
@@ -14,6 +14,10 @@ class Listed(Struct, frozen=True):
     weights_bytes: int
     weight_formats: tuple[str, ...]  # the one that holds most bytes first
     source: str  # built-in, or team
+
+
+class ModelsDocument(Struct, frozen=True):
+    models: tuple[Listed, ...]
 
 
 class LayerRow(Struct, frozen=True):
@@ -51,7 +55,7 @@ class BlockRow(Struct, frozen=True):
     nodes: tuple[NodeRow, ...]
 
 
-class Shown(Struct, frozen=True, omit_defaults=True):
+class ModelDocument(Struct, frozen=True):
     checkpoint: str
     architecture: str
     guessed: bool
@@ -69,11 +73,11 @@ class Shown(Struct, frozen=True, omit_defaults=True):
     layer_groups: tuple[LayerRow, ...]
     formats: tuple[SiteRow, ...]
     notes: tuple[str, ...]
-    graph: tuple[BlockRow, ...] = ()
+    graph: tuple[BlockRow, ...] | UnsetType = UNSET  # only when asked for
 
 
-def list_rows(models: Sequence[Listed]) -> list[tuple[object, ...]]:
-    return [
+def list_csv(document: ModelsDocument) -> str:
+    rows = (
         (
             each.checkpoint,
             each.architecture,
@@ -82,11 +86,12 @@ def list_rows(models: Sequence[Listed]) -> list[tuple[object, ...]]:
             " ".join(each.weight_formats),
             each.source,
         )
-        for each in models
-    ]
+        for each in document.models
+    )
+    return csv_text(Listed.__struct_fields__, rows)
 
 
-def list_text(models: Sequence[Listed]) -> str:
+def list_text(document: ModelsDocument) -> str:
     rows = (
         (
             each.checkpoint,
@@ -95,12 +100,12 @@ def list_text(models: Sequence[Listed]) -> str:
             " ".join(each.weight_formats),
             each.source,
         )
-        for each in models
+        for each in document.models
     )
     return text_table(("checkpoint", "parameters", "weights", "formats", "source"), rows)
 
 
-def show_text(model: Shown) -> str:
+def show_text(model: ModelDocument) -> str:
     towers = f", and {model.tower_parameters:,} in towers" if model.tower_parameters else ""
     draft = f", and {size(model.draft_bytes)} for the draft head" if model.draft_bytes else ""
     shape = f"{model.layers} layers, hidden size {model.hidden}, vocabulary {model.vocab}"
@@ -125,13 +130,13 @@ def show_text(model: Shown) -> str:
         for each in model.formats
     )
     sections = [
-        "".join(f"{name:<14}{plain(value)}\n" for name, value in facts.items()),
+        facts_text(facts),
         text_table(("count", "each layer", "layers"), groups),
         text_table(("site", "weights", "input", "size", "layers"), sites),
-        *map(_block_text, model.graph),
+        *map(_block_text, model.graph or ()),
     ]
     if model.notes:
-        sections.append("Notes\n" + "".join(f"- {plain(note)}\n" for note in model.notes))
+        sections.append(notes_text(model.notes))
     return "\n".join(sections)
 
 

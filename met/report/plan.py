@@ -1,11 +1,21 @@
 """A plan for people: one screen of text, or Markdown."""
 
 import re
-import shutil
 from collections.abc import Iterable, Iterator
 
 from met.report.plan_document import Group, PlanDocument
-from met.report.text import Row, duration, markdown, markdown_table, paragraph, size, text_table
+from met.report.text import (
+    Row,
+    duration,
+    markdown,
+    markdown_table,
+    notes_text,
+    paragraph,
+    plural,
+    screen_columns,
+    size,
+    text_table,
+)
 
 # Ops with no choice of kernel worth a row of their own.
 _SMALL = ("norm", "rope", "activation", "add", "route", "quantise", "elementwise", "embedding")
@@ -37,11 +47,11 @@ def plan_table(plan: PlanDocument, *, explain: bool = False) -> str:
     sections = [
         paragraph("", title(plan)),
         "".join(paragraph(label, text) for label, text in summary(plan)),
-        _site_table(plan, shutil.get_terminal_size((100, 24)).columns),
+        _site_table(plan, screen_columns()),
         "".join(paragraph("-", text, 2) for text in reasons(plan)),
         "".join(paragraph("Gap", text) for text in fallbacks(plan))
         + "".join(paragraph("Route", text) for text in routes(plan, moving_only=not explain))
-        + "".join(paragraph("Note", note) for note in plan.notes),
+        + notes_text(plan.notes),
     ]
     if explain:
         sections.append(text_table(GAP_HEADER, gap_rows(plan)))
@@ -93,7 +103,7 @@ def summary(plan: PlanDocument) -> list[tuple[str, str]]:
         ),
         (
             "Step",
-            f"{step.mode}, {step.rows:,} row{'s' * (step.rows > 1)}, context "
+            f"{step.mode}, {plural(step.rows, 'row')}, context "
             f"{step.context_tokens:,}: roofline {microseconds(time.roofline_us)} "
             f"({plan.device.roofline}, {plan.device.dram_gb_per_s:g} GB/s; {time.bound_by}-bound)",
         ),

@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 
 from met.errors import MetError
-from met.files import convert, parse_json
+from met.files import UPGRADE, check_schema, convert, parse_json
 from met.report.plan_document import PlanDocument
 from met.report.text import SCHEMA
 
@@ -29,6 +29,7 @@ _GROUP = (
 _BARE = re.compile(r"[A-Za-z(][\w./@()+-]*", re.ASCII)
 _WORD = re.compile(r'(?:(\w+)=)?("(?:[^"\\]|\\.)*"|[^\s"]+)')
 _CONSTANTS = {"-": None, "true": True, "false": False}
+_LARGEST = 1e30  # far above any count of bytes or FLOPs, and safe to turn into a float
 _SAVE_AGAIN = "save it again with `met plan --format plan --out FILE`, or `met circuit matrix`"
 
 
@@ -48,16 +49,26 @@ def plan_file(plan: PlanDocument) -> str:
 def parse_plan(text: str, source: Path) -> PlanDocument:
     """Read a plan saved with `--format plan` or `--format json`."""
     data = parse_json(text, source) if text.lstrip().startswith("{") else _parse_lines(text, source)
-    if data.get("schema") != SCHEMA:
-        cause = f"is {data.get('schema')!r}, and this met reads {SCHEMA}"
-        raise MetError(
-            cause, file=source, field="schema", fix="upgrade met, or save the plan again"
-        )
     try:
+        check_schema(data, source, SCHEMA)
+        _check_numbers(data, source)
         return convert(data, PlanDocument, source)
     except MetError as error:
-        error.fix = _SAVE_AGAIN
+        if error.fix != UPGRADE:
+            error.fix = _SAVE_AGAIN
         raise
+
+
+def _check_numbers(value: object, source: Path, field: str = "") -> None:
+    if isinstance(value, dict):
+        for key, each in value.items():
+            _check_numbers(each, source, f"{field}.{key}" if field else key)
+    elif isinstance(value, list):
+        for index, each in enumerate(value):
+            _check_numbers(each, source, f"{field}[{index}]")
+    elif isinstance(value, int | float) and not -_LARGEST <= value <= _LARGEST:
+        cause = f"is not a number from -{_LARGEST:g} to {_LARGEST:g}"
+        raise MetError(cause, file=source, field=field, fix=_SAVE_AGAIN)
 
 
 def _parse_lines(text: str, source: Path) -> dict[str, Any]:
@@ -74,7 +85,7 @@ def _parse_lines(text: str, source: Path) -> dict[str, Any]:
         try:
             if not line.startswith("#"):
                 _parse_line(line, data)
-        except (ValueError, IndexError):
+        except (ValueError, IndexError, RecursionError):
             raise MetError("cannot be read", file=source, line=number, fix=_SAVE_AGAIN) from None
     return data
 
@@ -82,10 +93,12 @@ def _parse_lines(text: str, source: Path) -> dict[str, Any]:
 def _parse_line(line: str, data: dict[str, Any]) -> None:
     kind, _, rest = line.partition(" ")
     words = [(key, _value(word)) for key, word in _WORD.findall(rest)]
+    if len(dict(words)) < len(words) and kind != "group":
+        raise ValueError("a key is given twice")
     match kind:
         case "schema":
             data["schema"] = words[0][1]
-        case "plan":
+        case "plan" if "digest" not in data:
             data.update((key, value) for key, value in words if key in _HEADER)
         case "group":
             data["groups"].append(dict(zip(_GROUP, (value for _, value in words), strict=True)))
@@ -95,10 +108,10 @@ def _parse_line(line: str, data: dict[str, Any]) -> None:
             data["routes"][-1]["kernels"].append(dict(words))
         case "note":
             data["notes"].append(words[0][1])
-        case _ if kind in _TABLES:
+        case _ if kind in _TABLES and kind not in data:
             data[kind] = dict(words)
         case _:
-            raise ValueError(kind)
+            raise ValueError("an unknown line, or a table given twice")
 
 
 def _table(name: str, fields: dict[str, Any]) -> str:

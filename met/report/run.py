@@ -1,6 +1,5 @@
 """What `met circuit run` reports, as JSON and as text."""
 
-import msgspec
 from msgspec import Struct
 
 from met.executor.checks import KINDS, Finding
@@ -8,7 +7,7 @@ from met.executor.compare import Change
 from met.executor.diagnostics import ReadbackPlan
 from met.executor.protocol import Snapshot
 from met.formats import Execution
-from met.report.text import json_text, plain, size, text_table
+from met.report.text import notes_text, plain, size, text_table
 
 _SITES_SHOWN = 3  # of each kind
 
@@ -44,10 +43,6 @@ class RunDocument(Struct, frozen=True):
     notes: tuple[str, ...]
 
 
-def run_json(document: RunDocument) -> str:
-    return json_text(msgspec.structs.asdict(document))
-
-
 def run_text(document: RunDocument) -> str:
     sections = [
         _generated(document.text, document.tokens),
@@ -62,7 +57,7 @@ def run_text(document: RunDocument) -> str:
         _counters(document),
         _change(document, document.change) if document.change else "",
         _findings(document.findings),
-        "".join(f"Note: {plain(note)}\n" for note in document.notes),
+        notes_text(document.notes),
     ]
     return "\n".join(filter(None, sections))
 

@@ -1,81 +1,7 @@
-"""What `met circuit search` reports: its JSON records, and its text."""
+"""A search for people, and as rows."""
 
-from msgspec import Struct
-
-from met.report.estimate_document import LoadFacts, Targets
-from met.report.text import Row, csv_text, paragraph, plain, text_table
-from met.serving.server import ServingEstimate
-
-
-class Candidate(ServingEstimate, frozen=True, kw_only=True):
-    device: str
-    gpus: int  # of one replica
-    tp: int
-    pp: int
-    dp: int
-    expert_parallel: bool
-    kv_dtype: str
-    max_model_len: int
-    max_num_seqs: int
-    layout: str  # in a few words
-    at_risk: bool
-    risk: str | None  # why
-    cost_per_million_tokens: float | None  # output tokens, in the currency of the prices
-    replicas: int | None
-    command: str
-
-
-class FrontierPoint(Struct, frozen=True):
-    concurrency: int
-    tokens_per_s_per_gpu: float
-    tpot_ms: float
-    tpot_upper_ms: float
-    ttft_ms: float
-    ttft_upper_ms: float
-
-
-class Frontier(Struct, frozen=True):
-    """One leading deployment at each concurrency."""
-
-    device: str
-    layout: str
-    points: tuple[FrontierPoint, ...]
-
-
-class PoolFacts(Struct, frozen=True):
-    servers: int
-    gpus: int  # of each
-    layout: str
-
-
-class SeparatePools(Struct, frozen=True):
-    device: str
-    calibrated: bool
-    gpus: int
-    prefill: PoolFacts
-    decode: PoolFacts
-    decode_concurrency: int  # of each server
-    transfer_ms: float
-    ttft_ms: float  # the transfer included, and no queue
-    tpot_ms: float
-    tokens_per_s_per_gpu: float
-    shared_tokens_per_s_per_gpu: float  # the best candidate's
-
-
-class SearchDocument(Struct, frozen=True, kw_only=True):
-    checkpoint: str
-    engine: str
-    load: LoadFacts
-    targets: Targets
-    ranked_by: str  # a key of the candidates
-    deployments: int  # that fit, and that have kernels
-    candidates: tuple[Candidate, ...]
-    nearest: Candidate | None  # when there is no candidate
-    limited_by: str | None  # what keeps the nearest from the targets
-    separate_pools: SeparatePools | None
-    frontier: tuple[Frontier, ...]
-    notes: tuple[str, ...]
-
+from met.report.search_document import Candidate, SearchDocument, SeparatePools
+from met.report.text import Row, csv_text, notes_text, paragraph, plain, text_table
 
 _COLUMNS = (
     *("device", "gpus", "tp", "pp", "dp", "expert_parallel", "kv_dtype", "concurrency", "at_risk"),
@@ -95,7 +21,8 @@ def search_title(document: SearchDocument) -> str:
     wanted = (("TPOT", targets.tpot_ms), ("TTFT", targets.ttft_ms))
     limits = "".join(f", {name} within {time_ms:g} ms" for name, time_ms in wanted if time_ms)
     tokens = f"{load.input_tokens:,} tokens in, {load.output_tokens:,} out"
-    return f"{document.checkpoint}, {document.engine}: {tokens}{limits}"
+    guessed = " (architecture GUESSED)" if document.guessed else ""
+    return f"{document.checkpoint}{guessed}, {document.engine}: {tokens}{limits}"
 
 
 def search_table(document: SearchDocument) -> str:
@@ -117,7 +44,7 @@ def search_table(document: SearchDocument) -> str:
     notes = list(document.notes)
     if hidden := len(document.candidates) - len(shown):
         notes.append(f"--format csv or json has {hidden} more candidates, and every command.")
-    return "\n".join([*sections, "".join(paragraph("Note", note) for note in notes)])
+    return "\n".join([*sections, notes_text(notes)])
 
 
 def pools_words(pools: SeparatePools) -> str:
@@ -128,6 +55,11 @@ def pools_words(pools: SeparatePools) -> str:
         f"{pools.shared_tokens_per_s_per_gpu:,.0f} on shared GPUs. TPOT is {pools.tpot_ms:.1f} ms, "
         f"and TTFT {pools.ttft_ms:,.0f} ms, of which {pools.transfer_ms:.1f} moves the cache."
     )
+
+
+def cost_words(candidate: Candidate) -> str:
+    cost = candidate.cost_per_million_tokens
+    return "-" if cost is None else f"{cost:.3f}"
 
 
 def _leading(candidates: tuple[Candidate, ...]) -> list[Candidate]:
@@ -147,12 +79,11 @@ def _rows(candidates: list[Candidate]) -> str:
     replicated = candidates[0].replicas is not None
 
     def row(it: Candidate) -> Row:
-        cost = "-" if it.cost_per_million_tokens is None else f"{it.cost_per_million_tokens:.3f}"
         return (
             *(it.device, it.layout, f"{it.concurrency:,}"),
             *(f"{it.tpot_ms:.1f}", f"{it.tpot_upper_ms:.1f}", f"{it.ttft_upper_ms:,.0f}"),
             f"{it.tokens_per_s_per_gpu:,.0f}",
-            *[cost] * priced,
+            *[cost_words(it)] * priced,
             *[it.replicas] * replicated,
         )
 

@@ -1,14 +1,34 @@
 """What `met sim` prints."""
 
-from typing import Any
-
 from msgspec.structs import asdict
 
-from met.report.sim_events import stalls_text, streams_text, tree_document, tree_text, units_text
-from met.report.text import csv_text, duration, plain, size
-from met.sim.kernel import Simulation
+from met.report.sim_events import (
+    TreeNode,
+    stalls_text,
+    streams_text,
+    tree_node,
+    tree_text,
+    units_text,
+)
+from met.report.text import csv_text, duration, facts_text, notes_text, plain, size
+from met.sim.analysis import Analysis
+from met.sim.kernel import Dialect, Simulation, Spread
 
 DIALECTS = {"mosaic": "Mosaic", "llo": "LLO", "ttgir": "TTGIR"}
+
+
+class SimDocument(Analysis, frozen=True, kw_only=True):
+    """On a GPU, the tree is of the SM that finishes last; FLOPs and bytes are the grid's."""
+
+    kernel: str
+    dialect: Dialect
+    device: str
+    bound_by: str
+    roofline_ns: int
+    unknown_ops: tuple[str, ...]
+    spread: Spread | None
+    notes: tuple[str, ...]
+    tree: TreeNode
 
 
 def summary_text(result: Simulation) -> str:
@@ -30,11 +50,11 @@ def summary_text(result: Simulation) -> str:
     title = f"{result.kernel} ({DIALECTS[result.dialect]}) on {result.device}"
     sections = [
         plain(title) + "\n",
-        "".join(f"{name:<14}{plain(value)}\n" for name, value in facts.items()),
+        facts_text(facts),
         streams_text(analysis) if analysis.streams else "",
         units_text(analysis) if analysis.units else "",
         stalls_text(analysis) if analysis.stalls else "",
-        "".join(f"Note: {plain(note)}\n" for note in result.notes),
+        notes_text(result.notes),
     ]
     return "\n".join(section for section in sections if section)
 
@@ -48,16 +68,16 @@ def stalls_csv(result: Simulation) -> str:
     return csv_text(header, ([getattr(s, key) for key in header] for s in result.analysis.stalls))
 
 
-def sim_document(result: Simulation) -> dict[str, Any]:
-    return {
-        "kernel": plain(result.kernel),
-        "dialect": result.dialect,
-        "device": result.device,
+def sim_document(result: Simulation) -> SimDocument:
+    return SimDocument(
         **asdict(result.analysis),
-        "bound_by": result.bound_by,
-        "roofline_ns": result.roofline_ns,
-        "unknown_ops": list(result.unknown_ops),
-        "spread": result.spread,
-        "notes": result.notes,
-        "tree": tree_document(result.tree),
-    }
+        kernel=plain(result.kernel),
+        dialect=result.dialect,
+        device=result.device,
+        bound_by=result.bound_by,
+        roofline_ns=result.roofline_ns,
+        unknown_ops=tuple(result.unknown_ops),
+        spread=result.spread,
+        notes=result.notes,
+        tree=tree_node(result.tree),
+    )

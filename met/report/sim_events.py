@@ -1,13 +1,33 @@
 """An event tree and its analysis, as text and as JSON: for a kernel or for a planned step."""
 
 from collections.abc import Iterator
-from typing import Any
+
+from msgspec import UNSET, Struct, UnsetType
 
 from met.report.text import duration, plain, text_table
 from met.sim.analysis import Analysis
 from met.sim.events import FOLD, Event, Node, Span
 
 SHOWN_STALLS = 8
+
+
+class TreeNode(Struct, frozen=True):
+    """An event or a span of them. A field that would be zero or empty is left out."""
+
+    kind: str
+    name: str
+    start_ns: int
+    duration_ns: int
+    stream: str | UnsetType = UNSET
+    cause: str | UnsetType = UNSET
+    line: int | UnsetType = UNSET
+    source: str | UnsetType = UNSET
+    flops: int | UnsetType = UNSET
+    loaded_bytes: int | UnsetType = UNSET
+    stored_bytes: int | UnsetType = UNSET
+    count: int | UnsetType = UNSET  # of a fold's copies
+    period_ns: dict[str, int] | UnsetType = UNSET
+    children: "tuple[TreeNode, ...] | UnsetType" = UNSET
 
 
 def streams_text(analysis: Analysis) -> str:
@@ -74,27 +94,25 @@ def _at(line: int, source: str) -> str:
     return f" ({source or f'line {line}'})" if line else ""
 
 
-def tree_document(node: Node) -> dict[str, Any]:
-    """Fields that would be zero or empty are left out."""
+def tree_node(node: Node) -> TreeNode:
+    head = (node.kind, node.name, node.start_ns)
     if isinstance(node, Event):
-        work = node.work
-        length_ns = node.duration_ns
-        optional: dict[str, Any] = {
-            "stream": node.stream,
-            "cause": node.cause,
-            "line": work.line,
-            "source": work.source,
-            "flops": work.flops,
-            "loaded_bytes": work.loaded_bytes,
-            "stored_bytes": work.stored_bytes,
-        }
-    else:
-        length_ns = node.end_ns - node.start_ns
-        optional = {
-            "line": node.line,
-            "count": node.count if node.kind == FOLD else 0,
-            "period_ns": node.period_ns,
-            "children": [tree_document(child) for child in node.children],
-        }
-    always = {"kind": node.kind, "name": node.name, "start_ns": node.start_ns}
-    return always | {"duration_ns": length_ns} | {k: v for k, v in optional.items() if v}
+        return TreeNode(
+            *head,
+            node.duration_ns,
+            stream=node.stream or UNSET,
+            cause=node.cause or UNSET,
+            line=node.work.line or UNSET,
+            source=node.work.source or UNSET,
+            flops=node.work.flops or UNSET,
+            loaded_bytes=node.work.loaded_bytes or UNSET,
+            stored_bytes=node.work.stored_bytes or UNSET,
+        )
+    return TreeNode(
+        *head,
+        node.end_ns - node.start_ns,
+        line=node.line or UNSET,
+        count=node.count if node.kind == FOLD else UNSET,
+        period_ns=node.period_ns or UNSET,
+        children=tuple(map(tree_node, node.children)) or UNSET,
+    )

@@ -3,13 +3,13 @@
 import re
 import shutil
 import textwrap
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
 SCHEMA = 1
 Row = Sequence[object]
+_PIPE_COLUMNS = 100
 
 # Control characters, and the marks that reorder or break a line.
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -44,14 +44,31 @@ def duration(time_ns: float | None) -> str:
     return f"{time_ns:.0f} ns"
 
 
-def paragraph(label: str, text: str, indent: int = 8) -> str:
-    """Text wrapped to the terminal, hanging after its label. A pipe gets 100 columns."""
-    width = min(max(shutil.get_terminal_size((100, 24)).columns, 40), 100)
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def screen_columns() -> int:
+    return shutil.get_terminal_size((_PIPE_COLUMNS, 24)).columns
+
+
+def paragraph(label: str, text: str, indent: int = 8, most_columns: int = _PIPE_COLUMNS) -> str:
+    """Text wrapped to the terminal, hanging after its label."""
+    width = min(max(screen_columns(), 40), most_columns)
     first, later = label.ljust(indent * bool(label)), " " * (indent * bool(label))
     wrapper = textwrap.TextWrapper(
         width, first, later, break_on_hyphens=False, break_long_words=False
     )
     return wrapper.fill(plain(text)) + "\n"
+
+
+def notes_text(notes: Iterable[str]) -> str:
+    return "".join(paragraph("Note", note) for note in notes)
+
+
+def facts_text(facts: Mapping[str, str]) -> str:
+    """A column of labels beside their texts. A fact with no text is left out."""
+    return "".join(paragraph(label, text, 14, 80) for label, text in facts.items() if text)
 
 
 def text_table(header: Sequence[str], rows: Iterable[Row]) -> str:
@@ -75,8 +92,8 @@ def markdown_table(header: Sequence[str], rows: Iterable[Row]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def json_text(document: dict[str, Any]) -> str:
-    encoded = msgspec.json.encode({"schema": SCHEMA, **document})
+def record_json(record: msgspec.Struct) -> str:
+    encoded = msgspec.json.encode({"schema": SCHEMA, **msgspec.to_builtins(record)})
     return msgspec.json.format(encoded, indent=2).decode() + "\n"
 
 
@@ -95,7 +112,3 @@ def csv_text(header: Sequence[str], rows: Iterable[Row]) -> str:
         [csv_cell(cell) for cell in row] for row in (header, *rows)
     )
     return stream.getvalue()
-
-
-def record_json(record: msgspec.Struct) -> str:
-    return json_text(msgspec.structs.asdict(record))

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from met.errors import MetError
-from met.files import error_at, read_toml
+from met.files import error_at, read_toml, refuse_other_case
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the tree inside the package; a source checkout has it beside the package.
@@ -82,6 +82,7 @@ def overlay_by_id(
             )
         seen: set[str] = set()
         for index, entry in enumerate(entries):
+            refuse_other_case(entry, "id", path)
             name = entry.get("id")
             if not isinstance(name, str) or not name:
                 raise MetError(

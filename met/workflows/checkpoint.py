@@ -1,7 +1,6 @@
 """From what the user typed to a `Model`: a folder, a config.json, a pinned name or a Hub id."""
 
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from met.checkpoint.model import Model
 from met.checkpoint.pins import MEND_PIN, find_pin, is_id, pinned, read_pin
 from met.circuit.build import build_circuit
 from met.errors import MetError, closest
+from met.progress import Progress, silent
 from met.tree.tree import Tree
 
 _USUAL_FIX = "give a name from `met model list`, a folder, a config.json or a Hub id like ORG/NAME"
@@ -19,7 +19,7 @@ def load_model(
     tree: Tree,
     checkpoint: str,
     revision: str | None = None,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress = silent,
 ) -> Model:
     """A path that exists comes first, then a pin, then the Hub. A revision skips the pins.
 

@@ -3,7 +3,7 @@
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
@@ -16,6 +16,7 @@ from met.errors import MetError
 from met.hardware.check import Finding, subject_of
 from met.hardware.device import DeviceClass
 from met.hardware.registry import Registry
+from met.progress import Progress
 
 _CLAIMS = {"native": "has", "emulated": "emulates", "rejected": "lacks"}
 _ANSWERS = {"emulated": "emulates", "rejected": "rejects"}
@@ -33,7 +34,7 @@ def compile_tree(
     classes: Sequence[DeviceClass],
     sources: dict[Path, str],
     roots: Sequence[Path],
-    progress: Callable[[int, int], None],
+    progress: Progress,
 ) -> Compiled:
     """`sources` gives each file's name within its tree."""
     compiler = find_compiler()

@@ -5,21 +5,21 @@ from pathlib import Path
 
 from met.cost.calibration import FOLDER
 from met.cost.conformal import check_alpha
-from met.cost.outcomes import Fitted, Prediction, Score
+from met.cost.outcomes import Prediction
 from met.cost.timings import Sheet, read_sheet
 from met.errors import MetError
 from met.files import write_text
 from met.hardware.registry import load_registry
+from met.progress import Progress
+from met.report.cost import FitDocument, ScoreDocument
 from met.tree.tree import BUILT_IN, Tree
 from met.workflows.cost_kernels import KernelTables
-from met.workflows.cost_kinds import Progress, Setting, TableKind
+from met.workflows.cost_kinds import Setting, TableKind
 from met.workflows.serving_rows import is_bench_result, read_bench_results
 from met.workflows.serving_tables import ServingTables
 
-KINDS: tuple[TableKind, ...] = (
-    ServingTables(),
-    KernelTables(),
-)  # the first to claim a sheet takes it
+# The first to claim a sheet takes it.
+KINDS: tuple[TableKind, ...] = (ServingTables(), KernelTables())
 
 
 def setting_of(tree: Tree, alpha: float, checkpoints: Path | None, progress: Progress) -> Setting:
@@ -38,8 +38,9 @@ def predict(path: Path, out: Path | None, setting: Setting) -> Prediction:
     return kind.predict(sheet, setting)
 
 
-def score(paths: Sequence[Path], setting: Setting) -> list[Score]:
-    return [each for kind, sheets in _by_kind(paths) for each in kind.score(sheets, setting)]
+def score(paths: Sequence[Path], setting: Setting) -> ScoreDocument:
+    scores = (each for kind, sheets in _by_kind(paths) for each in kind.score(sheets, setting))
+    return ScoreDocument(tuple(scores))
 
 
 def calibration_folder(out: Path) -> Path:
@@ -58,11 +59,11 @@ def calibration_folder(out: Path) -> Path:
     return folder
 
 
-def fit(paths: Sequence[Path], folder: Path, setting: Setting) -> list[Fitted]:
+def fit(paths: Sequence[Path], folder: Path, setting: Setting) -> FitDocument:
     files = [each for kind, sheets in _by_kind(paths) for each in kind.fit(sheets, folder, setting)]
     for fitted, text in files:
         write_text(folder / fitted.file, text)
-    return [fitted for fitted, _ in files]
+    return FitDocument(tuple(fitted for fitted, _ in files))
 
 
 def _by_kind(paths: Sequence[Path]) -> list[tuple[TableKind, list[Sheet]]]:

@@ -34,8 +34,9 @@ from met.cost.kernel_tables import TABLES
 from met.cost.kernel_trials import family_residuals, family_trials, run_trials
 from met.cost.outcomes import Fitted, Prediction, Score, score_of
 from met.cost.timings import Column, Sheet
+from met.progress import Progress
 from met.tree.tree import Tree
-from met.workflows.cost_kinds import Progress, Setting
+from met.workflows.cost_kinds import Setting
 
 _OVERFLOW = "it would take more than 39 hours, the longest time that can be priced"
 _SHORTEST_US, _LONGEST_US = 0.01, 1e10

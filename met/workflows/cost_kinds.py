@@ -1,6 +1,5 @@
 """What a kind of timing table must offer to `met cost`."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -9,9 +8,8 @@ from msgspec import Struct
 from met.cost.outcomes import Fitted, Prediction, Score
 from met.cost.timings import Sheet
 from met.hardware.registry import Registry
+from met.progress import Progress
 from met.tree.tree import Tree
-
-Progress = Callable[[int, int], None]
 
 
 class Setting(Struct, frozen=True):

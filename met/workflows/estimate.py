@@ -13,11 +13,27 @@ from met.planner.deployment import Deployment
 from met.planner.notes import deployment_notes
 from met.planner.plan import step_of
 from met.planner.remedies import remedies
-from met.planner.settings import Settings
+from met.planner.settings import Settings, check_positive
+from met.planner.verdicts import no_kernel_words, no_room_words
 from met.report import estimate_document as doc
 from met.serving.load import REQUESTS_PER_CLIENT, Load
 from met.serving.server import ServingEstimate
 from met.workflows.workspace import Workspace
+
+
+def check_targets(tpot_ms: float | None, ttft_ms: float | None) -> None:
+    check_positive("--tpot-ms", tpot_ms)
+    check_positive("--ttft-ms", ttft_ms)
+
+
+def acceptance_of(draft_tokens: int, acceptance: float | None) -> float:
+    """No acceptance is assumed for the user, as it decides what speculation gains."""
+    if bool(draft_tokens) != (acceptance is not None):
+        raise MetError(
+            "--draft-tokens and --acceptance go together",
+            fix="give both, such as --draft-tokens 2 --acceptance 0.7, or neither",
+        )
+    return acceptance or 0.0
 
 
 def settings_for(settings: Settings, load: Load) -> Settings:
@@ -41,9 +57,7 @@ def estimate_model(
     targets: doc.Targets,
 ) -> doc.EstimateDocument | doc.SweepDocument:
     """The loads differ only in their concurrency."""
-    for flag, target in (("--tpot-ms", targets.tpot_ms), ("--ttft-ms", targets.ttft_ms)):
-        if target is not None and not 0 < target < float("inf"):
-            raise MetError(f"is {target}", field=flag, fix="give a time above 0, in milliseconds")
+    check_targets(targets.tpot_ms, targets.ttft_ms)
     load = loads[0]
     deployment = workspace.deploy(model, device, settings_for(settings, load))
     server, circuit = workspace.server(deployment), deployment.circuit
@@ -75,7 +89,7 @@ def estimate_model(
         circuit.kv_format,
         deployment.memory.limits.max_model_len,
     )
-    facts = doc.LoadFacts(*(getattr(load, name) for name in doc.LoadFacts.__struct_fields__))
+    facts = doc.LoadFacts.of(load)
     if len(points) == 1:
         return doc.EstimateDocument(**asdict(points[0]), setup=setup, load=facts, targets=targets)
     notes = dict.fromkeys((*(note for each in estimates for note in each.notes), *assumed))
@@ -120,19 +134,9 @@ def _verdicts(
         steps: dict[Mode, int] = {"decode": 1, "prefill": load.prefill_tokens}
         for mode, rows in steps.items():
             sites = deployment.plan(mode, step_of(mode, rows, load.input_tokens)).sites
-            yield from (
-                f"It does not run: {it.choice.why}." for it in sites if not it.choice.kernel
-            )
+            yield from (no_kernel_words(site) for site in sites if not site.choice.kernel)
     if not estimate.fits:
-        memory, ways = deployment.memory, list(remedies(deployment, workspace.overhead))
-        cause = (
-            f"one request of {memory.limits.max_model_len:,} tokens does not fit in the cache"
-            if memory.fullest.cache_bytes > 0
-            else "the weights and overhead leave no room for a cache"
-        )
-        yield f"It does not fit: {cause}." + (
-            f" It fits with {', or '.join(ways)}." if ways else ""
-        )
+        yield no_room_words(deployment.memory, remedies(deployment, workspace.overhead))
 
 
 def _assumptions(

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from met.checkpoint.model import Model
 from met.circuit.overrides import Override, UnmatchedPattern, with_recipe
 from met.errors import MetError, suggest
-from met.files import convert, line_of, read_versioned_toml
+from met.files import convert, error_at, read_versioned_toml
 from met.formats import Mode
 from met.planner.settings import MAX_TOKENS, Settings
 from met.tree.tree import Tree
@@ -65,24 +65,21 @@ def read_instances(path: Path) -> Instances:
         seen: set[str] = set()
         for name in names:
             if name.lower() in seen:
-                raise located(path, name, field, f"{name!r} is given twice", "keep one of the two")
+                raise error_at(path, field, f"{name!r} is given twice", fix="keep one", near=name)
             seen.add(name.lower())
     for name in found.matrix.instances:
         if name not in instances:
             fix = suggest(name, instances, "add an [[instance]] with that id")
-            raise located(path, name, "matrix.instances", f"there is no instance {name!r}", fix)
+            cause = f"there is no instance {name!r}"
+            raise error_at(path, "matrix.instances", cause, fix=fix, near=name)
     return found
-
-
-def located(path: Path, text: str, field: str, cause: str, fix: str) -> MetError:
-    return MetError(cause, file=path, line=line_of(path, text), field=field, fix=fix)
 
 
 def file_name(path: Path, name: str, field: str) -> str:
     """A name that is about to become part of a path under `plans/`."""
     if not _FILE_NAME.fullmatch(name):
         fix = "use letters, digits, dots and dashes, starting with a letter or digit"
-        raise located(path, name, field, f"{name!r} cannot name a file", fix)
+        raise error_at(path, field, f"{name!r} cannot name a file", fix=fix, near=name)
     return name
 
 
@@ -97,7 +94,8 @@ def apply_recipe(tree: Tree, model: Model) -> Model:
             return with_recipe(model, recipe.formats)
         except MetError as error:
             text = error.pattern if isinstance(error, UnmatchedPattern) else recipe.id
-            raise located(path, text, f"recipe {recipe.id}", error.cause, error.fix) from None
+            field = f"recipe {recipe.id}"
+            raise error_at(path, field, error.cause, fix=error.fix, near=text) from None
     having = ", ".join(recipe.checkpoint for recipe in recipes) or "none"
     raise MetError(
         f"has no recipe for {model.checkpoint}",

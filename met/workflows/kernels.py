@@ -1,9 +1,9 @@
 """`met kernels check`: compare a tree's registry, rules and sources with each other."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from met.catalog.facts import device_facts
 from met.catalog.load import list_engines, load_engine
@@ -16,24 +16,17 @@ from met.files import line_of, read_versioned_toml
 from met.hardware.check import Finding, check_registry, subject_of
 from met.hardware.device import Device, DeviceClass
 from met.hardware.registry import Registry, load_registry
+from met.progress import Progress
+from met.report.kernels import CheckDocument
 from met.tree.tree import Tree, overlay_by_id
 
-Progress = Callable[[int, int], None]
 
-
-class CheckReport(Struct, frozen=True):
-    findings: tuple[Finding, ...]
-    checked: dict[str, int]
-    instructions: Mapping[str, Mapping[str, str]] = {}  # by arch, then instruction; from ptxas
-    notes: tuple[str, ...] = ()
-
-
-def check_tree(tree: Tree, *, compile_too: bool, progress: Progress) -> CheckReport:
+def check_tree(tree: Tree, *, compile_too: bool, progress: Progress) -> CheckDocument:
     """Bad input raises; a contradiction between well-formed files is a finding."""
     try:
         registry = load_registry(tree)
     except MetError as error:
-        return CheckReport((_broken_chain(tree, error),), {})
+        return CheckDocument(False, (_broken_chain(tree, error),), {})
     findings = [_located(each, registry) for each in check_registry(registry)]
     rules, unreachable = _rules(tree, registry)
     sources = sorted(
@@ -51,14 +44,16 @@ def check_tree(tree: Tree, *, compile_too: bool, progress: Progress) -> CheckRep
         findings += _rule_findings(tree, registry, rule, owner, scans)
     checked = {"devices": len(registry.devices), "rules": len(rules), "sources": len(sources)}
     if not compile_too:
-        return CheckReport(tuple(dict.fromkeys(findings)), checked)
+        return CheckDocument(not findings, tuple(dict.fromkeys(findings)), checked)
     from met.workflows.compile import compile_tree
 
     named = {source: _within(tree, source) for source in sources}
     built = compile_tree(registry, classes, named, tree.roots, progress)
     checked["compiled classes"] = len(built.instructions)
     findings += built.findings
-    return CheckReport(tuple(dict.fromkeys(findings)), checked, built.instructions, built.notes)
+    return CheckDocument(
+        not findings, tuple(dict.fromkeys(findings)), checked, built.instructions, built.notes
+    )
 
 
 def _broken_chain(tree: Tree, error: MetError) -> Finding:

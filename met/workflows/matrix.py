@@ -1,6 +1,6 @@
 """`met circuit matrix`: every plan that `INSTANCES.toml` asks for."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -8,11 +8,13 @@ from msgspec import Struct
 
 from met.checkpoint.pins import find_pin
 from met.errors import MetError
+from met.files import error_at
 from met.planner.remedies import larger_deployments
-from met.report.matrix import Cell, cell_markdown, matrix_markdown
+from met.progress import Progress
+from met.report.matrix import Cell, cell_markdown, cells_markdown
 from met.report.plan_document import PlanDocument
 from met.report.plan_file import plan_file
-from met.workflows.instances import FILE, Instance, Instances, file_name, located, read_instances
+from met.workflows.instances import FILE, Instance, Instances, file_name, read_instances
 from met.workflows.plan import Shown, plan_deployment, plan_model
 from met.workflows.workspace import Workspace
 
@@ -29,7 +31,7 @@ class Goldens(Struct, frozen=True):
     cells: tuple[Cell, ...]
 
 
-def make_goldens(workspace: Workspace, progress: Callable[[int, int], None]) -> Goldens:
+def make_goldens(workspace: Workspace, progress: Progress) -> Goldens:
     path = workspace.tree.top / FILE
     if not path.is_file():
         raise MetError("is missing", file=path, fix="write one; `met init` makes an example")
@@ -65,7 +67,7 @@ def make_goldens(workspace: Workspace, progress: Callable[[int, int], None]) -> 
         keep(report, cell_markdown(plan), plan)
         cells.append(Cell(instance.id, plan.device.id, report, plan))
     if cells:
-        files[MATRIX] = Golden(matrix_markdown(tuple(cells)), None)
+        files[MATRIX] = Golden(cells_markdown(tuple(cells)), None)
     return Goldens(files, tuple(cells))
 
 
@@ -102,4 +104,4 @@ def _blamed_on(path: Path, instance: Instance, device: str) -> Iterator[None]:
             raise
         text = device if repr(device) in error.cause else instance.id
         field = f"{instance.id} on {device}"
-        raise located(path, f'"{text}"', field, error.cause, error.fix) from None
+        raise error_at(path, field, error.cause, fix=error.fix, near=f'"{text}"') from None

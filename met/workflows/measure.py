@@ -1,18 +1,19 @@
 """`met device measure`: run the probes on the GPU, and make a registry entry of the rates."""
 
 import re
-from collections.abc import Callable
-from typing import Any
+from typing import cast
 
-from msgspec import Struct
+from msgspec.structs import asdict
 
 from met.cuda.assemble import assembles, guard_macros
 from met.cuda.compiler import INSTALL, find_compiler
 from met.cuda.driver import Gpu
 from met.cuda.rates import PEAK_PROBES, peak_tflops, read_gb_per_s
 from met.errors import MetError
-from met.hardware.device import Device
+from met.hardware.device import Device, Measured, Peak
 from met.hardware.registry import Registry, load_registry
+from met.progress import Progress
+from met.report.measure import DeviceEntry, MeasureDocument
 from met.tree.tree import BUILT_IN, Tree
 
 PROBES_SOURCE = BUILT_IN / "engines" / "reference" / "probes.cu"
@@ -20,14 +21,7 @@ PROBES_SOURCE = BUILT_IN / "engines" / "reference" / "probes.cu"
 _MEMORY_TOLERANCE = 0.03
 
 
-class Measurement(Struct, frozen=True):
-    entry: dict[str, Any]  # one [[device]] of a team's DEVICES.toml
-    notes: tuple[str, ...]
-
-
-def measure_device(
-    tree: Tree, device_name: str | None, progress: Callable[[int, int], None]
-) -> Measurement:
+def measure_device(tree: Tree, device_name: str | None, progress: Progress) -> MeasureDocument:
     registry = load_registry(tree)
     named = registry.device(device_name) if device_name else None
     gpu = Gpu()
@@ -47,31 +41,34 @@ def measure_device(
         if each.instruction.startswith(family) and assembles(compiler, gpu.arch, each.instruction)
     ]
     dram_gb_per_s = round(read_gb_per_s(gpu, module), 1)
-    peaks = {}
+    peaks: dict[Peak, float] = {}
     for done, probe in enumerate(probes):
         progress(done, len(probes))
-        peaks[probe.peak] = round(peak_tflops(gpu, module, probe), 1)
-    source = f"met device measure, on {gpu.name}"
-    rates = {"dram_gb_per_s": dram_gb_per_s, "source": source, "peak_tflops": peaks}
+        peaks[cast(Peak, probe.peak)] = round(peak_tflops(gpu, module, probe), 1)
+    measured = Measured(dram_gb_per_s, peaks, f"met device measure, on {gpu.name}")
     notes = [] if probes else [f"there is no peak probe for {family}; only bandwidth was measured"]
     if device:
-        return Measurement({"id": device.id, "measured": rates}, tuple(notes))
+        return MeasureDocument(DeviceEntry(id=device.id, measured=measured), tuple(notes))
     classes = [each.id for each in registry.classes.values() if each.arch == gpu.arch]
     notes.append(
         "no single device of the registry matches, so this is a new one; --device names one"
     )
-    notes += [] if classes else [f"add a class for {gpu.arch}, and name it in `class`"]
-    notes += [] if probes else ["add its peak_tflops from the datasheet"]
-    entry = {
-        "id": re.sub(r"[^a-z0-9]+", "-", gpu.name.lower()).strip("-"),
-        "name": gpu.name,
-        "class": classes[0] if classes else gpu.arch,
-        "arch": gpu.arch,
-        "mma_family": family,
-        "sms": gpu.sms,
-        "memory_mib": gpu.memory_bytes >> 20,
-    }
-    return Measurement(entry | rates | {"measured": rates}, tuple(notes))
+    if not classes:
+        notes.append(f"add a class for {gpu.arch}, and name it in `class`")
+    if not probes:
+        notes.append("add its peak_tflops from the datasheet")
+    entry = DeviceEntry(
+        id=re.sub(r"[^a-z0-9]+", "-", gpu.name.lower()).strip("-"),
+        name=gpu.name,
+        class_id=classes[0] if classes else gpu.arch,
+        arch=gpu.arch,
+        mma_family=family,
+        sms=gpu.sms,
+        memory_mib=gpu.memory_bytes >> 20,
+        **asdict(measured),
+        measured=measured,
+    )
+    return MeasureDocument(entry, tuple(notes))
 
 
 def _identify(registry: Registry, gpu: Gpu, named: Device | None) -> Device | None:

@@ -1,9 +1,9 @@
 """List, describe and pin checkpoints."""
 
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from met.checkpoint import parts
@@ -14,12 +14,22 @@ from met.circuit.graph import Block, Circuit, Edge, distinct_weights
 from met.errors import MetError
 from met.files import write_text
 from met.formats import Scheme
-from met.report.model import BlockRow, EdgeRow, LayerRow, Listed, NodeRow, Shown, SiteRow
+from met.progress import Progress, silent
+from met.report.model import (
+    BlockRow,
+    EdgeRow,
+    LayerRow,
+    Listed,
+    ModelDocument,
+    ModelsDocument,
+    NodeRow,
+    SiteRow,
+)
 from met.tree.tree import BUILT_IN, Tree
 from met.workflows.checkpoint import load_model, load_pin
 
 
-def list_models(tree: Tree) -> list[Listed]:
+def list_models(tree: Tree) -> ModelsDocument:
     listed = []
     for name, path in sorted(pinned(tree).items(), key=lambda item: item[0].lower()):
         model = load_pin(path)
@@ -31,13 +41,13 @@ def list_models(tree: Tree) -> list[Listed]:
         source = "built-in" if path.resolve().is_relative_to(BUILT_IN) else "team"
         figures = circuit.parameters(), _weights_bytes(circuit)
         listed.append(Listed(name, model.architecture, *figures, formats, source))
-    return listed
+    return ModelsDocument(tuple(listed))
 
 
-def describe(model: Model, *, graph: bool = False) -> Shown:
+def describe(model: Model, *, graph: bool = False) -> ModelDocument:
     circuit = build_circuit(model)
     loaded = _weights_bytes(circuit)
-    return Shown(
+    return ModelDocument(
         checkpoint=model.checkpoint,
         architecture=model.architecture,
         guessed=model.guessed,
@@ -62,7 +72,7 @@ def describe(model: Model, *, graph: bool = False) -> Shown:
         ),
         formats=_sites(circuit),
         notes=model.notes,
-        graph=tuple(map(_block, circuit.blocks)) if graph else (),
+        graph=tuple(map(_block, circuit.blocks)) if graph else UNSET,
     )
 
 
@@ -71,7 +81,7 @@ def pin_model(
     checkpoint: str,
     name: str | None,
     revision: str | None,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress = silent,
 ) -> Path:
     """Write a checkpoint's facts into the tree, and return the file."""
     if tree.team is None:

@@ -1,6 +1,5 @@
 """Read a `Model` from a checkpoint's own files, on this machine or on the Hub."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -23,11 +22,12 @@ from met.checkpoint.source import (
 from met.circuit.schemes import assign_schemes
 from met.errors import MetError
 from met.files import MAX_TEXT_BYTES
+from met.progress import Progress
 
 _SIDE_FILE = "hf_quant_config.json"
 
 
-def from_path(path: Path, progress: Callable[[int, int], None] | None) -> Model:
+def from_path(path: Path, progress: Progress) -> Model:
     if not path.is_dir():
         return _from_config(lone_config(path), path.name)
     folder = open_folder(path)
@@ -35,7 +35,7 @@ def from_path(path: Path, progress: Callable[[int, int], None] | None) -> Model:
     return _with_headers(_from_config(folder), read_headers(folder, progress))
 
 
-def from_hub(name: str, revision: str | None, progress: Callable[[int, int], None] | None) -> Model:
+def from_hub(name: str, revision: str | None, progress: Progress) -> Model:
     repository = open_repository(name, revision)
     refuse_unless_model(repository)
     model = _from_config(repository)

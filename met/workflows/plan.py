@@ -1,37 +1,24 @@
 """`met circuit plan`: one step of one deployment, from kernels to time."""
 
-from collections import Counter
-from collections.abc import Iterator
-
 from msgspec import Struct
 from msgspec.structs import replace
 
-from met.checkpoint.model import Model, spell_layers
-from met.cost.kernel_pricer import KernelPricer
-from met.cost.plan_pricing import PricedPlan, PricedSite, gap_of, price_plan
+from met.checkpoint.model import Model
+from met.cost.plan_pricing import price_plan
+from met.errors import MetError, suggest
 from met.formats import Mode
 from met.hardware.device import Device
 from met.planner.deployment import Deployment
-from met.planner.notes import deployment_notes
-from met.planner.plan import (
-    DEFAULT_CONTEXT_TOKENS,
-    DEFAULT_ROWS,
-    Arm,
-    Plan,
-    digest,
-    route_arms,
-    step_of,
-)
-from met.planner.remedies import remedies
-from met.planner.settings import Settings
+from met.planner.plan import DEFAULT_CONTEXT_TOKENS, DEFAULT_ROWS, route_arms, step_of
+from met.planner.settings import MAX_DRAFT_TOKENS, Settings
 from met.report import plan_document as doc
-from met.serving.step_time import StepTime, time_plan
-from met.sim.analysis import analyze
+from met.serving.step_time import time_plan
 from met.sim.events import Span
 from met.sim.step import Item, step_tree
+from met.workflows.plan_document import plan_document
 from met.workflows.workspace import Workspace
 
-REQUIREMENTS = ("runs", "fits", "native")
+_REQUIREMENTS = ("runs", "fits", "native")
 
 
 class Shown(Struct, frozen=True):
@@ -56,58 +43,29 @@ def plan_model(
     mode, rows, _ = _resolve(shown)
     if mode in ("verify", "draft") and model.draft and not settings.draft_tokens:
         drafts = rows - 1 if mode == "verify" else 1
-        settings = replace(settings, draft_tokens=min(max(drafts, 1), 64))
+        settings = replace(settings, draft_tokens=min(max(drafts, 1), MAX_DRAFT_TOKENS))
     return plan_deployment(workspace, workspace.deploy(model, device, settings), shown)
 
 
 def plan_deployment(workspace: Workspace, deployment: Deployment, shown: Shown) -> PlanResult:
-    circuit, device, limits = deployment.circuit, deployment.device, deployment.memory.limits
-    model, roofline = circuit.model, device.roofline
-    mode, rows, context_tokens = _resolve(shown, limits.max_model_len)
+    mode, rows, context_tokens = _resolve(shown, deployment.memory.limits.max_model_len)
     plan = deployment.plan(mode, step_of(mode, rows, context_tokens))
     arms = route_arms(plan, deployment.catalog, deployment.settings)
     pricer = workspace.pricer(deployment)
     priced = price_plan(plan, pricer, graph=deployment.replays_graph(mode, plan.step))
     timed = time_plan(priced, deployment, pricer, workspace.serving)
-    target, memory = workspace.target(model, device), _memory(workspace, deployment)
-    notes = [
-        *_verdicts(plan, deployment, memory),
-        *deployment_notes(deployment, workspace.overhead),
-        *timed.notes,
-        *([f"{target.note[0].upper()}{target.note[1:]}."] if target.note else []),
-    ]
-    parameters = workspace.circuits(model).whole(model).parameters()
-    document = doc.PlanDocument(
-        digest=digest(plan, arms),
-        engine=deployment.catalog.engine,
-        target=target.name,
-        precision=deployment.settings.precision,
-        runs=plan.runs,
-        model=doc.ModelFacts(model.checkpoint, model.architecture, parameters, model.guessed),
-        device=doc.DeviceFacts(
-            device.id,
-            device.arch,
-            roofline.basis,
-            roofline.dram_gb_per_s,
-            {str(name): rate for name, rate in roofline.peak_tflops.items()},
-        ),
-        layout=circuit.layout,
-        step=doc.StepFacts(mode, rows, plan.step.batches[0].context_tokens, priced.graph),
-        server=doc.ServerFacts(
-            circuit.kv_format,
-            limits.utilization,
-            limits.max_model_len,
-            limits.max_num_seqs,
-            limits.max_num_batched_tokens,
-        ),
-        groups=_groups(priced, pricer),
-        routes=tuple(map(_route, arms)),
-        memory=memory,
-        time=_time(priced, timed),
-        streams=_streams(timed.items) if circuit.layout.gpus > 1 or memory.offloaded_bytes else (),
-        notes=tuple(dict.fromkeys(notes)),
-    )
+    document = plan_document(workspace, deployment, plan, arms, priced, timed)
     return PlanResult(document, timed.items)
+
+
+def requirements(given: list[str]) -> list[str]:
+    """The checks that `--require` names, with or without commas."""
+    names = [name.strip() for each in given for name in each.split(",")]
+    for name in names:
+        if name not in _REQUIREMENTS:
+            fix = suggest(name, _REQUIREMENTS)
+            raise MetError(f"{name!r} is not a check", field="--require", fix=fix)
+    return names
 
 
 def unmet(document: doc.PlanDocument, required: list[str]) -> list[str]:
@@ -126,134 +84,9 @@ def unmet(document: doc.PlanDocument, required: list[str]) -> list[str]:
 def _resolve(shown: Shown, max_model_len: int = DEFAULT_CONTEXT_TOKENS) -> tuple[Mode, int, int]:
     mode, rows, context_tokens = shown.mode or "decode", shown.rows, shown.context_tokens
     if rows is None:
-        whole_prompt = mode == "prefill" and context_tokens is not None
-        rows = context_tokens if whole_prompt and context_tokens else DEFAULT_ROWS[mode]
+        rows = context_tokens if mode == "prefill" and context_tokens else DEFAULT_ROWS[mode]
     if context_tokens is None:
         context_tokens = rows if mode == "prefill" else min(DEFAULT_CONTEXT_TOKENS, max_model_len)
-    return "multi_seq" if mode == "decode" and rows > 1 else mode, rows, context_tokens
-
-
-def _verdicts(plan: Plan, deployment: Deployment, memory: doc.Memory) -> Iterator[str]:
-    limits, batch = deployment.memory.limits, plan.step.batches[0]
-    for site in plan.sites:
-        if site.choice.kernel is None:
-            yield f"It does not run: {site.choice.why}."
-        elif site.choice.guessed:
-            yield f"The choice of {site.choice.kernel} is a guess: its rule was not confirmed."
-    if not memory.fits:
-        cause = (
-            f"one request of {limits.max_model_len:,} tokens does not fit in the cache"
-            if memory.kv_cache_bytes > 0
-            else "the weights and overhead leave no room for a cache"
-        )
-        ways = f" It fits with {', or '.join(memory.remedies)}." if memory.remedies else ""
-        yield f"It does not fit: {cause}.{ways}"
-    elif deployment.memory.concurrency(batch.context_tokens, batch.new_tokens) < batch.sequences:
-        yield "The step shown holds more tokens than the cache does."
-    if batch.context_tokens > limits.max_model_len:
-        yield "The step shown is longer than --max-model-len."
-    if plan.mode == "verify" and plan.circuit.model.draft is None:
-        yield "This model has no MTP head, so its drafts must come from elsewhere."
-    if plan.step.rows > 1 and any(site.node.op.kind == "moe" for site in plan.sites):
-        yield "The roofline takes routing to be even; skewed routing reads fewer experts."
-
-
-def _memory(workspace: Workspace, deployment: Deployment) -> doc.Memory:
-    fit = deployment.memory
-    stage, tokens = fit.fullest, fit.limits.max_model_len
-    concurrency = fit.concurrency(tokens)
-    return doc.Memory(
-        total_bytes=deployment.device.memory_bytes,
-        weights_bytes=stage.weights_bytes,
-        offloaded_bytes=stage.offloaded_bytes,
-        activation_bytes=fit.activation_bytes,
-        non_torch_bytes=fit.non_torch_bytes,
-        graph_bytes=stage.graph_bytes,
-        kv_cache_bytes=stage.cache_bytes,
-        kv_cache_tokens=int(concurrency * tokens + 1e-6),
-        request_cache_bytes=fit.request_bytes,
-        block_tokens=stage.pool.block_tokens,
-        max_concurrency=int(concurrency * 100) / 100,  # down, so that 0.999 never reads as 1
-        longest_request_tokens=fit.longest_tokens,
-        fits=fit.fits,
-        remedies=tuple(remedies(deployment, workspace.overhead)),
-    )
-
-
-def _groups(priced: PricedPlan, pricer: KernelPricer) -> tuple[doc.Group, ...]:
-    alike: dict[tuple[object, ...], list[PricedSite]] = {}
-    for each in priced.sites:
-        site, choice = each.site, each.site.choice
-        key = (site.name, site.node.op.kind, site.weight_format, choice.activation_format)
-        alike.setdefault((*key, choice.kernel, choice.rule), []).append(each)
-    total_ns = sum(each.site.block.count * each.estimate_ns for each in priced.sites)
-    return tuple(_group(members, pricer, total_ns) for members in alike.values())
-
-
-def _group(members: list[PricedSite], pricer: KernelPricer, total_ns: int) -> doc.Group:
-    first = members[0]
-    site, choice = first.site, first.site.choice
-    counted = [(each.site.block.count, each) for each in members]
-    estimate_ns = sum(count * each.estimate_ns for count, each in counted)
-    layers = sorted({layer for each in members for layer in each.site.block.layers})
-    return doc.Group(
-        site=site.name,
-        op=site.node.op.kind,
-        count=sum(count for count, _ in counted),
-        layers=spell_layers(layers),
-        kernel=choice.kernel,
-        weight_format=site.weight_format,
-        activation_format=choice.activation_format,
-        kv_format=site.kv_format,
-        execution=choice.execution,
-        device_execution=site.device_execution,
-        gap=gap_of(first, pricer),
-        rule=choice.rule,
-        why=choice.why,
-        losses=choice.losses,
-        flops=sum(count * each.ceiling.flops for count, each in counted),
-        traffic_bytes=sum(count * each.ceiling.traffic_bytes for count, each in counted),
-        roofline_us=sum(count * each.ceiling.time_ns for count, each in counted) / 1e3,
-        bound_by=first.ceiling.bound_by,
-        estimate_us=estimate_ns / 1e3 if choice.kernel else None,
-        basis=first.basis if choice.kernel else None,
-        share=round(estimate_ns / total_ns, 4),
-    )
-
-
-def _route(arm: Arm) -> doc.RouteArm:
-    moved = (doc.ArmKernel(site.name, site.choice.kernel, site.choice.rule) for site in arm.sites)
-    return doc.RouteArm(arm.route.id, arm.route.eager, arm.route.why, tuple(dict.fromkeys(moved)))
-
-
-def _time(priced: PricedPlan, timed: StepTime) -> doc.Time:
-    limits: Counter[str] = Counter()
-    for each in priced.sites:
-        limits[each.ceiling.bound_by] += each.site.block.count * each.ceiling.time_ns
-    # Only copies from the host can make a step longer than the sum of its sites.
-    limits["pcie"] = timed.roofline_ns if 10 * timed.roofline_ns > 11 * limits.total() else 0
-    return doc.Time(
-        roofline_us=timed.roofline_ns / 1e3,
-        bound_by=limits.most_common(1)[0][0],
-        estimate_us=_microseconds(timed.estimate_ns),
-        upper_us=_microseconds(timed.upper_ns),
-        basis=timed.basis,
-        bound_level=timed.bound_level,
-    )
-
-
-def _streams(items: list[Item]) -> tuple[doc.Stream, ...]:
-    return tuple(
-        doc.Stream(
-            use.stream,
-            use.busy_ns / 1e3,
-            use.idle_ns / 1e3,
-            _microseconds(use.exposed_ns),
-            _microseconds(use.hidden_ns),
-        )
-        for use in analyze(step_tree(items)).streams
-    )
-
-
-def _microseconds(time_ns: int | None) -> float | None:
-    return None if time_ns is None else time_ns / 1e3
+    if mode == "decode" and rows > 1:
+        mode = "multi_seq"
+    return mode, rows, context_tokens

@@ -1,8 +1,6 @@
 """`met circuit run`: execute a checkpoint's circuit on numbers, as its plan says."""
 
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -19,18 +17,16 @@ from met.executor.diagnostics import CudaDiagnostics
 from met.executor.generate import Generation, generate
 from met.executor.protocol import Executor, Fault, device_profile, find_executor
 from met.executor.quantise import Array
-from met.executor.runner import Progress, Runner, refuse_unsupported
+from met.executor.runner import Runner, refuse_unsupported
 from met.executor.tensors import Tensors, weight_files
 from met.executor.weights import Weights, refuse_unreadable
 from met.files import atomic_writer
+from met.planner.settings import Settings
 from met.report.run import RunDocument
 from met.workflows import run_memory
-from met.workflows.checkpoint import load_model
 from met.workflows.run_formats import Formats, Prepared, prepare
 from met.workflows.run_text import Tokeniser, open_tokeniser, stop_tokens
-from met.workflows.workspace import Workspace
-
-ShowProgress = Callable[[str], AbstractContextManager[Progress]]  # given a title
+from met.workflows.workspace import ShowProgress, Workspace
 
 
 class Request(Struct, frozen=True):
@@ -53,18 +49,10 @@ class RunResult(Struct, frozen=True):
     logits: Array  # float32: a row for each prompt token if that was asked for, else the last's
 
 
-def _no_progress(title: str) -> AbstractContextManager[Progress]:
-    return nullcontext(lambda done, total: None)
-
-
-def run_circuit(
-    workspace: Workspace, request: Request, show: ShowProgress = _no_progress
-) -> RunResult:
-    device, make_executor = (
-        workspace.registry.device(request.device),
-        find_executor(request.executor),
-    )
-    model = load_model(workspace.tree, request.checkpoint, request.revision)
+def run_circuit(workspace: Workspace, request: Request) -> RunResult:
+    device, show = workspace.registry.device(request.device), workspace.show
+    make_executor = find_executor(request.executor)
+    model = workspace.model(request.checkpoint, Settings(), request.revision)
     stored, executor = build_circuit(model), make_executor(device_profile(device, request.fault))
     plan_for = partial(prepare, workspace, model, device, request.engine)
 
@@ -106,7 +94,7 @@ def run_circuit(
     document = RunDocument(
         checkpoint=model.checkpoint,
         device=device.id,
-        engine=workspace.catalog(request.engine, model, device).engine,
+        engine=workspace.catalogs.of(request.engine, model, device).engine,
         executor=request.executor,
         prompt_tokens=prompt,
         tokens=generation.tokens,

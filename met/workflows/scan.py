@@ -1,37 +1,23 @@
 """`met kernels scan`: scan sources for a device, and note what the answer leans on."""
 
-from collections.abc import Callable
 from pathlib import Path
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from met.cuda.predefined import TOOLKIT
-from met.cuda.scan import Build, Kernel, relative_name, scan
+from met.cuda.scan import Build, relative_name, scan
 from met.errors import MetError
 from met.hardware.registry import load_registry
+from met.progress import Progress
+from met.report.kernels import MissingInclude, ScanDocument, ScannedDevice
 from met.tree.tree import Tree
 
 _MOST_MISSING_NOTED = 8
 
 
-class MissingInclude(Struct, frozen=True):
-    name: str
-    file: str
-    line: int
-
-
-class ScanReport(Struct, frozen=True):
-    device: str
-    arch: str
-    files: int
-    kernels: tuple[Kernel, ...]
-    missing_includes: tuple[MissingInclude, ...]  # the first place that asks for each
-    notes: tuple[str, ...]
-
-
 def scan_sources(
-    tree: Tree, path: Path, device_name: str, build: Build, progress: Callable[[int, int], None]
-) -> ScanReport:
+    tree: Tree, path: Path, device_name: str, build: Build, progress: Progress
+) -> ScanDocument:
     registry = load_registry(tree)
     device = registry.device(device_name)
     device_class = registry.class_of(device)
@@ -55,8 +41,13 @@ def scan_sources(
         notes.append(f"{more} more are missing; " * bool(more) + "-I DIR says where headers are")
     compiler = TOOLKIT if device_class.vendor == "nvidia" else "the vendor's compiler"
     notes.append(f"read as {compiler} would; a build file may set macros or leave out whole files")
-    return ScanReport(
-        device.id, device.arch, result.files, result.kernels, tuple(missing.values()), tuple(notes)
+    return ScanDocument(
+        ScannedDevice(device.id),
+        device.arch,
+        result.files,
+        result.kernels,
+        tuple(missing.values()),
+        tuple(notes),
     )
 
 

@@ -1,25 +1,24 @@
 """`met circuit search`: every device, layout and concurrency, best first."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from math import ceil
+from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from met.checkpoint.model import Model
 from met.circuit.layout import LayoutRefused
 from met.errors import MetError
 from met.hardware.device import Device
-from met.planner.deployment import Deployment, deploy
-from met.planner.launch import launch_command
+from met.planner.deployment import deploy
 from met.planner.settings import MAX_GPUS, Settings, check_positive, check_range
-from met.report import search as doc
-from met.report.estimate_document import LoadFacts, Targets
+from met.progress import Progress, silent
+from met.report.search_document import SearchDocument
 from met.serving.search import Found, Goal, curve, search_device
-from met.serving.search_pools import Pool, best_pools
+from met.serving.search_pools import best_pools
 from met.serving.search_space import variants
 from met.serving.server import Server
-from met.workflows.estimate import settings_for
+from met.workflows.estimate import check_targets, settings_for
+from met.workflows.search_document import Answer, Question, search_document
 from met.workflows.workspace import Workspace
 
 _FRONTIERS = 4
@@ -41,12 +40,22 @@ def search_model(
     goal: Goal,
     scope: Scope,
     revision: str | None = None,
-    progress: Callable[[int, int], None] = lambda done, total: None,
-) -> doc.SearchDocument:
+    progress: Progress = silent,
+) -> SearchDocument:
     _check(settings, goal, scope)
     prices = _prices(workspace, scope)
     devices = _devices(workspace, scope, prices)
     model = workspace.model(checkpoint, settings, revision)
+    question = Question(
+        checkpoint=checkpoint,
+        revision=revision,
+        settings=settings,
+        goal=goal,
+        max_gpus=scope.max_gpus,
+        named_devices=bool(scope.devices),
+        requests_per_s=scope.requests_per_s,
+        prices=prices,
+    )
     base = settings_for(settings, goal.load)
     found: list[Found] = []
     misses: list[Found] = []
@@ -58,34 +67,30 @@ def search_model(
         misses += [shortlist.nearest] if shortlist.nearest else []
         progress(len(tried), len(devices))
 
-    def candidate(each: Found) -> doc.Candidate:
-        return _candidate(each, goal, checkpoint, revision, prices, scope.requests_per_s)
-
     def rank(each: Found) -> tuple[bool, float, float]:
-        cost = _cost(each, prices)
+        cost = question.cost(each)
         return each.at_risk, float("inf") if cost is None else cost, -each.rate
 
     found.sort(key=rank)
-    nearest = (
-        None if found else min(misses, key=lambda it: goal.overshoot(it.estimate), default=None)
-    )
+    nearest = pools = None
+    if found:
+        beside_best = tried[found[0].server.deployment.device.id]
+        unstaged = [each for each in beside_best if each.deployment.settings.pp == 1]
+        pools = best_pools(unstaged, goal, scope.max_gpus)
+    elif misses:
+        nearest = min(misses, key=lambda each: goal.overshoot(each.estimate))
     leaders = {each.server.deployment.device.id: each for each in reversed(found)}
-    leading = sorted(leaders.values(), key=rank)[:_FRONTIERS] or ([nearest] if nearest else [])
-    deployments = sum(map(len, tried.values()))
-    return doc.SearchDocument(
-        checkpoint=model.checkpoint,
-        engine=workspace.catalog(settings.engine, model, devices[0]).engine,
-        load=LoadFacts(*(getattr(goal.load, name) for name in LoadFacts.__struct_fields__)),
-        targets=Targets(goal.tpot_ms, goal.ttft_ms),
-        ranked_by="cost_per_million_tokens" if prices else "tokens_per_s_per_gpu",
-        deployments=deployments,
-        candidates=tuple(map(candidate, found)),
-        nearest=candidate(nearest) if nearest else None,
-        limited_by=_limit(nearest, goal) if nearest else None,
-        separate_pools=_pools(found[0], tried, goal, scope.max_gpus) if found else None,
-        frontier=tuple(_frontier(each.server, goal) for each in leading),
-        notes=(*_notes(settings, goal, scope, prices, found, deployments), *model.notes),
+    leading = [nearest] if nearest else sorted(leaders.values(), key=rank)[:_FRONTIERS]
+    answer = Answer(
+        model=model,
+        engine=workspace.catalogs.of(settings.engine, model, devices[0]).engine,
+        deployments=sum(map(len, tried.values())),
+        found=found,
+        nearest=nearest,
+        pools=pools,
+        curves=[(each.server, list(curve(each.server, goal.load))) for each in leading],
     )
+    return search_document(question, answer)
 
 
 def servers_of(
@@ -96,7 +101,8 @@ def servers_of(
     scope: Scope,
 ) -> Iterator[Server]:
     """The variants that the engine starts: it takes the layout, has kernels, and they fit."""
-    catalog, circuits = workspace.catalog(base.engine, model, device), workspace.circuits(model)
+    catalog = workspace.catalogs.of(base.engine, model, device)
+    circuits = workspace.circuits(model)
     least_bytes = circuits.whole(model).weight_bytes() - base.offload_gib * 2**30 * scope.max_gpus
     for settings in variants(model, device, base, scope.fixed, scope.max_gpus):
         if least_bytes > settings.tp * settings.pp * settings.dp * device.memory_bytes:
@@ -117,8 +123,7 @@ def servers_of(
 
 
 def _check(settings: Settings, goal: Goal, scope: Scope) -> None:
-    check_positive("--tpot-ms", goal.tpot_ms)
-    check_positive("--ttft-ms", goal.ttft_ms)
+    check_targets(goal.tpot_ms, goal.ttft_ms)
     check_positive("--requests-per-s", scope.requests_per_s)
     check_range("--max-gpus", scope.max_gpus, 1, MAX_GPUS)
     check_range("--top", scope.top, 1, 1000)
@@ -143,137 +148,3 @@ def _devices(workspace: Workspace, scope: Scope, prices: Mapping[str, float]) ->
     gpus = [name for name, each in registry.devices.items() if each.tensor_core is None]
     named = [registry.device(name).id for name in scope.devices] or list(prices) or gpus
     return [device for name, device in registry.devices.items() if name in named]
-
-
-def _cost(found: Found, prices: Mapping[str, float]) -> float | None:
-    price = prices.get(found.server.deployment.device.id)
-    return None if price is None else price * 1e6 / (3600 * found.rate)
-
-
-def _layout_words(deployment: Deployment) -> str:
-    it = deployment.settings
-    sizes = [
-        f"{name}{size}" for name, size in (("tp", it.tp), ("pp", it.pp), ("dp", it.dp)) if size > 1
-    ]
-    cache = [f"{it.kv_dtype}-kv"] * (it.kv_dtype != "auto")
-    return " ".join((sizes or ["tp1"]) + ["ep"] * it.expert_parallel + cache)
-
-
-def _candidate(
-    found: Found,
-    goal: Goal,
-    checkpoint: str,
-    revision: str | None,
-    prices: Mapping[str, float],
-    requests_per_s: float | None,
-) -> doc.Candidate:
-    deployment, estimate = found.server.deployment, found.estimate
-    settings, limits, cost = deployment.settings, deployment.memory.limits, _cost(found, prices)
-    risk = None
-    if found.at_risk:
-        bounded = estimate.meets(goal.tpot_ms, goal.ttft_ms)
-        risk = f"the basis is {estimate.basis}" if bounded else "the bound misses a target"
-    return doc.Candidate(
-        **asdict(estimate),
-        device=deployment.device.id,
-        gpus=deployment.circuit.layout.gpus,
-        tp=settings.tp,
-        pp=settings.pp,
-        dp=settings.dp,
-        expert_parallel=settings.expert_parallel,
-        kv_dtype=settings.kv_dtype,
-        max_model_len=limits.max_model_len,
-        max_num_seqs=limits.max_num_seqs,
-        layout=_layout_words(deployment),
-        at_risk=found.at_risk,
-        risk=risk,
-        cost_per_million_tokens=None if cost is None else round(cost, 6),
-        replicas=ceil(requests_per_s / (estimate.requests_per_s or 1e-6))
-        if requests_per_s
-        else None,
-        command=launch_command(deployment.catalog.timings, checkpoint, settings, revision),
-    )
-
-
-def _limit(nearest: Found, goal: Goal) -> str:
-    it = nearest.estimate
-    slow_tokens = goal.tpot_ms and goal.overshoot(it) == (it.tpot_ms or 0) / goal.tpot_ms
-    name, time_ms, parts = (
-        ("TPOT", it.tpot_ms, it.tpot_parts_ms)
-        if slow_tokens
-        else ("TTFT", it.ttft_ms, it.ttft_parts_ms)
-    )
-    part, part_ms = max(asdict(parts).items(), key=lambda each: each[1]) if parts else ("", 0)
-    return f"{name} is {time_ms:,.1f} ms, and {part_ms:,.1f} ms of it is {part.replace('_', ' ')}."
-
-
-def _pools(
-    best: Found, tried: Mapping[str, Sequence[Server]], goal: Goal, max_gpus: int
-) -> doc.SeparatePools | None:
-    def facts(pool: Pool, servers: int) -> doc.PoolFacts:
-        return doc.PoolFacts(servers, pool.gpus, _layout_words(pool.server.deployment))
-
-    device = best.server.deployment.device.id
-    unstaged = [each for each in tried[device] if each.deployment.settings.pp == 1]
-    if (pools := best_pools(unstaged, goal, max_gpus)) is None:
-        return None
-    return doc.SeparatePools(
-        device=device,
-        calibrated=False,
-        gpus=pools.gpus,
-        prefill=facts(pools.prefill, pools.prefill_servers),
-        decode=facts(pools.decode, pools.decode_servers),
-        decode_concurrency=pools.decode.concurrency,
-        transfer_ms=round(pools.transfer_ms, 3),
-        ttft_ms=round(pools.prefill.phase.time_ms + pools.transfer_ms, 3),
-        tpot_ms=pools.decode.phase.time_ms,
-        tokens_per_s_per_gpu=round(pools.requests_per_s * goal.load.output_tokens / pools.gpus, 3),
-        shared_tokens_per_s_per_gpu=best.rate,
-    )
-
-
-def _frontier(server: Server, goal: Goal) -> doc.Frontier:
-    keys = doc.FrontierPoint.__struct_fields__
-    points = (
-        doc.FrontierPoint(*(getattr(each, key) for key in keys))
-        for each in curve(server, goal.load)
-        if each.runs
-    )
-    return doc.Frontier(
-        server.deployment.device.id, _layout_words(server.deployment), tuple(points)
-    )
-
-
-def _notes(
-    settings: Settings,
-    goal: Goal,
-    scope: Scope,
-    prices: Mapping[str, float],
-    found: list[Found],
-    deployments: int,
-) -> Iterator[str]:
-    if not deployments:
-        yield (
-            f"No layout of up to {scope.max_gpus} GPUs both fits and has kernels. Raise "
-            "--max-gpus, or see why with `met plan`."
-        )
-        return
-    yield (
-        f"Times are means in ms, and each bound holds {100 * (1 - goal.load.alpha):g}% of "
-        f"the time. {deployments:,} deployments of up to {scope.max_gpus} GPUs were compared."
-    )
-    if prices:
-        yield "Cost is for a million output tokens." + (
-            "" if scope.devices else " Only the devices that have a price were searched."
-        )
-    if settings.max_model_len is None:
-        yield f"Commands allow {goal.load.tokens:,} tokens; --max-model-len allows more."
-    if any(each.server.deployment.settings.kv_dtype == "fp8" for each in found):
-        yield "An FP8 cache changes the model's output a little; --kv-dtype auto rules it out."
-    if settings.weights or settings.precision == "recipe" or goal.load.draft_tokens:
-        yield "Commands neither quantise the checkpoint nor turn speculation on."
-    if any(
-        each.server.deployment.circuit.layout.gpus > each.server.deployment.device.gpus_per_node
-        for each in found
-    ):
-        yield "A layout that spans nodes also needs the engine's own multi-node flags."

@@ -17,6 +17,7 @@ from met.formats import parse_format
 from met.hardware.device import Device
 from met.planner.deployment import Deployment, load
 from met.planner.settings import Settings
+from met.progress import silent
 from met.serving.load import Load
 from met.serving.schedule import Schedule
 from met.serving.server import Server, ServingEstimate
@@ -101,7 +102,7 @@ class Replayer:
     def _deployment(self, setup: Setup, draft_tokens: int) -> Deployment:
         workspace, model = self._workspace, self._model(setup)
         device = workspace.registry.device(setup.device)
-        catalog = workspace.catalog(setup.engine, model, device)
+        catalog = workspace.catalogs.of(setup.engine, model, device)
         settings = Settings(
             engine=setup.engine,
             tp=setup.tp,
@@ -148,7 +149,7 @@ class Replayer:
             folders[:0] = [self._checkpoints / each for each in (name.replace("/", "--"), name)]
         for folder in folders:
             if (folder / "config.json").is_file():
-                return from_path(folder, None)
+                return from_path(folder, silent)
         # A run names the base model of a quantised variant, which may be the one that is pinned.
         for each in (name, f"{name}-FP8") if labelled else (name,):
             if pin := find_pin(self._workspace.tree, each):

@@ -9,7 +9,8 @@ from pathlib import Path
 from met.errors import MetError
 from met.files import decode_text, read_bytes
 from met.hardware.registry import load_registry
-from met.sim.kernel import Progress, Simulation, simulate
+from met.progress import Progress, silent
+from met.sim.kernel import Simulation, simulate
 from met.tree.tree import Tree
 
 MAX_DUMP_BYTES = 64 << 20
@@ -22,7 +23,7 @@ def simulate_dump(
     tree: Tree,
     args: dict[str, int] | None = None,
     grid: Sequence[int] | None = None,
-    progress: Progress = lambda done, total: None,
+    progress: Progress = silent,
 ) -> Simulation:
     found = load_registry(tree).device(device)
     text = read_dump(path)

@@ -4,7 +4,8 @@ import subprocess
 import pytest
 
 from met.errors import MetError
-from met.planner.launch import LAUNCHERS, launch_command, read_command
+from met.planner.launch import read_command
+from met.planner.launchers import LAUNCHERS, launch_command
 from met.planner.settings import Settings
 from tools.oracles.vllm_check import wheel_source
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from met.planner.settings import Settings
+from met.progress import silent
 from met.tree.tree import BUILT_IN
 from met.workflows.diff import read_plan
 from met.workflows.instances import FILE, read_instances
@@ -40,7 +41,7 @@ def contents(folder):
 
 
 def test_every_golden_matches_byte_for_byte():
-    goldens = make_goldens(workspace(), lambda done, total: None)
+    goldens = make_goldens(workspace(), silent)
     assert [drift.path for drift in find_drifts(PLANS, goldens)] == [], "run `make goldens`"
     assert sum(name.startswith("gb10/") for name in goldens.files) == 78
 
@@ -64,7 +65,7 @@ def test_every_matrix_model_resolves_to_a_target_or_to_none():
     gb10 = here.registry.device("gb10")
 
     def target(checkpoint, settings):
-        return here.target(here.model(checkpoint, settings), gb10).name
+        return here.catalogs.target(here.model(checkpoint, settings), gb10).name
 
     for checkpoint in instances.matrix.checkpoints:
         name = target(checkpoint, Settings())

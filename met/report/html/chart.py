@@ -6,6 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from met.errors import install_extra
 from met.report.html.markup import Html, tag
 
 Point = tuple[float, float]
@@ -65,8 +66,8 @@ def figure(panels: Sequence[Chart], *below: Html, width: int = 540, height: int 
     try:
         from met.report.html.plot import svg
     except ImportError:
-        command = tag("code", 'pip install ".[html]"')
-        words = ("This chart needs matplotlib. Run ", command, " in a clone of met.")
+        before, command, after = install_extra("html").split("`")
+        words = (f"This chart needs matplotlib: {before}", tag("code", command), f"{after}.")
         return tag("p", words, class_="absent")
     finally:
         if backend is not None:

@@ -2,7 +2,7 @@
 
 from met.report.html.chart import Axis, Chart, Line, Look, Mark, Point, figure
 from met.report.html.markup import Html, caption, join, key, table, tag
-from met.report.search import Candidate, Frontier, FrontierPoint, SearchDocument
+from met.report.search_document import Candidate, Frontier, FrontierPoint, SearchDocument
 
 _HOLDS, _AT_RISK = Look("circle", "green"), Look("triangle", "orange")
 

@@ -26,6 +26,7 @@ from met.report.html.roofline import EXECUTION_LOOKS, execution_entry
 from met.report.matrix import Cell, Drift, MatrixDocument
 from met.report.plan import main_groups, microseconds, summary, title
 from met.report.plan_document import PlanDocument
+from met.report.text import plural
 
 # Fixed, so that a shade means the same time in every team's matrix.
 _SHADE_STARTS_MS = (4, 8, 16, 32, 64)
@@ -93,7 +94,7 @@ def _cell(plan: PlanDocument, target: str) -> Html:
         "button",
         tag("b", (swatch(EXECUTION_LOOKS[each].classes) for each in _executions(plan))),
         tag("strong", microseconds(time_us)),
-        tag("small", f"{gpus} GPU{'s' * (gpus > 1)}", _STARS.get(plan.time.basis, " **")),
+        tag("small", plural(gpus, "GPU"), _STARS.get(plan.time.basis, " **")),
         class_=f"heat-{bisect_right(_SHADE_STARTS_MS, time_us / 1e3)}",
         popovertarget=target,
         title=words.execution_summary(plan),

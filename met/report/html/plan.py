@@ -8,7 +8,7 @@ from met.report.html.roofline import roofline
 from met.report.html.timeline import timeline
 from met.report.plan import microseconds
 from met.report.plan_document import PlanDocument
-from met.report.text import size
+from met.report.text import plural, size
 from met.sim.events import Span
 
 
@@ -41,7 +41,7 @@ def plan_tiles(plan: PlanDocument) -> list[Tile]:
     )
     if memory.kv_cache_bytes <= 0:
         room = "no room for a cache"
-    shown = f"{step.mode}, {step.rows:,} row{'s' * (step.rows > 1)}"
+    shown = f"{step.mode}, {plural(step.rows, 'row')}"
     guessed = "; the architecture is GUESSED" * plan.model.guessed
     level = f"{time.bound_level:.0%} bound on its error" if time.bound_level else "no bound"
     ceiling = f"{plan.device.roofline} ceiling, {time.bound_by}-bound"

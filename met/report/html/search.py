@@ -3,8 +3,9 @@
 from met.report.html.frontier import frontier
 from met.report.html.markup import Html, bullets, caption, join, section, table, tag
 from met.report.html.page import Tile, page, tiles
-from met.report.search import Candidate, SearchDocument, pools_words, search_title
-from met.report.text import Row
+from met.report.search import cost_words, pools_words, search_title
+from met.report.search_document import Candidate, SearchDocument
+from met.report.text import Row, plural
 
 MOST_CANDIDATES = 200
 
@@ -41,7 +42,7 @@ def search_page(document: SearchDocument) -> str:
 def _tiles(best: Candidate, limited_by: str | None) -> list[Tile]:
     doubt = limited_by or best.risk
     standing = "Nearest miss" if limited_by else "Best, at risk" if best.at_risk else "Best"
-    setup = f"{best.layout}, {best.concurrency:,} user{'s' * (best.concurrency > 1)}"
+    setup = f"{best.layout}, {plural(best.concurrency, 'user')}"
     figures = [
         Tile(standing, f"{best.gpus} x {best.device}", doubt or setup, bool(doubt)),
         Tile("Tokens/s for each GPU", f"{best.tokens_per_s_per_gpu:,.0f}", f"basis: {best.basis}"),
@@ -49,14 +50,10 @@ def _tiles(best: Candidate, limited_by: str | None) -> list[Tile]:
         Tile("TTFT", f"{best.ttft_ms:,.0f} ms", f"at most {best.ttft_upper_ms:,.0f} ms"),
     ]
     if best.cost_per_million_tokens is not None:
-        figures.append(Tile("Cost", _cost(best), "for a million output tokens"))
+        figures.append(Tile("Cost", cost_words(best), "for a million output tokens"))
     if best.replicas is not None:
         figures.append(Tile("Replicas", f"{best.replicas:,}", "for --requests-per-s"))
     return figures
-
-
-def _cost(it: Candidate) -> str:
-    return "-" if it.cost_per_million_tokens is None else f"{it.cost_per_million_tokens:.3f}"
 
 
 def _candidates(group: _Placed) -> Html:
@@ -68,7 +65,7 @@ def _candidates(group: _Placed) -> Html:
         return (
             *(place, it.device, it.layout, f"{it.concurrency:,}"),
             f"{it.tokens_per_s_per_gpu:,.0f}",
-            *[_cost(it)] * priced,
+            *[cost_words(it)] * priced,
             *[it.replicas] * replicated,
             *(f"{each:,.1f}" for each in (it.tpot_ms, it.tpot_upper_ms)),
             *(f"{each:,.0f}" for each in (it.ttft_ms, it.ttft_upper_ms)),

@@ -1,0 +1,85 @@
+"""Write the JSON Schema of each command's JSON output: `python -m tools.schemas`."""
+
+import json
+from pathlib import Path
+from typing import Any, get_args
+
+import msgspec
+
+from met.files import write_text
+from met.report.cost import FitDocument, PredictionDocument, ScoreDocument
+from met.report.device import DeviceDocument, DevicesDocument
+from met.report.diff import PlanDiff
+from met.report.estimate_document import EstimateDocument, SweepDocument
+from met.report.kernels import CheckDocument, ScanDocument
+from met.report.matrix import MatrixDocument
+from met.report.measure import MeasureDocument
+from met.report.model import ModelDocument, ModelsDocument
+from met.report.plan_document import PlanDocument
+from met.report.run import RunDocument
+from met.report.search_document import SearchDocument
+from met.report.sim import SimDocument
+from met.report.text import SCHEMA
+
+FOLDER = Path(__file__).resolve().parents[1] / "met" / "schemas"
+DOCUMENTS = {
+    "circuit plan": PlanDocument,
+    "circuit estimate": EstimateDocument | SweepDocument,
+    "circuit search": SearchDocument,
+    "circuit matrix": MatrixDocument,
+    "circuit diff": PlanDiff,
+    "circuit run": RunDocument,
+    "sim": SimDocument,
+    "cost fit": FitDocument,
+    "cost predict": PredictionDocument,
+    "cost score": ScoreDocument,
+    "device list": DevicesDocument,
+    "device show": DeviceDocument,
+    "device measure": MeasureDocument,
+    "kernels check": CheckDocument,
+    "kernels scan": ScanDocument,
+    "model list": ModelsDocument,
+    "model show": ModelDocument,
+}
+
+
+def schema_path(command: str) -> Path:
+    return FOLDER / f"{command.replace(' ', '-')}.json"
+
+
+def schema_text(command: str) -> str:
+    records = get_args(DOCUMENTS[command]) or (DOCUMENTS[command],)
+    references, definitions = msgspec.json.schema_components(records)
+    schema = {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": f"met {command} --format json",
+        "type": "object",
+        "properties": {"schema": {"const": SCHEMA}},
+        "required": ["schema"],
+        **(references[0] if len(references) == 1 else {"oneOf": references}),
+        "$defs": {name: _as_written(each) for name, each in definitions.items()},
+    }
+    return json.dumps(schema, indent=2) + "\n"
+
+
+def _as_written(record: dict[str, Any]) -> dict[str, Any]:
+    """msgspec describes what it would read. Output has every default, and may gain keys."""
+    properties = record["properties"]
+    written = {key: value for key, value in record.items() if key != "additionalProperties"}
+    written["required"] = [
+        name for name, each in properties.items() if name in record["required"] or "default" in each
+    ]
+    written["properties"] = {
+        name: {key: value for key, value in each.items() if key != "default"}
+        for name, each in properties.items()
+    }
+    return written
+
+
+def main() -> None:
+    for command in DOCUMENTS:
+        write_text(schema_path(command), schema_text(command))
+
+
+if __name__ == "__main__":
+    main()
