@@ -1,5 +1,6 @@
 """Calibration files: one for each table, holding its fitted series and its residuals."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -77,13 +78,10 @@ def replaced(old: tuple[Series, ...], new: tuple[Series, ...]) -> tuple[Series, 
 
 
 def load_table(tree: Tree, table: str) -> Overlaid:
-    ours, *teams = [root / FOLDER / file_name(table) for root in tree.roots]
-    built_in = read_calibration(ours, table)
-    if not teams or not teams[0].is_file():
-        return Overlaid(built_in.series, built_in.residuals)
-    return overlaid(
-        Overlaid(built_in.series, built_in.residuals), read_calibration(teams[0], table)
-    )
+    paths = tree.files(f"{FOLDER}/{file_name(table)}")
+    ours, *teams = (read_calibration(path, table) for path in paths)
+    built_in = Overlaid(ours.series, ours.residuals)
+    return overlaid(built_in, teams[0]) if teams else built_in
 
 
 def overlaid(built_in: Overlaid, team: Calibration) -> Overlaid:
@@ -98,17 +96,14 @@ def read_calibration(path: Path, table: str) -> Calibration:
     except (msgspec.DecodeError, RecursionError):
         # The slower reader, for its account of what is wrong.
         data = parse_json(text, path)
-        _check_schema(path, data.get("schema") if isinstance(data, dict) else None)
+        check_stored_schema(path, data.get("schema") if isinstance(data, dict) else None, SCHEMA)
         calibration = convert(data, Calibration, path)
-    _check_schema(path, calibration.schema)
+    check_stored_schema(path, calibration.schema, SCHEMA)
     if calibration.table != table:
         cause = f"is {calibration.table!r}, not {table!r}"
         raise MetError(cause, file=path, field="table", fix=_REFIT)
     for pool, residuals in calibration.residuals.items():
-        try:
-            check_residuals(residuals)
-        except MetError as error:
-            raise MetError(error.cause, file=path, field=f"residuals.{pool}", fix=_REFIT) from None
+        check_stored_residuals(path, f"residuals.{pool}", residuals)
     for index, series in enumerate(calibration.series):
         if table not in TABLES or not _fits_table(series, TABLES[table]):
             cause = f"does not have the keys, ranges and coefficients of a {table} series"
@@ -133,10 +128,17 @@ def calibration_text(calibration: Calibration) -> str:
     return "".join(f"{line}\n" for line in lines if line)
 
 
-def _check_schema(path: Path, schema: object) -> None:
-    if schema != SCHEMA:
-        cause = "is missing" if schema is None else f"is {schema!r}, and this met reads {SCHEMA}"
+def check_stored_schema(path: Path, found: object, schema: int) -> None:
+    if found != schema:
+        cause = "is missing" if found is None else f"is {found!r}, and this met reads {schema}"
         raise MetError(cause, file=path, field="schema", fix=_REFIT)
+
+
+def check_stored_residuals(path: Path, field: str, residuals: Sequence[int]) -> None:
+    try:
+        check_residuals(residuals)
+    except MetError as error:
+        raise MetError(error.cause, file=path, field=field, fix=_REFIT) from None
 
 
 def _fits_table(series: Series, table: Table) -> bool:

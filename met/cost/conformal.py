@@ -8,6 +8,7 @@ from msgspec import Struct
 from met.cost.dispatch import Dispatcher, malformed
 from met.cost.fixed import LARGEST, ONE
 from met.errors import MetError
+from met.formats import ceil_div
 
 DEFAULT_ALPHA = 0.1
 MOST_RESIDUALS = 999  # more groups than this change no rank that a user asks for
@@ -43,7 +44,7 @@ def conformal_bound(residuals: Sequence[int], alpha: float, dispatcher: Dispatch
     check_residuals(residuals)
     count = len(residuals)
     kept = min(max(_ALPHA_UNITS - round(alpha * _ALPHA_UNITS), 1), _ALPHA_UNITS - 1)
-    rank = -(-(count + 1) * kept // _ALPHA_UNITS)
+    rank = ceil_div((count + 1) * kept, _ALPHA_UNITS)
     residual = dispatcher.pick(residuals, min(rank, count))
     if type(residual) is not int or residual not in residuals:
         raise malformed(dispatcher, "one of the residuals")

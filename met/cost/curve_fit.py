@@ -106,10 +106,6 @@ class CurveFitter:
         self.limits = np.full(table.coefficients, CURVE_OCTAVES * log(2))
         self.limits[: len(table.terms)] = WEIGHT_OCTAVES * log(2)
 
-    def predict_ns(self, design: Design, logs: Floats) -> Floats:
-        times_ns: Floats = _Rows(self.table, design).terms(logs).sum(axis=1)
-        return times_ns
-
     def fit(
         self,
         design: Design,

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from msgspec import Struct
@@ -25,8 +25,7 @@ from met.cost.kernel_library import KernelLibrary
 from met.cost.kernel_rows import Batch, split_rows
 from met.cost.kernel_tables import Table
 from met.cost.physics import rates_of
-
-Progress = Callable[[int, int], None]
+from met.progress import Progress
 
 _FOLDS = 5
 _MANY_FAMILIES = 100  # with this many, one fold leaves out enough of them

@@ -8,7 +8,6 @@ cold, and a replayed graph pays neither the host nor a graph launch for each cal
 """
 
 from functools import cached_property
-from math import isqrt
 from operator import attrgetter
 
 from msgspec.structs import replace
@@ -22,7 +21,8 @@ from met.cost.kernel_library import KernelLibrary
 from met.cost.kernel_model import KernelModel, scalar_arithmetic
 from met.cost.kernel_reach import EXTRAPOLATED, Range
 from met.cost.kernel_tables import COMMUNICATION, TABLES, Table
-from met.cost.physics import LAUNCH_NS, NETWORK_NS, attended_pairs, generic_ns, rates_of
+from met.cost.physics import LAUNCH_NS, NETWORK_NS, generic_ns, rates_of
+from met.cost.timed_attention import timed_equivalents
 from met.errors import MetError, suggest
 from met.hardware.device import Device
 from met.hardware.registry import Registry
@@ -181,44 +181,6 @@ class KernelPricer:
             self._built[built] = KernelModel(table, source.coefficients, scalar_arithmetic())
         self._models[setting] = source, self._built[built], fitted, {}
         return self._models[setting]
-
-
-def timed_equivalents(call: KernelCall) -> list[KernelCall]:
-    """Attention as the tables time it; the slowest of these calls stands for `call`.
-
-    They time whole prompts and single tokens. Several tokens after a cached prefix cost at least
-    a prompt with as many query and key pairs, and at least one pass over the cache.
-    """
-    new, total = call.query_tokens, max(call.kv_tokens, call.query_tokens)
-    is_mla = call.table == "mla"
-    prefill = call.table == "attention_prefill" or (is_mla and call.phase == "prefill")
-    if new < 1 or (new == 1 and not prefill):
-        return [call if call.kv_tokens == total else replace(call, kv_tokens=total * (new > 0))]
-    if is_mla and not prefill:
-        # Absorbed queries of several tokens share one pass over the latent cache.
-        return [replace(call, kv_tokens=total)]
-    window = 0 if is_mla else call.window
-    pairs = int(attended_pairs(total, window) - attended_pairs(total - new, window))
-    length = (isqrt(8 * pairs + 1) - 1) // 2
-    if window and length > window:
-        length = (pairs + window * (window - 1) // 2) // window
-    prompt = replace(
-        call,
-        table="mla" if is_mla else "attention_prefill",
-        query_tokens=length,
-        kv_tokens=length,
-    )
-    if total == new and prefill:
-        return [prompt]
-    token = replace(
-        call,
-        table="mla" if is_mla else "attention_decode",
-        phase="decode",
-        format="bf16",
-        query_tokens=1,
-        kv_tokens=total,
-    )
-    return [prompt, token] if prefill else [token, prompt]
 
 
 def _bounded(time_ns: int, margin: Bound, basis: Basis) -> KernelPrice:

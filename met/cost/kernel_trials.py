@@ -1,6 +1,6 @@
 """Price rows with a calibration that never saw their family, device, kernel or format."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 from msgspec import Struct
@@ -70,11 +70,10 @@ def device_trials(timed: Timed, fit: Fit, registry: Registry, *, kin: bool) -> d
 
 def kernel_trials(timed: Timed, fit: Fit, pool: Pool) -> list[Trial]:
     """A trial without each engine's kernel, or without each weight format, on any device."""
-    of: Callable[[Series], Hashable]
-    if pool == "format":
-        of = lambda each: each.key  # noqa: E731
-    else:
-        of = lambda each: (each.engine, each.kernel, each.key)  # noqa: E731
+
+    def of(each: Series) -> Hashable:
+        return each.key if pool == "format" else (each.engine, each.kernel, each.key)
+
     # A plan never borrows for, or from, a timing that shows the host.
     series = {(e.setting, e.kernel): e for e in fit.series if not e.host_bound}
     batches: dict[Hashable, list[Batch]] = {}

@@ -30,7 +30,7 @@ def calls_of(site: Site, step: Step, device: Device, ceiling: Ceiling) -> list[K
             return [_collective(site, op, step, device)]
     launches = 0 if isinstance(op, ops.Add) else 1  # fused into the norm after it
     moved_bytes, flops = ceiling.traffic_bytes, ceiling.flops
-    return [KernelCall("generic", (), moved_bytes=moved_bytes, flops=flops, launches=launches)]
+    return [KernelCall("generic", moved_bytes=moved_bytes, flops=flops, launches=launches)]
 
 
 def _format(site: Site) -> str:
@@ -94,7 +94,7 @@ def _latent(site: Site, op: ops.AttendLatent, batch: Batch) -> list[KernelCall]:
         heads=op.heads,
     )
     rows = batch.sequences * (batch.new_tokens if absorbed else batch.context_tokens)
-    return [attend, KernelCall("gemm", (), m=rows, n=op.expanded_width, k=op.kv_rank)]
+    return [attend, KernelCall("gemm", m=rows, n=op.expanded_width, k=op.kv_rank)]
 
 
 def _recurrence(site: Site, op: ops.DeltaRule, batch: Batch) -> KernelCall:

@@ -13,7 +13,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from met.errors import MetError
+from met.errors import MetError, install_extra
 from met.files import decode_text, read_bytes
 
 MAX_TABLE_BYTES = 512 << 20
@@ -144,7 +144,7 @@ def _read_parquet(path: Path, data: bytes) -> Sheet:
         raise MetError(
             "reading Parquet needs pyarrow",
             file=path,
-            fix='run `pip install ".[fit]"` in a clone of met, or save the table as CSV',
+            fix=f"{install_extra('fit')}, or save the table as CSV",
         ) from None
     try:
         file = pq.ParquetFile(pa.BufferReader(data))

@@ -6,17 +6,14 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from met.cost.calibration import FOLDER
-from met.cost.conformal import check_residuals
+from met.cost.calibration import FOLDER, check_stored_residuals, check_stored_schema
 from met.cost.fixed import LARGEST
-from met.errors import MetError
 from met.files import convert, read_json
 from met.tree.tree import Tree
 
 SCHEMA = 1
 FILE = "serving.json"
 SHARED = "*"  # stands for an engine with no runs of its own
-_REFIT = "write it again with `met cost fit`, or remove it"
 
 Factor = Annotated[float, Meta(gt=0, le=1000)]
 Micros = Annotated[float, Meta(gt=0, le=1e9)]
@@ -104,17 +101,11 @@ def joined(first: Coverage, second: Coverage) -> Coverage:
 
 def read_calibration(path: Path) -> ServingCalibration:
     data = read_json(path)
-    if (schema := data.get("schema") if isinstance(data, dict) else None) != SCHEMA:
-        cause = "is missing" if schema is None else f"is {schema!r}, and this met reads {SCHEMA}"
-        raise MetError(cause, file=path, field="schema", fix=_REFIT)
+    check_stored_schema(path, data.get("schema") if isinstance(data, dict) else None, SCHEMA)
     calibration = convert(data, ServingCalibration, path)
     for quantity, pools in calibration.residuals.items():
         for pool, residuals in pools.items():
-            try:
-                check_residuals(residuals)
-            except MetError as error:
-                field = f"residuals.{quantity}.{pool}"
-                raise MetError(error.cause, file=path, field=field, fix=_REFIT) from None
+            check_stored_residuals(path, f"residuals.{quantity}.{pool}", residuals)
     return calibration
 
 

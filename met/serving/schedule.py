@@ -12,6 +12,7 @@ from met.planner.deployment import Deployment
 from met.serving.load import Load
 from met.serving.step_pricer import SharedSites, StepPricer
 from met.serving.work import Work
+from met.sim.transfers import fetch_ns, fetched_bytes, send_ns
 
 Limit = Literal["cache", "max_num_seqs", "max_num_batched_tokens"]
 _PREFILL_APART = ("sglang",)  # these pause decoding for a prompt, where others mix the two
@@ -64,8 +65,6 @@ class Scheduler:
         self.replicas = layout.dp // self.ranks
         self._stages, depth = layout.pp, circuit.model.depth
         self._stretch = layout.pp * ceil_div(depth, layout.pp) / depth
-        row_bytes = 2 * 2 * circuit.model.hidden  # the hidden state and the residual
-        self._send_ns = (layout.pp - 1) * row_bytes / deployment.device.peer_gb_per_s(layout.gpus)
         self._mixes = pricer.engine not in _PREFILL_APART
         self._gathered = self.ranks if pricer.engine in _BALANCE_RANKS else 1
         self._places: dict[tuple[int, ...], tuple[int, Limit]] = {}
@@ -75,14 +74,13 @@ class Scheduler:
         """How many requests one rank runs at once, and what stops it there."""
         key = (load.input_tokens, load.output_tokens, load.prefix_tokens, load.draft_tokens)
         if key not in self._places:
-            rows = load.output_tokens * (1 + load.draft_tokens)
-            budget = self._limits.max_num_batched_tokens * self._stages
+            # A request is in the batch for a step of each output token.
+            request_rows = load.output_tokens * (1 + load.draft_tokens) + load.prefill_tokens
+            budget_rows = self._limits.max_num_batched_tokens * self._stages
             limits: dict[Limit, float] = {
                 "cache": self._cached_requests(load),
                 "max_num_seqs": self._limits.max_num_seqs,
-                "max_num_batched_tokens": budget
-                * load.output_tokens
-                / (rows + load.prefill_tokens),
+                "max_num_batched_tokens": budget_rows * load.output_tokens / request_rows,
             }
             limit = min(limits, key=lambda name: limits[name])
             self._places[key] = max(int(limits[limit]), 1), limit
@@ -100,21 +98,21 @@ class Scheduler:
             step = Step((Batch(decoding.sequences, 1, decoding.context_tokens),))
             draft = self._pass(self._head, "draft", step)
         return Schedule(
-            decode,
-            draft,
-            chunk,
-            packed,
-            chunks,
-            prompts,
-            len(beside),
-            self._gathered,
-            running,
-            clients - running,
-            load.draft_tokens,
-            load.tokens_per_step,
-            load.input_tokens,
-            load.output_tokens,
-            load.equal_lengths,
+            decode=decode,
+            draft=draft,
+            chunk=chunk,
+            packed=packed,
+            chunks_in_turn=chunks,
+            packed_prompts=prompts,
+            mixes=len(beside),
+            gathered=self._gathered,
+            running=running,
+            queued=clients - running,
+            drafts=load.draft_tokens,
+            tokens_per_step=load.tokens_per_step,
+            input_tokens=load.input_tokens,
+            output_tokens=load.output_tokens,
+            equal_lengths=load.equal_lengths,
         )
 
     def decode(self, load: Load, running: int) -> tuple[Batch, Pass]:
@@ -153,20 +151,32 @@ class Scheduler:
         graph = self._deployment.replays_graph(mode, step)
         padded = sizes[bisect_left(sizes, rows)] if graph else rows
         work = pricer.work(mode, step, padded, routed_rows or padded)
-        send_ns = fetch_ns = 0.0
-        if mode != "draft":
-            send_ns = rows * self._send_ns
-            fetch_ns = self._fetch_ns(step) if self._deployment.settings.offload_gib else 0.0
-        host_ns = pricer.timed_host_ns if self._deployment.settings.enforce_eager else 0
-        return Pass(work, rows, step.sequences, not graph, send_ns, fetch_ns, stretch, host_ns)
+        moves = mode != "draft"  # the draft head is on the last stage, and is never offloaded
+        return Pass(
+            work=work,
+            rows=rows,
+            sequences=step.sequences,
+            eager=not graph,
+            send_ns=self._send_ns(rows) if moves else 0,
+            fetch_ns=self._fetch_ns(step) if moves else 0,
+            stretch=stretch,
+            timed_host_ns=pricer.timed_host_ns if self._deployment.settings.enforce_eager else 0,
+        )
 
-    def _fetch_ns(self, step: Step) -> float:
+    def _send_ns(self, rows: int) -> int:
+        it, hops = self._deployment, self._stages - 1
+        return hops * send_ns(it.circuit, it.device, rows) if hops else 0
+
+    def _fetch_ns(self, step: Step) -> int:
         it = self._deployment
-        nodes = [(each.count, node) for each in it.circuit.of("layers") for node in each.nodes]
-        held = sum(count * weight.bytes for count, node in nodes for weight in node.weights)
-        touched = sum(count * node.touched_bytes(step) for count, node in nodes)
-        offloaded = sum(stage.offloaded_bytes for stage in it.memory.stages)
-        return touched * min(offloaded / held, 1.0) / it.device.host_gb_per_s
+        if not it.settings.offload_gib:
+            return 0
+        size_bytes = sum(
+            block.count * fetched_bytes(block, held, stage, step)
+            for held, stage in zip(it.circuit.stages(), it.memory.stages, strict=True)
+            for block in held
+        )
+        return fetch_ns(it.device, size_bytes)
 
     def _cached_requests(self, load: Load) -> float:
         """Each request needs room for its whole length, and all share the prefix."""

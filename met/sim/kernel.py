@@ -1,7 +1,7 @@
 """Simulate one kernel's dump on one device: lower, resolve, schedule, analyse."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import ceil, prod
 from typing import Literal
 
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from met.errors import MetError
 from met.formats import ceil_div
 from met.hardware.device import Device
+from met.progress import Progress, silent
 from met.sim.analysis import Analysis, analyze
 from met.sim.events import Span
 from met.sim.folding import fold_runs
@@ -30,7 +31,6 @@ from met.sim.stream import COMPUTE, DMA, TENSOR
 from met.sim.thread_blocks import BLOCK, deal
 
 Dialect = Literal["mosaic", "llo", "ttgir"]
-Progress = Callable[[int, int], None]
 # A stream that is busy for this share of the run is what limits it.
 _SATURATED = 0.85
 
@@ -63,7 +63,7 @@ def simulate(
     grid: Sequence[int] | None = None,
     *,
     extrapolate: bool = True,
-    progress: Progress = lambda done, total: None,
+    progress: Progress = silent,
 ) -> Simulation:
     if not text.strip():
         raise MetError("is empty", fix="give a Mosaic, LLO or TTGIR dump")

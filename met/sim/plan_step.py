@@ -1,13 +1,13 @@
 """Lay a priced plan out on streams: launch, compute, the links between GPUs and host copies."""
 
 from collections.abc import Callable
-from math import ceil
 
 from met.circuit import ops
 from met.circuit.graph import Block
 from met.cost.plan_pricing import PricedPlan, PricedSite
 from met.planner.memory import MemoryFit
 from met.sim.stream import COMPUTE, HOST, LAUNCH, LINK, Item, Repeat, Task, Work
+from met.sim.transfers import fetch_ns, fetched_bytes, send_ns
 
 Duration = Callable[[PricedSite], int]
 
@@ -27,23 +27,15 @@ def plan_items(
         stream = COMPUTE if layout.pp == 1 else f"stage {index}"
         blocks = sorted((each for each in held if id(each.nodes) in by_nodes), key=_is_head)
         if last and blocks:
-            row_bytes = 2 * 2 * plan.circuit.model.hidden  # the hidden state and the residual
-            sent_ns = ceil(plan.step.rows * row_bytes / device.peer_gb_per_s(layout.gpus))
+            sent_ns = send_ns(plan.circuit, device, plan.step.rows)
             items.append(Task(f"send to stage {index}", LINK, sent_ns, last))
             last = (f"send to stage {index}",)
-        layer_bytes = sum(
-            each.count * _weight_bytes(each) for each in blocks if each.part == "layers"
-        )
         for block in blocks:
             sites = by_nodes[id(block.nodes)]
             fetch: list[Task] = []
-            if stage.offloaded_bytes and block.part == "layers":
-                touched = sum(each.site.node.touched_bytes(plan.step) for each in sites)
-                fetched = touched * min(stage.offloaded_bytes, layer_bytes) // layer_bytes
-                copy_ns = ceil(fetched / device.host_gb_per_s)
-                fetch = [
-                    Task("fetch weights", HOST, copy_ns, last, work=Work(loaded_bytes=fetched))
-                ]
+            if size := fetched_bytes(block, held, stage, plan.step):
+                work = Work(loaded_bytes=size)
+                fetch = [Task("fetch weights", HOST, fetch_ns(device, size), last, work=work)]
             start = (*last, *(task.name for task in fetch))
             tasks = _tasks(block, sites, stream, start, duration_ns, launch_ns)
             if tasks:
@@ -74,18 +66,12 @@ def _tasks(
                 tasks.append(Task("launch", LAUNCH, host_ns))
                 after.append("launch")
             work = Work(flops=each.ceiling.flops)
-            sources, start = (
-                (Task(each.site.name, mine, duration_ns(each), tuple(after), 0, work),),
-                (),
-            )
-            tasks += sources
+            task = Task(each.site.name, mine, duration_ns(each), tuple(after), work=work)
+            tasks.append(task)
+            sources, start = (task,), ()  # only the block's first task waits for `start`
         made_by |= dict.fromkeys((edge.name for edge in node.outputs), sources)
     return tasks
 
 
 def _is_head(block: Block) -> bool:
     return block.part == "head"
-
-
-def _weight_bytes(block: Block) -> int:
-    return sum(weight.bytes for node in block.nodes for weight in node.weights)
