@@ -34,6 +34,7 @@ COLD_DRAM_SHARE = 0.95  # of the datasheet's bandwidth, at best
 
 _THIN_ROWS = 128
 _ATTENTION = ("attention_prefill", "attention_decode", "mla")
+# For each table, the fields of a call that choose its series.
 _SETTING = {
     name: attrgetter("table", "labels", "graph", "link_gb_per_s", *table.keys, *table.family)
     if name not in COMMUNICATION

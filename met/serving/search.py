@@ -97,10 +97,8 @@ def _search_server(server: Server, goal: Goal, shortlist: Shortlist) -> None:
     def visit(index: int) -> ServingEstimate:
         estimate = server.estimate(replace(goal.load, concurrency=counts[index]))
         if estimate.runs:
-            found, missed_by = (
-                Found(server, estimate, goal.at_risk(estimate)),
-                goal.overshoot(estimate),
-            )
+            found = Found(server, estimate, goal.at_risk(estimate))
+            missed_by = goal.overshoot(estimate)
             if missed_by <= 1:
                 shortlist.offer(found)
             elif not shortlist.nearest or missed_by < goal.overshoot(shortlist.nearest.estimate):

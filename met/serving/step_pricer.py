@@ -6,6 +6,7 @@ Attention is priced for each batch. Deployments that hold the same sites share t
 
 from functools import cached_property
 from operator import add
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -19,6 +20,7 @@ from met.planner.deployment import Deployment
 from met.planner.plan import choose_sites
 from met.serving.work import KEEPS_STATE, READS_CACHE, Work, work_of
 
+Size = Literal["bytes", "rows", "routed rows", "batches"]  # what a site's time follows
 _FAR_ROWS = 4096
 
 
@@ -93,9 +95,10 @@ class StepPricer:
 
         body = tuple(each for each in circuit.running(draft=draft) if each.part != "head")
         self._head = sites(circuit.of("head"))
-        self._small, self._dense, self._routed, self._attention = (
-            sites(_only(body, size)) for size in ("bytes", "rows", "routed rows", "batches")
-        )
+        self._small = sites(_only(body, "bytes"))
+        self._dense = sites(_only(body, "rows"))
+        self._routed = sites(_only(body, "routed rows"))
+        self._attention = sites(_only(body, "batches"))
 
     @property
     def timed_host_ns(self) -> int:
@@ -117,7 +120,7 @@ def _between(first: Work, second: Work, share: float) -> Work:
     return Work._make([a + (b - a) * share for a, b in zip(first, second, strict=True)])
 
 
-def _sized_by(node: Node) -> str:
+def _sized_by(node: Node) -> Size:
     if isinstance(node.op, READS_CACHE + KEEPS_STATE):
         return "batches"
     if not isinstance(node.op, ops.Linear | ops.Moe | ops.Collective):
@@ -126,7 +129,7 @@ def _sized_by(node: Node) -> str:
     return "routed rows" if over_ranks or isinstance(node.op, ops.Moe) else "rows"
 
 
-def _only(blocks: tuple[Block, ...], size: str) -> tuple[Block, ...]:
+def _only(blocks: tuple[Block, ...], size: Size) -> tuple[Block, ...]:
     """Blocks cut down to the nodes that `size` sizes. Rounding goes with the product after it."""
     kept = []
     for block in blocks:
@@ -135,8 +138,7 @@ def _only(blocks: tuple[Block, ...], size: str) -> tuple[Block, ...]:
             after if isinstance(node.op, ops.Quantise) else node
             for node, after in zip(nodes, [*nodes[1:], nodes[-1]], strict=True)
         ]
-        if mine := [
-            node for node, owner in zip(nodes, owners, strict=True) if _sized_by(owner) == size
-        ]:
-            kept.append(replace(block, nodes=tuple(mine)))
+        pairs = zip(nodes, owners, strict=True)
+        if mine := tuple(node for node, owner in pairs if _sized_by(owner) == size):
+            kept.append(replace(block, nodes=mine))
     return tuple(kept)

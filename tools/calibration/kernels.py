@@ -26,6 +26,7 @@ from met.cost.kernel_trials import (
 from met.cost.physics import generic_ns, rates_of
 from met.cost.timings import read_sheet
 from met.hardware.registry import load_registry
+from met.progress import silent
 from met.tree.tree import Tree
 from tools.bench.harness import SHARED
 
@@ -65,7 +66,7 @@ def generation(device: str) -> int:
 def study(name: str) -> Study:
     print(f"Fitting {name}", file=sys.stderr, flush=True)
     timed = read(name)
-    return study_of(timed, fit_table(timed, None, lambda done, total: None))
+    return study_of(timed, fit_table(timed, None, silent))
 
 
 def study_of(timed: Timed, fit: Fit) -> Study:

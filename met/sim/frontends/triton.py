@@ -243,7 +243,8 @@ class Triton(GpuLowering):
         channel, when = self._dots, self.one
         if op.name == "ttng.tc_gen5_mma":
             # Operands: a, b, accumulator, whether to add to it, predicate, barrier[predicate].
-            when, channel = self._when(op, operands[4:5]), (*operands[5:], channel)[0]
+            when = self._when(op, operands[4:5])
+            channel = operands[5] if len(operands) > 5 else channel
         self._start(op, channel, task, when)
         if re.search(r"isAsync = true|is_async", op.text):
             self.define(op)
