@@ -32,7 +32,7 @@ from met.tree.tree import Tree
 GRAPH_LAUNCH_NS = 4000  # in each attention timing, whose graph held that one call
 COLD_DRAM_SHARE = 0.95  # of the datasheet's bandwidth, at best
 
-_THIN_ROWS = 128
+_THIN_ROWS = 256
 _ATTENTION = ("attention_prefill", "attention_decode", "mla")
 # For each table, the fields of a call that choose its series.
 _SETTING = {
@@ -160,9 +160,9 @@ class KernelPricer:
     def _with_fewer_rows_ns(self, table: Table, call: KernelCall) -> int:
         """A thin product's time is nearly flat, and a donor's dips in it do not carry over."""
         (name,) = table.growing
-        if not 1 < (rows := getattr(call, name)) <= _THIN_ROWS:
+        if (rows := getattr(call, name)) == 1:
             return 0
-        power_below = 1 << ((rows - 1).bit_length() - 1)
+        power_below = min(1 << ((rows - 1).bit_length() - 1), _THIN_ROWS)
         return self.price(replace(call, **{name: power_below})).estimate_ns
 
     def _choose(self, table: Table, call: KernelCall, setting: tuple[object, ...]) -> _Chosen:

@@ -75,6 +75,7 @@ def test_a_borrowed_product_does_not_share_its_donors_dips(pricer):
     call = KernelCall("gemm", format="int8_sq", n=17_920, k=1536)  # 11% faster at 32 rows than 16
     times = [pricer("rtx-4090").price(replace(call, m=1 << each)).estimate_ns for each in range(8)]
     assert times == sorted(times)
+    assert pricer("rtx-4090").price(replace(call, m=129)).estimate_ns >= times[-1]
 
 
 def test_no_weights_arrive_faster_than_a_devices_measured_bandwidth(pricer, registry):
