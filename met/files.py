@@ -166,9 +166,11 @@ def convert(data: Any, record: type[T], source: Source, where: str = "") -> T:
     try:
         return msgspec.convert(data, record)
     except msgspec.ValidationError as error:
-        cause, _, at = str(error).partition(" - at `$")
+        cause, _, at = str(error).replace(" `key` in `$", " `$").partition(" - at `$")
         field = (where + at.rstrip("`")).lstrip(".")
         fix = "give it a value of that kind"
+        if re.fullmatch("Invalid enum value '.*[A-Z].*'", cause):
+            fix = "write it in lower case"
         if named := re.search(r"(unknown|missing required) field `(.*)`", cause, re.DOTALL):
             field = f"{field}.{named[2]}".lstrip(".")
             if named[1] == "unknown":

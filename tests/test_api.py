@@ -1,6 +1,7 @@
 import doctest
 import json
 
+import numpy as np
 import pytest
 
 import met as package
@@ -33,3 +34,48 @@ def test_every_server_flag_is_typed():
 def test_bad_arguments_raise_the_public_error(flags):
     with pytest.raises(package.MetError, match="Fix: "):
         package.plan("Qwen/Qwen3-8B", "l40s", **flags)
+
+
+LOAD = {"input_tokens": 512, "output_tokens": 64}
+
+
+def estimate(**flags):
+    return package.estimate("Qwen/Qwen3-8B", "l40s", **LOAD | {"concurrency": 4} | flags)
+
+
+def search(**flags):
+    return package.search("Qwen/Qwen3-8B", **LOAD | {"devices": "l40s", "max_gpus": 1} | flags)
+
+
+@pytest.mark.parametrize(
+    ("function", "key", "value"),
+    [
+        (estimate, "input_tokens", "512"),
+        (estimate, "output_tokens", 6.5),
+        (estimate, "concurrency", [1, 8]),
+        (estimate, "concurrency", True),
+        (estimate, "tpot_ms", "30"),
+        (estimate, "alpha", None),
+        (estimate, "tree", 3),
+        (search, "max_gpus", 1.5),
+        (search, "prices", {"l40s": "2"}),
+        (search, "devices", [4090]),
+        (search, "ttft_ms", "fast"),
+        (search, "draft_tokens", 2),
+    ],
+)
+def test_an_ill_typed_argument_is_named(function, key, value):
+    with pytest.raises(package.MetError, match=f"met.{function.__name__}: {key}"):
+        function(**{key: value})
+
+
+def test_numpys_numbers_are_numbers():
+    assert estimate(concurrency=np.int64(4), alpha=np.float64(0.1)) == estimate()
+    assert search(prices={"l40s": np.float32(2)}).ranked_by == "cost_per_million_tokens"
+
+
+@pytest.mark.parametrize("flags", [{"draft_tokens": 2}, {"acceptance": 0.7}])
+def test_drafts_and_their_acceptance_go_together(flags):
+    with pytest.raises(package.MetError, match="go together"):
+        estimate(**flags)
+    assert estimate(draft_tokens=2, acceptance=0.7).tpot_ms < estimate().tpot_ms

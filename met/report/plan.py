@@ -85,7 +85,9 @@ def plan_markdown(plan: PlanDocument, *, explain: bool = False) -> str:
 def summary(plan: PlanDocument) -> list[tuple[str, str]]:
     memory, server, step, time = plan.memory, plan.server, plan.step, plan.time
     overhead = memory.activation_bytes + memory.non_torch_bytes + memory.graph_bytes
-    offloaded = f" (and {size(memory.offloaded_bytes)} on the host)" * bool(memory.offloaded_bytes)
+    offloaded = (
+        f" (and {size(memory.offloaded_bytes)} on the host)" if memory.offloaded_bytes else ""
+    )
     model = f"{plan.model.architecture}, {plan.model.text_parameters / 1e9:.2f}B parameters"
     requests = f"{memory.max_concurrency:g} requests of {server.max_model_len:,} tokens"
     needs = (
@@ -123,12 +125,11 @@ def summary(plan: PlanDocument) -> list[tuple[str, str]]:
 
 
 def _streams(plan: PlanDocument) -> str:
-    parts = [
-        f"{each.stream} {microseconds(each.exposed_us)} exposed, "
-        f"{microseconds(each.hidden_us)} hidden"
-        for each in plan.streams
-        if each.exposed_us is not None
-    ]
+    parts = []
+    for each in plan.streams:
+        times_us = {"exposed": each.exposed_us, "hidden": each.hidden_us}
+        if words := [f"{microseconds(us)} {name}" for name, us in times_us.items() if us]:
+            parts.append(f"{each.stream} {', '.join(words)}")
     if bubbles := [each.idle_us for each in plan.streams if each.stream.startswith("stage")]:
         parts.append(f"pipeline bubbles up to {microseconds(max(bubbles))} a stage")
     return "; ".join(parts)

@@ -77,7 +77,8 @@ def _parse_lines(text: str, source: Path) -> dict[str, Any]:
         (number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()
     ]
     if not lines or not lines[0][1].startswith("schema "):
-        raise MetError("is not a saved plan", file=source, line=1, fix=_SAVE_AGAIN)
+        cause = f"is not a saved plan: it does not begin with `schema {SCHEMA}` or `{{`"
+        raise MetError(cause, file=source, line=1, fix=_SAVE_AGAIN)
     if lines[-1][1] != "end":
         cause = "is cut short: its last line is not `end`"
         raise MetError(cause, file=source, line=lines[-1][0], fix=_SAVE_AGAIN)

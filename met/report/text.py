@@ -93,7 +93,13 @@ def markdown_table(header: Sequence[str], rows: Iterable[Row]) -> str:
 
 
 def record_json(record: msgspec.Struct) -> str:
-    encoded = msgspec.json.encode({"schema": SCHEMA, **msgspec.to_builtins(record)})
+    document = {"schema": SCHEMA, **msgspec.to_builtins(record)}
+    try:
+        encoded = msgspec.json.encode(document)
+    except UnicodeEncodeError:  # a name that is not UTF-8, which only this writer escapes
+        import json
+
+        return json.dumps(document, indent=2) + "\n"
     return msgspec.json.format(encoded, indent=2).decode() + "\n"
 
 

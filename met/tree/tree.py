@@ -52,10 +52,14 @@ def find_tree(given: Path | None, start: Path) -> Tree:
         )
     for folder in (start, *start.parents):
         registry = folder / "kernels" / "DEVICES.toml"
-        # Other projects use this file name too; ours are the ones with a schema number.
-        if registry.is_file() and "schema" in map(str.lower, read_toml(registry)):
+        if registry.is_file() and _is_ours(registry):
             return Tree(registry.parent)
     return Tree()
+
+
+def _is_ours(registry: Path) -> bool:
+    """Other projects use this file name too; ours are the ones with a schema number."""
+    return registry.parent == BUILT_IN or "schema" in map(str.lower, read_toml(registry))
 
 
 def overlay(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:

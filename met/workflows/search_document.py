@@ -181,6 +181,8 @@ def _doubts(answer: Answer) -> Iterator[str]:
         yield from answer.model.notes
         return
     deployment = best.server.deployment
+    name = f"{deployment.device.id}, {_layout_words(deployment)}"
+    yield from (f"{name}: {note}" for note in best.estimate.notes)
     yield from engine_notes(deployment)
     yield from deployment.circuit.model.notes
     yield from device_notes(deployment)

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.plans import QWEN_27B
@@ -65,3 +67,25 @@ def test_a_damaged_plan_is_named_with_its_line(met, save):
     assert met("circuit", "diff", old, save("c", "b200", format="table")).refused(
         "not a saved plan"
     )
+
+
+@pytest.mark.parametrize("format", ["plan", "json"])
+@pytest.mark.parametrize("number", ["9" * 400, "NaN", "-Infinity", "1e999"], ids=lambda it: it[:9])
+@pytest.mark.parametrize("key", ["weights_bytes", "dram_gb_per_s"])
+def test_a_number_that_no_plan_holds_is_refused_by_name(met, save, format, number, key):
+    good, bad = save("a", "b200"), save("b", "b200", format=format)
+    bad.write_text(re.sub(rf'({key}(?:=|": ))[\d.]+', rf"\g<1>{number}", bad.read_text()))
+    assert met("circuit", "diff", good, bad).refused(key)
+
+
+def test_a_table_given_twice_is_refused(met, save):
+    good, merged = save("a", "b200"), save("b", "b200")
+    merged.write_text(re.sub(r"(?m)^time .*\n", r"\g<0>\g<0>", merged.read_text()))
+    assert met("circuit", "diff", good, merged).refused("cannot be read")
+
+
+def test_a_name_that_is_not_utf8_survives_in_json(met, save):
+    good, odd = save("a", "b200"), save("b", "b200")
+    odd.write_text(re.sub(r"checkpoint=\S+", r'checkpoint="caf\\udce9"', odd.read_text()))
+    found = met("circuit", "diff", good, odd, "--format", "json").json
+    assert found["new"]["model"]["checkpoint"] == "caf\udce9"

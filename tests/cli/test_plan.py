@@ -130,3 +130,11 @@ def test_a_plan_imports_nothing_heavy():
     done = subprocess.run([sys.executable, "-c", script, *DEMO], capture_output=True, text=True)
     loaded = set(done.stdout.split())
     assert "msgspec" in loaded and not {"numpy", "huggingface_hub", "rich"} & loaded
+
+
+def test_waits_leave_out_what_is_zero(met):
+    command = ("plan", "Qwen/Qwen3-8B", "--device", "h100-sxm", "--tp", 2)
+    streams = met(*command, "--format", "json").json["streams"]
+    assert any(each["hidden_us"] == 0 for each in streams)
+    (waits,) = (line for line in met(*command).out.splitlines() if line.startswith("Waits"))
+    assert "exposed" in waits and " 0 ns" not in waits

@@ -46,7 +46,7 @@ def test_without_the_extra_a_page_keeps_its_tables(met, commands, written, monke
     assert re.findall("<tr>.*", bare.out) == re.findall("<tr>.*", whole) != []
 
 
-@pytest.mark.parametrize("edit", ["total_bytes=0", "gpu_memory_utilization=1e308"])
+@pytest.mark.parametrize("edit", ["total_bytes=0", "gpu_memory_utilization=1e29"])
 def test_an_edited_plan_with_no_sense_in_its_memory_is_still_drawn(met, written, tmp_path, edit):
     saved, edited = written("plan", "plan"), tmp_path / "edited.plan"
     edited.write_text(re.sub(rf"{edit.partition('=')[0]}=\S+", edit, saved.read_text()))
