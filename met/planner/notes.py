@@ -11,15 +11,15 @@ from met.planner.overhead import Coefficients
 
 def deployment_notes(deployment: Deployment, overhead: Coefficients) -> list[str]:
     return [
-        *_engine(deployment),
+        *engine_notes(deployment),
         *deployment.circuit.model.notes,
         *_memory(deployment, overhead),
         *_layout(deployment),
-        *_device(deployment),
+        *device_notes(deployment),
     ]
 
 
-def _engine(deployment: Deployment) -> Iterator[str]:
+def engine_notes(deployment: Deployment) -> Iterator[str]:
     catalog, architecture = deployment.catalog, deployment.circuit.model.architecture
     if architecture in catalog.server.unlisted_architectures:
         yield (
@@ -75,8 +75,6 @@ def _layout(deployment: Deployment) -> Iterator[str]:
         keys = [each for node in nodes for each in node.weights if ".k_proj." in each.name]
         if (copies := max((each.copies for each in keys), default=0)) > 1:
             yield f"There are fewer KV heads than GPUs, so each is held by {copies} of them."
-    if layout.dp > 1:
-        yield "Rows, cache and concurrency are those of one data-parallel rank."
     if layout.gpus > device.gpus_per_node:
         rate = device.network_gb_per_s or ASSUMED_NETWORK_GB_PER_S
         yield (
@@ -93,8 +91,14 @@ def _layout(deployment: Deployment) -> Iterator[str]:
         yield "The CPU shares this memory, so offloading frees none of it in truth."
 
 
-def _device(deployment: Deployment) -> Iterator[str]:
+def device_notes(deployment: Deployment) -> Iterator[str]:
     device = deployment.device
+    built_for = deployment.catalog.device_class
+    if built_for.arch != device.arch:
+        yield (
+            f"{device.id} says it is {device.arch}, but its class {built_for.id} builds "
+            f"{built_for.arch}. The kernels follow the class; run `met kernels check`."
+        )
     used = ("memory_mib", "dram_gb_per_s", "peak_tflops")
     if doubted := [field for field in device.unverified if field.startswith(used)]:
         yield f"Unverified figures of {device.id}: {', '.join(doubted)}."

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from math import fsum
 
 from met.report.plan_document import Group, PlanDocument
 from met.report.text import (
@@ -161,7 +162,7 @@ def site_rows(plan: PlanDocument) -> Iterator[Row]:
             group.bound_by,
         )
     small = [group for group in plan.groups if group.op in _SMALL]
-    time = microseconds(sum(group.roofline_us for group in small))
+    time = microseconds(fsum(group.roofline_us for group in small))
     yield "small ops", sum(group.count for group in small), "", "", "", time, "memory"
 
 

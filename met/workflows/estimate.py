@@ -148,7 +148,8 @@ def _assumptions(
             f"holds {100 * estimate.bound_level:g}% of the time."
         )
     if asked.max_model_len is None:
-        yield f"--max-model-len is taken to be {load.tokens:,}, the length of a request."
+        varied = "" if load.equal_lengths else " The check's longest requests need 10% more."
+        yield f"--max-model-len is taken to be {load.tokens:,}, the length of a request.{varied}"
     if load.prefix_tokens and deployment.memory.fullest.pool.recurrent:
         yield "The engine is taken to cache the prefix's recurrent state, which not all do."
     if load.draft_tokens and deployment.circuit.model.draft is None:

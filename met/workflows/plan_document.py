@@ -81,6 +81,8 @@ def _verdicts(plan: Plan, deployment: Deployment, memory: doc.Memory) -> Iterato
         yield "The step shown holds more tokens than the cache does."
     if batch.context_tokens > limits.max_model_len:
         yield "The step shown is longer than --max-model-len."
+    if plan.circuit.layout.dp > 1:
+        yield "Rows, cache and concurrency are those of one data-parallel rank."
     if plan.mode == "verify" and plan.circuit.model.draft is None:
         yield "This model has no MTP head, so its drafts must come from elsewhere."
     if plan.step.rows > 1 and any(site.node.op.kind == "moe" for site in plan.sites):

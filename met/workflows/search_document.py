@@ -9,8 +9,7 @@ from msgspec.structs import asdict
 from met.checkpoint.model import Model
 from met.planner.deployment import Deployment
 from met.planner.launchers import launch_command
-from met.planner.notes import _device as device_notes
-from met.planner.notes import _engine as engine_notes
+from met.planner.notes import device_notes, engine_notes
 from met.planner.settings import Settings
 from met.report import search_document as doc
 from met.report.estimate_document import LoadFacts, Targets

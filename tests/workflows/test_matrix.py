@@ -40,7 +40,22 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_every_golden_matches_byte_for_byte():
+@pytest.fixture
+def no_float_sums(monkeypatch):
+    """Python 3.12 changed how `sum` rounds floats, so nothing that is stored may use it on them."""
+    real = sum
+
+    def checked(values, start=0):
+        values = list(values)
+        assert float not in map(type, values), "use math.fsum"
+        return real(values, start)
+
+    monkeypatch.setattr("builtins.sum", checked)
+    with pytest.raises(AssertionError):
+        sum([0.5])
+
+
+def test_every_golden_matches_byte_for_byte(no_float_sums):
     goldens = make_goldens(workspace(), silent)
     assert [drift.path for drift in find_drifts(PLANS, goldens)] == [], "run `make goldens`"
     assert sum(name.startswith("gb10/") for name in goldens.files) == 78
