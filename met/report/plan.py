@@ -38,6 +38,11 @@ def main_groups(plan: PlanDocument) -> list[Group]:
     return [group for group in plan.groups if group.op not in _SMALL]
 
 
+def requests_words(plan: PlanDocument) -> str:
+    count = plan.memory.max_concurrency
+    return f"{count:g} request{'s' * (count != 1)} of {plan.server.max_model_len:,} tokens"
+
+
 def title(plan: PlanDocument) -> str:
     gpus = f"{plan.layout.gpus} x " if plan.layout.gpus > 1 else ""
     flags = f", {plan.layout.flags}" if gpus else ""
@@ -90,14 +95,13 @@ def summary(plan: PlanDocument) -> list[tuple[str, str]]:
         f" (and {size(memory.offloaded_bytes)} on the host)" if memory.offloaded_bytes else ""
     )
     model = f"{plan.model.architecture}, {plan.model.text_parameters / 1e9:.2f}B parameters"
-    requests = f"{memory.max_concurrency:g} requests of {server.max_model_len:,} tokens"
     needs = (
         f"one request of {server.max_model_len:,} tokens needs {size(memory.request_cache_bytes)}"
     )
     lines = [
         ("Model", f"{model}, {plan.precision} precision{', GUESSED' * plan.model.guessed}"),
         ("Runs", "yes" if plan.runs else "NO"),
-        ("Fits", f"yes: {requests}" if memory.fits else f"NO: {needs}"),
+        ("Fits", f"yes: {requests_words(plan)}" if memory.fits else f"NO: {needs}"),
         (
             "Memory",
             f"weights {size(memory.weights_bytes)}{offloaded}, overhead {size(overhead)}, "

@@ -42,6 +42,8 @@ def search_table(document: SearchDocument) -> str:
     if document.separate_pools:
         sections.append(paragraph("Pools", pools_words(document.separate_pools)))
     notes = list(document.notes)
+    if any(each.basis == "borrowed" for each in (*shown, document.nearest) if each):
+        notes.insert(0, "* marks an estimate that borrows the timings of another device or kernel.")
     if hidden := len(document.candidates) - len(shown):
         notes.append(f"--format csv or json has {hidden} more candidates, and every command.")
     return "\n".join([*sections, notes_text(notes)])
@@ -80,7 +82,7 @@ def _rows(candidates: list[Candidate]) -> str:
 
     def row(it: Candidate) -> Row:
         return (
-            *(it.device, it.layout, f"{it.concurrency:,}"),
+            *(it.device + "*" * (it.basis == "borrowed"), it.layout, f"{it.concurrency:,}"),
             *(f"{it.tpot_ms:.1f}", f"{it.tpot_upper_ms:.1f}", f"{it.ttft_upper_ms:,.0f}"),
             f"{it.tokens_per_s_per_gpu:,.0f}",
             *[cost_words(it)] * priced,

@@ -150,6 +150,8 @@ def _assumptions(
     if asked.max_model_len is None:
         varied = "" if load.equal_lengths else " The check's longest requests need 10% more."
         yield f"--max-model-len is taken to be {load.tokens:,}, the length of a request.{varied}"
+    if load.output_tokens == 1:
+        yield "A reply of one token has no later tokens, so only the time to the first one counts."
     if load.prefix_tokens and deployment.memory.fullest.pool.recurrent:
         yield "The engine is taken to cache the prefix's recurrent state, which not all do."
     if load.draft_tokens and deployment.circuit.model.draft is None:

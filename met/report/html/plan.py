@@ -35,7 +35,7 @@ def plan_tiles(plan: PlanDocument) -> list[Tile]:
     memory, time, step = plan.memory, plan.time, plan.step
     tokens = f"{plan.server.max_model_len:,} tokens"
     room = (
-        f"{memory.max_concurrency:g} requests of {tokens}"
+        words.requests_words(plan)
         if memory.fits
         else f"one request of {tokens} needs {size(memory.request_cache_bytes)}"
     )
