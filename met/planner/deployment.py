@@ -41,6 +41,7 @@ class Circuits:
 
     def __init__(self) -> None:
         self._built: dict[tuple[str, Layout, str], Circuit | LayoutRefused] = {}
+        self._whole_bytes: int | None = None
 
     def sharded(self, model: Model, layout: Layout, kv_format: str) -> Circuit:
         if (key := (model.dtype, layout, kv_format)) not in self._built:
@@ -56,6 +57,13 @@ class Circuits:
         """Unsharded: it gives the parameters, and the least that any layout holds."""
         return self.sharded(model, Layout(), model.dtype)
 
+    def might_fit(self, model: Model, device: Device, settings: Settings) -> bool:
+        """False, without sharding, where the weights alone exceed all the GPUs' room."""
+        if self._whole_bytes is None:
+            self._whole_bytes = self.whole(model).weight_bytes()
+        room_bytes = device.memory_bytes + settings.offload_gib * 2**30
+        return self._whole_bytes <= settings.tp * settings.pp * settings.dp * room_bytes
+
 
 def deploy(
     model: Model,
@@ -63,12 +71,12 @@ def deploy(
     catalog: Catalog,
     settings: Settings,
     overhead: Coefficients,
-    circuits: Circuits | None = None,
+    circuits: Circuits,
 ) -> Deployment:
     """Raises `LayoutRefused` for a layout that the engine would not start with."""
     model = _in_a_type_it_has(model, device)
     layout, kv_format = layout_of(model, settings), _kv_format(model, catalog, settings)
-    circuit = (circuits or Circuits()).sharded(model, layout, kv_format)
+    circuit = circuits.sharded(model, layout, kv_format)
     return load(circuit, device, catalog, settings, overhead)
 
 

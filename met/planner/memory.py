@@ -75,10 +75,13 @@ class MemoryFit(Struct, frozen=True):
         )
 
     @property
-    def state_slots(self) -> int | None:
-        """With recurrent layers, the most sequences that vLLM will capture graphs for."""
+    def seqs_cap(self) -> int | None:
+        """What `max_num_seqs` must come down to, if vLLM has too few states to capture graphs."""
         recurrent = [stage for stage in self.stages if stage.pool.recurrent]
-        return min((each.usable_bytes // each.pool.unit_bytes for each in recurrent), default=None)
+        if not (recurrent and self.limits.graph_rows and self.fits):
+            return None
+        slots = min(each.usable_bytes // each.pool.unit_bytes for each in recurrent)
+        return slots if slots < self.limits.max_num_seqs else None
 
 
 def limits_of(circuit: Circuit, device: Device, server: Server, settings: Settings) -> Limits:

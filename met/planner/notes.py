@@ -45,8 +45,7 @@ def _memory(deployment: Deployment, overhead: Coefficients) -> Iterator[str]:
         )
     if limits.max_num_seqs > limits.max_num_batched_tokens:
         yield "vLLM refuses a --max-num-seqs above --max-num-batched-tokens; raise the second."
-    slots = memory.state_slots
-    if memory.fits and limits.graph_rows and slots is not None and slots < limits.max_num_seqs:
+    if slots := memory.seqs_cap:
         yield (
             f"Start it with --max-num-seqs {slots} or less: the cache has that many state blocks, "
             f"and vLLM refuses {limits.max_num_seqs} when it captures graphs."

@@ -13,31 +13,30 @@ from met.planner.overhead import Coefficients
 _GPU_COUNTS = (2, 4, 8, 16, 32, 64, 128)
 
 
-def remedies(deployment: Deployment, overhead: Coefficients) -> list[str]:
+def remedies(deployment: Deployment, overhead: Coefficients, circuits: Circuits) -> list[str]:
     """Flags that make it fit, each one checked by planning with it."""
     if deployment.memory.fits:
         return []
     found = []
     if longest := deployment.memory.longest_tokens:
         found.append(f"--max-model-len {longest}")
-    if deployment.circuit.kv_format != "fp8" and _works(deployment, overhead, kv_dtype="fp8"):
+    if deployment.circuit.kv_format != "fp8" and _works(
+        deployment, overhead, circuits, kv_dtype="fp8"
+    ):
         found.append("--kv-dtype fp8")
-    if larger := next(larger_deployments(deployment, overhead), None):
+    if larger := next(larger_deployments(deployment, overhead, circuits), None):
         found.append(larger.circuit.layout.flags)
     return found
 
 
 def larger_deployments(
-    deployment: Deployment, overhead: Coefficients, circuits: Circuits | None = None
+    deployment: Deployment, overhead: Coefficients, circuits: Circuits
 ) -> Iterator[Deployment]:
     """Layouts on more GPUs that fit, fewest GPUs first, and tensor parallelism before stages."""
     circuit, settings = deployment.circuit, deployment.settings
     spreads = dict.fromkeys((settings.expert_parallel, has_experts(circuit.model)))
-    circuits = circuits or Circuits()
-    least_bytes = circuits.whole(circuit.model).weight_bytes()
-    room_bytes = deployment.device.memory_bytes + settings.offload_gib * 2**30
     for gpus in _GPU_COUNTS:
-        if gpus <= settings.tp * settings.pp or gpus * settings.dp * room_bytes < least_bytes:
+        if gpus <= settings.tp * settings.pp:
             continue
         for tp in (size for size in (8, 4, 2, 1) if size <= gpus):
             for spread in spreads:
@@ -47,18 +46,14 @@ def larger_deployments(
 
 
 def _works(
-    deployment: Deployment, overhead: Coefficients, circuits: Circuits | None = None, **changes: Any
+    deployment: Deployment, overhead: Coefficients, circuits: Circuits, **changes: Any
 ) -> Deployment | None:
     settings = replace(deployment.settings, **changes)
+    model, device = deployment.circuit.model, deployment.device
+    if not circuits.might_fit(model, device, settings):
+        return None
     try:
-        other = deploy(
-            deployment.circuit.model,
-            deployment.device,
-            deployment.catalog,
-            settings,
-            overhead,
-            circuits,
-        )
+        other = deploy(model, device, deployment.catalog, settings, overhead, circuits)
     except LayoutRefused:
         return None
     return other if other.memory.fits and (other.runs or not deployment.runs) else None

@@ -12,7 +12,6 @@ from met.hardware.device import Device
 from met.planner.deployment import Deployment
 from met.planner.notes import deployment_notes
 from met.planner.plan import step_of
-from met.planner.remedies import remedies
 from met.planner.settings import Settings, check_positive
 from met.planner.verdicts import no_kernel_words, no_room_words
 from met.report import estimate_document as doc
@@ -136,7 +135,7 @@ def _verdicts(
             sites = deployment.plan(mode, step_of(mode, rows, load.input_tokens)).sites
             yield from (no_kernel_words(site) for site in sites if not site.choice.kernel)
     if not estimate.fits:
-        yield no_room_words(deployment.memory, remedies(deployment, workspace.overhead))
+        yield no_room_words(deployment.memory, workspace.remedies(deployment))
 
 
 def _assumptions(

@@ -9,7 +9,6 @@ from met.cost.plan_pricing import PricedPlan, PricedSite, gap_of
 from met.planner.deployment import Deployment
 from met.planner.notes import deployment_notes
 from met.planner.plan import Arm, Plan, digest
-from met.planner.remedies import remedies
 from met.planner.verdicts import no_kernel_words, no_room_words
 from met.report import plan_document as doc
 from met.serving.step_time import StepTime
@@ -107,7 +106,7 @@ def _memory(workspace: Workspace, deployment: Deployment) -> doc.Memory:
         max_concurrency=int(concurrency * 100) / 100,  # down, so that 0.999 never reads as 1
         longest_request_tokens=fit.longest_tokens,
         fits=fit.fits,
-        remedies=tuple(remedies(deployment, workspace.overhead)),
+        remedies=tuple(workspace.remedies(deployment)),
     )
 
 

@@ -103,9 +103,8 @@ def servers_of(
     """The variants that the engine starts: it takes the layout, has kernels, and they fit."""
     catalog = workspace.catalogs.of(base.engine, model, device)
     circuits = workspace.circuits(model)
-    least_bytes = circuits.whole(model).weight_bytes() - base.offload_gib * 2**30 * scope.max_gpus
     for settings in variants(model, device, base, scope.fixed, scope.max_gpus):
-        if least_bytes > settings.tp * settings.pp * settings.dp * device.memory_bytes:
+        if not circuits.might_fit(model, device, settings):
             continue
         try:
             it = deploy(model, device, catalog, settings, workspace.overhead, circuits)
@@ -113,8 +112,7 @@ def servers_of(
             continue
         if not (it.runs and it.memory.fits):
             continue
-        slots = it.memory.state_slots
-        if slots and slots < it.memory.limits.max_num_seqs and it.memory.limits.graph_rows:
+        if slots := it.memory.seqs_cap:
             if base.max_num_seqs:
                 continue
             capped = replace(settings, max_num_seqs=slots)

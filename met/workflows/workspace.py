@@ -13,6 +13,7 @@ from met.hardware.device import Device
 from met.hardware.registry import load_registry
 from met.planner.deployment import Circuits, Deployment, deploy
 from met.planner.overhead import load_coefficients
+from met.planner.remedies import remedies
 from met.planner.settings import Settings
 from met.planner.sharding import explain_refusal, layout_of
 from met.progress import Progress, silent
@@ -60,6 +61,9 @@ class Workspace:
             return deploy(model, device, catalog, settings, self.overhead, self.circuits(model))
         except LayoutRefused as refusal:
             raise explain_refusal(model, layout, refusal) from None
+
+    def remedies(self, deployment: Deployment) -> list[str]:
+        return remedies(deployment, self.overhead, self.circuits(deployment.circuit.model))
 
     def pricer(self, deployment: Deployment) -> KernelPricer:
         device, engine = deployment.device, deployment.catalog.timings
