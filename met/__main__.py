@@ -1,3 +1,3 @@
-from met.cli.app import main
+from met.commands.app import main
 
 main()

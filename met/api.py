@@ -12,21 +12,21 @@ from typing import Literal, TypedDict, TypeVar, Unpack
 
 from msgspec import Struct
 
+from met.commands.estimate.build import acceptance_of, estimate_model
+from met.commands.estimate.document import EstimateDocument, SweepDocument, Targets
+from met.commands.plan.build import StepChoice, plan_model
+from met.commands.plan.document import PlanDocument
+from met.commands.search.build import Scope, search_model
+from met.commands.search.document import SearchDocument
 from met.cost.conformal import DEFAULT_ALPHA
+from met.engines.settings import Settings
 from met.errors import MetError
 from met.files import convert
 from met.formats import Mode
-from met.planner.settings import Settings
-from met.report.estimate_document import EstimateDocument, SweepDocument, Targets
-from met.report.plan_document import PlanDocument
-from met.report.search_document import SearchDocument
 from met.serving.load import Load
 from met.serving.search import Goal
 from met.tree.tree import find_tree
-from met.workflows.estimate import acceptance_of, estimate_model
-from met.workflows.plan import Shown, plan_model
-from met.workflows.search import Scope, search_model
-from met.workflows.workspace import Workspace
+from met.workspace import Workspace
 
 T = TypeVar("T")
 Location = str | PathLike[str]
@@ -73,7 +73,7 @@ def plan(
     read = partial(_read, "met.plan")
     source = read(_Source, checkpoint=checkpoint, device=device, revision=revision, tree=tree)
     settings = _settings("met.plan", server)
-    shown = read(Shown, mode=mode, rows=rows, context_tokens=context)
+    shown = read(StepChoice, mode=mode, rows=rows, context_tokens=context)
     workspace = source.workspace()
     gpu = workspace.registry.device(source.device)
     model = workspace.model(source.checkpoint, settings, source.revision)

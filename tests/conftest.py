@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from met.cli.app import main
+from met.commands.app import main
 from met.hardware.registry import load_registry
 from met.tree.tree import Tree
 

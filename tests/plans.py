@@ -2,10 +2,10 @@
 
 from functools import cache
 
-from met.planner.settings import Settings
+from met.commands.plan.build import StepChoice, plan_model
+from met.engines.settings import Settings
 from met.tree.tree import Tree
-from met.workflows.plan import Shown, plan_model
-from met.workflows.workspace import Workspace
+from met.workspace import Workspace
 
 QWEN_27B = "unsloth/Qwen3.8-27B-NVFP4"
 QWEN_35B_FP8 = "Qwen/Qwen3.6-35B-A3B-FP8"
@@ -22,7 +22,7 @@ def workspace(tree=None):
 def planned(checkpoint, device, mode=None, rows=None, context=None, tree=None, **settings):
     here, chosen = workspace(tree), Settings(**settings)
     model = here.model(str(checkpoint), chosen)
-    shown = Shown(mode, rows, context)
+    shown = StepChoice(mode, rows, context)
     return plan_model(here, model, here.registry.device(device), chosen, shown)
 
 

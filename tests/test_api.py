@@ -6,8 +6,8 @@ import pytest
 
 import met as package
 from met import api
-from met.planner.settings import Settings
-from met.report.text import record_json
+from met.engines.settings import Settings
+from met.render.text import record_json
 
 
 def test_the_examples_in_the_docstrings_hold():

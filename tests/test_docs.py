@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from met.cli.app import COMMANDS
+from met.commands.app import COMMANDS
 from tests.conftest import SHARED
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -88,7 +88,7 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("words", COMMANDS, ids=" ".join)
 def test_each_commands_help_has_an_example_of_its_own_flags(met, words):
     module, function = COMMANDS[words]
-    docstring = getattr(import_module(f"met.cli.{module}"), function).__doc__
+    docstring = getattr(import_module(f"met.commands.{module}.command"), function).__doc__
     example = shlex.split(docstring.partition("Example:")[2].replace("\\\n", " "))
     shown = met(*words, "--help")
     assert shown.code == 0 and "Example: met " in shown.out and words[-1] in example

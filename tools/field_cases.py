@@ -4,9 +4,9 @@ import re
 import tomllib
 from dataclasses import dataclass
 
+from met.engines.settings import Settings
 from met.planner.deployment import Deployment
-from met.planner.settings import Settings
-from met.workflows.workspace import Workspace
+from met.workspace import Workspace
 from tools.bench.harness import SHARED
 
 # Where a source names only the chip, its figures leave room for just the 80 GB part.

@@ -9,11 +9,11 @@ from pathlib import Path
 from PIL import Image
 from playwright.sync_api import Browser, sync_playwright
 
-from met.planner.settings import Settings
-from met.report.html.plan import plan_page
+from met.commands.plan.build import StepChoice, plan_model
+from met.commands.plan.page import plan_page
+from met.engines.settings import Settings
 from met.tree.tree import Tree
-from met.workflows.plan import Shown, plan_model
-from met.workflows.workspace import Workspace
+from met.workspace import Workspace
 
 PICTURE = Path(__file__).resolve().parents[1] / "docs" / "img" / "plan.png"
 CHECKPOINT, DEVICE = "unsloth/Qwen3.8-27B-NVFP4", "h100-sxm"
@@ -40,7 +40,7 @@ def chromium() -> Iterator[Browser]:
 def main() -> None:
     workspace, settings = Workspace(Tree()), Settings()
     model, device = workspace.model(CHECKPOINT, settings), workspace.registry.device(DEVICE)
-    result = plan_model(workspace, model, device, settings, Shown())
+    result = plan_model(workspace, model, device, settings, StepChoice())
     with chromium() as browser:
         tab = browser.new_page(
             viewport={"width": _WIDTH_PX, "height": 1600}, device_scale_factor=1.5

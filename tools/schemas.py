@@ -6,20 +6,20 @@ from typing import Any, get_args
 
 import msgspec
 
+from met.commands.cost.text import FitDocument, PredictionDocument, ScoreDocument
+from met.commands.device.text import DeviceDocument, DevicesDocument
+from met.commands.diff.text import PlanDiff
+from met.commands.estimate.document import EstimateDocument, SweepDocument
+from met.commands.kernels.text import CheckDocument, ScanDocument
+from met.commands.matrix.text import MatrixDocument
+from met.commands.measure.text import MeasureDocument
+from met.commands.model.text import ModelDocument, ModelsDocument
+from met.commands.plan.document import PlanDocument
+from met.commands.run.text import RunDocument
+from met.commands.search.document import SearchDocument
+from met.commands.sim.text import SimDocument
 from met.files import write_text
-from met.report.cost import FitDocument, PredictionDocument, ScoreDocument
-from met.report.device import DeviceDocument, DevicesDocument
-from met.report.diff import PlanDiff
-from met.report.estimate_document import EstimateDocument, SweepDocument
-from met.report.kernels import CheckDocument, ScanDocument
-from met.report.matrix import MatrixDocument
-from met.report.measure import MeasureDocument
-from met.report.model import ModelDocument, ModelsDocument
-from met.report.plan_document import PlanDocument
-from met.report.run import RunDocument
-from met.report.search_document import SearchDocument
-from met.report.sim import SimDocument
-from met.report.text import SCHEMA
+from met.render.text import SCHEMA
 
 FOLDER = Path(__file__).resolve().parents[1] / "met" / "schemas"
 DOCUMENTS = {

@@ -9,7 +9,7 @@ from met.circuit.ops import Cache, Conv
 from met.formats import ceil_div, round_up
 
 
-class Group(Struct, frozen=True):
+class KvGroup(Struct, frozen=True):
     """Layers of one kind, which take the same blocks for a request."""
 
     cache: Cache
@@ -29,8 +29,8 @@ class Group(Struct, frozen=True):
         return ceil_div(tokens, self.block_tokens)
 
 
-class Pool(Struct, frozen=True):
-    groups: tuple[Group, ...]
+class KvPool(Struct, frozen=True):
+    groups: tuple[KvGroup, ...]
     block_tokens: int
     unit_bytes: int  # the pool is a whole number of these
     draft_tokens: int = 0
@@ -58,7 +58,9 @@ class Pool(Struct, frozen=True):
         return low
 
 
-def make_pools(stages: list[tuple[Block, ...]], block_tokens: int, draft_tokens: int) -> list[Pool]:
+def make_pools(
+    stages: list[tuple[Block, ...]], block_tokens: int, draft_tokens: int
+) -> list[KvPool]:
     """Each pipeline stage's pool."""
     by_stage = [_layers_by_kind(blocks, draft_tokens) for blocks in stages]
     layers: Counter[Cache] = sum(by_stage, Counter())
@@ -71,19 +73,19 @@ def _reaches(layers: Counter[Cache]) -> set[tuple[int, int, bool]]:
     return {(each.window_tokens, each.chunk_tokens, bool(each.state_bytes)) for each in layers}
 
 
-def _unpadded_pool(layers: Counter[Cache], block_tokens: int, draft_tokens: int) -> Pool:
+def _unpadded_pool(layers: Counter[Cache], block_tokens: int, draft_tokens: int) -> KvPool:
     groups = []
     for cache, count in layers.items():
         tokens = round_up(block_tokens, cache.ratio)
         page_bytes = cache.state_bytes or cache.token_bytes * tokens // cache.ratio
-        groups.append(Group(cache, tokens, count * page_bytes))
+        groups.append(KvGroup(cache, tokens, count * page_bytes))
     unit_bytes = sum(group.block_bytes for group in groups) if len(_reaches(layers)) == 1 else 1
-    return Pool(tuple(groups), block_tokens, unit_bytes, draft_tokens)
+    return KvPool(tuple(groups), block_tokens, unit_bytes, draft_tokens)
 
 
 def _hybrid_pools(
     layers: Counter[Cache], by_stage: list[Counter[Cache]], alignment: int, draft_tokens: int
-) -> list[Pool]:
+) -> list[KvPool]:
     """Several kinds share one pool, so pages get one size and groups one layer count.
 
     Groups are dealt over the whole model, in turn. A stage's block is as large as the most
@@ -102,14 +104,14 @@ def _hybrid_pools(
         divides = cache.token_bytes and token_bytes % cache.token_bytes == 0
         return page_bytes // cache.token_bytes if divides else block_tokens
 
-    def pool(held: Counter[Cache]) -> Pool:
+    def pool(held: Counter[Cache]) -> KvPool:
         if not held:
             return _unpadded_pool(held, block_tokens, draft_tokens)
         unit_bytes = page_bytes * max(ceil_div(held[cache], counts[cache]) for cache in held)
         groups = (
-            Group(cache, tokens_in_page(cache), counts[cache] * unit_bytes) for cache in counts
+            KvGroup(cache, tokens_in_page(cache), counts[cache] * unit_bytes) for cache in counts
         )
-        return Pool(tuple(groups), block_tokens, unit_bytes, draft_tokens)
+        return KvPool(tuple(groups), block_tokens, unit_bytes, draft_tokens)
 
     return [pool(held) for held in by_stage]
 

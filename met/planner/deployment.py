@@ -3,18 +3,18 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from met.catalog.catalog import Catalog
 from met.checkpoint.model import Model
 from met.circuit.graph import Circuit
 from met.circuit.layout import Layout, LayoutRefused
 from met.circuit.overrides import cache_format
 from met.circuit.step import Step
+from met.engines.catalog import Catalog
+from met.engines.settings import Settings
 from met.formats import Mode, parse_format
 from met.hardware.device import Device
 from met.planner.memory import MemoryFit, fit_memory
-from met.planner.overhead import Coefficients
+from met.planner.overhead import OverheadFit
 from met.planner.plan import Plan, choose_sites, make_plan, step_of
-from met.planner.settings import Settings
 from met.planner.sharding import layout_of, shard
 
 _KV_SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "fp8_e4m3": "fp8", "fp8_e5m2": "fp8"}
@@ -70,7 +70,7 @@ def deploy(
     device: Device,
     catalog: Catalog,
     settings: Settings,
-    overhead: Coefficients,
+    overhead: OverheadFit,
     circuits: Circuits,
 ) -> Deployment:
     """Raises `LayoutRefused` for a layout that the engine would not start with."""
@@ -81,7 +81,7 @@ def deploy(
 
 
 def load(
-    circuit: Circuit, device: Device, catalog: Catalog, settings: Settings, overhead: Coefficients
+    circuit: Circuit, device: Device, catalog: Catalog, settings: Settings, overhead: OverheadFit
 ) -> Deployment:
     """Deploy a circuit that is already sharded."""
     for op in ("linear", "moe", "attention"):  # a misspelt backend is an error, used or not

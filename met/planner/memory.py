@@ -2,14 +2,14 @@
 
 from msgspec import Struct
 
-from met.catalog.server import Server
 from met.circuit.graph import Circuit
+from met.engines.defaults import EngineDefaults
+from met.engines.settings import Settings
 from met.hardware.device import Device
-from met.planner.cache import Pool, make_pools
-from met.planner.overhead import GRAPH_BYTES_PER_LAYER, Coefficients, demand_of
+from met.planner.cache import KvPool, make_pools
+from met.planner.overhead import GRAPH_BYTES_PER_LAYER, OverheadFit, demand_of
 from met.planner.plan import Site
 from met.planner.resident import Resident
-from met.planner.settings import Settings
 
 
 class Limits(Struct, frozen=True):
@@ -29,7 +29,7 @@ class Stage(Struct, frozen=True):
     offloaded_bytes: int
     graph_bytes: int
     cache_bytes: int  # below zero when the rest does not fit
-    pool: Pool
+    pool: KvPool
 
     @property
     def usable_bytes(self) -> int:
@@ -84,7 +84,9 @@ class MemoryFit(Struct, frozen=True):
         return slots if slots < self.limits.max_num_seqs else None
 
 
-def limits_of(circuit: Circuit, device: Device, server: Server, settings: Settings) -> Limits:
+def limits_of(
+    circuit: Circuit, device: Device, server: EngineDefaults, settings: Settings
+) -> Limits:
     batched = settings.max_num_batched_tokens or server.max_num_batched_tokens
     sequences = settings.max_num_seqs or min(server.max_num_seqs, batched)
     gpus = circuit.layout.tp * circuit.layout.pp
@@ -103,9 +105,9 @@ def fit_memory(
     circuit: Circuit,
     sites: tuple[Site, ...],
     device: Device,
-    server: Server,
+    server: EngineDefaults,
     settings: Settings,
-    overhead: Coefficients,
+    overhead: OverheadFit,
 ) -> MemoryFit:
     """`sites` are the loaded products' and attention's: they pad weights and set the block size."""
     model, layout = circuit.model, circuit.layout

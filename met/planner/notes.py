@@ -6,10 +6,10 @@ from met.circuit import ops
 from met.formats import parse_format
 from met.hardware.device import ASSUMED_NETWORK_GB_PER_S, ASSUMED_PCIE_GB_PER_S
 from met.planner.deployment import Deployment
-from met.planner.overhead import Coefficients
+from met.planner.overhead import OverheadFit
 
 
-def deployment_notes(deployment: Deployment, overhead: Coefficients) -> list[str]:
+def deployment_notes(deployment: Deployment, overhead: OverheadFit) -> list[str]:
     return [
         *engine_notes(deployment),
         *deployment.circuit.model.notes,
@@ -28,7 +28,7 @@ def engine_notes(deployment: Deployment) -> Iterator[str]:
         )
 
 
-def _memory(deployment: Deployment, overhead: Coefficients) -> Iterator[str]:
+def _memory(deployment: Deployment, overhead: OverheadFit) -> Iterator[str]:
     circuit, settings, memory = deployment.circuit, deployment.settings, deployment.memory
     model, limits = circuit.model, memory.limits
     if settings.kv_dtype == "auto" and parse_format(circuit.kv_format).quantised:

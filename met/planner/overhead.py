@@ -13,7 +13,7 @@ FILE = "calibration/memory.toml"
 GRAPH_BYTES_PER_LAYER = 256 << 10
 
 
-class Coefficients(Struct, frozen=True, forbid_unknown_fields=True):
+class OverheadFit(Struct, frozen=True, forbid_unknown_fields=True):
     base_gib: float
     link_gib: float  # communication buffers, where GPUs share a fast link
     per_logit_byte: float  # the sampler keeps several copies of the logits
@@ -29,17 +29,17 @@ class Demand(Struct, frozen=True):
     workspace_bytes: int  # of the experts
     linked: bool
 
-    def activation_bytes(self, fit: Coefficients) -> int:
+    def activation_bytes(self, fit: OverheadFit) -> int:
         scaled = fit.per_logit_byte * self.logit_bytes + fit.per_live_byte * self.live_bytes
         return int(scaled) + self.workspace_bytes
 
-    def non_torch_bytes(self, fit: Coefficients) -> int:
+    def non_torch_bytes(self, fit: OverheadFit) -> int:
         return int((fit.base_gib + fit.link_gib * self.linked) * 2**30)
 
 
-def load_coefficients(tree: Tree) -> Coefficients:
+def load_coefficients(tree: Tree) -> OverheadFit:
     path = tree.files(FILE)[-1]
-    return convert(read_versioned_toml(path), Coefficients, path)
+    return convert(read_versioned_toml(path), OverheadFit, path)
 
 
 def demand_of(circuit: Circuit, device: Device, batched_tokens: int, sequences: int) -> Demand:

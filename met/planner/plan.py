@@ -5,17 +5,17 @@ import hashlib
 from msgspec import Struct
 from msgspec.structs import replace
 
-from met.catalog.catalog import Catalog
-from met.catalog.query import Choice
-from met.catalog.rules import Route
 from met.circuit import ops
 from met.circuit.graph import Block, Circuit, Node
 from met.circuit.step import Batch, Step
+from met.engines.catalog import Catalog
+from met.engines.query import Choice
+from met.engines.rules import Route
+from met.engines.settings import MAX_TOKENS, Settings, check_range
 from met.errors import MetError
 from met.formats import Execution, Mode, parse_format
 from met.hardware.device import Device
 from met.planner.queries import query_of
-from met.planner.settings import MAX_TOKENS, Settings, check_range
 
 NO_FORMAT = "none"
 DEFAULT_CONTEXT_TOKENS = 1024

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from met.catalog.query import Query
 from met.circuit import ops
 from met.circuit.graph import Circuit, Node
+from met.engines.query import Query
 from met.formats import Mode
 
 # With a vision tower, these let the tokens of an image attend both ways.

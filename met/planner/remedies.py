@@ -8,12 +8,12 @@ from msgspec.structs import replace
 from met.circuit.build import has_experts
 from met.circuit.layout import LayoutRefused
 from met.planner.deployment import Circuits, Deployment, deploy
-from met.planner.overhead import Coefficients
+from met.planner.overhead import OverheadFit
 
 _GPU_COUNTS = (2, 4, 8, 16, 32, 64, 128)
 
 
-def remedies(deployment: Deployment, overhead: Coefficients, circuits: Circuits) -> list[str]:
+def remedies(deployment: Deployment, overhead: OverheadFit, circuits: Circuits) -> list[str]:
     """Flags that make it fit, each one checked by planning with it."""
     if deployment.memory.fits:
         return []
@@ -30,7 +30,7 @@ def remedies(deployment: Deployment, overhead: Coefficients, circuits: Circuits)
 
 
 def larger_deployments(
-    deployment: Deployment, overhead: Coefficients, circuits: Circuits
+    deployment: Deployment, overhead: OverheadFit, circuits: Circuits
 ) -> Iterator[Deployment]:
     """Layouts on more GPUs that fit, fewest GPUs first, and tensor parallelism before stages."""
     circuit, settings = deployment.circuit, deployment.settings
@@ -46,7 +46,7 @@ def larger_deployments(
 
 
 def _works(
-    deployment: Deployment, overhead: Coefficients, circuits: Circuits, **changes: Any
+    deployment: Deployment, overhead: OverheadFit, circuits: Circuits, **changes: Any
 ) -> Deployment | None:
     settings = replace(deployment.settings, **changes)
     model, device = deployment.circuit.model, deployment.device

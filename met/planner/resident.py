@@ -2,16 +2,16 @@
 
 from msgspec.structs import replace
 
-from met.catalog.query import Choice
-from met.catalog.server import Server
 from met.circuit import ops
 from met.circuit.graph import Block, Circuit, Node, Weight, distinct_weights
+from met.engines.defaults import EngineDefaults
+from met.engines.query import Choice
 from met.formats import parse_format, round_up
 from met.planner.plan import Site
 
 
 class Resident:
-    def __init__(self, circuit: Circuit, sites: tuple[Site, ...], server: Server) -> None:
+    def __init__(self, circuit: Circuit, sites: tuple[Site, ...], server: EngineDefaults) -> None:
         model_type, layout = circuit.model.model_type, circuit.layout
         self._choices = {id(site.node): site.choice for site in sites}
         self._on_every_stage: tuple[Block, ...] = ()

@@ -5,8 +5,8 @@ from met.circuit import ops
 from met.circuit.build import build_circuit, has_experts
 from met.circuit.graph import Circuit, Node
 from met.circuit.layout import Layout, LayoutRefused, make_layout
+from met.engines.settings import Settings
 from met.formats import Scheme, parse_format
-from met.planner.settings import Settings
 
 _TP_SIZES = (*range(1, 9), 12, 16, 32, 64)
 # vLLM's kernels for AWQ and GPTQ experts halve a group until it divides a shard, down to this.

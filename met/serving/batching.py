@@ -9,12 +9,12 @@ from typing import Any
 from msgspec import Struct
 
 from met.cost.physics import least, most
-from met.serving.calibration import Coefficients
+from met.serving.calibration import ServingFit
 from met.serving.load import REQUESTS_PER_CLIENT
 from met.serving.schedule import Pass, Schedule
 from met.serving.step_time import launching_ns
 
-Clock = Callable[[Pass, Coefficients], Any]  # a step's length in ns
+Clock = Callable[[Pass, ServingFit], Any]  # a step's length in ns
 
 # A host that is launching a prompt neither admits a request nor sends out a token.
 _LAUNCHES_WAITED = 1.75
@@ -41,7 +41,7 @@ class Latency(Struct, frozen=True):
         return self.prefill_ns + self.wait_ns + self.queue_ns
 
 
-def latency(it: Schedule, engine: Coefficients, clock: Clock) -> Latency:
+def latency(it: Schedule, engine: ServingFit, clock: Clock) -> Latency:
     verify_ns, chunk_ns = clock(it.decode, engine), clock(it.chunk, engine)
     step_ns = verify_ns + (it.drafts * clock(it.draft, engine) if it.draft else 0.0)
     others = it.running - 1

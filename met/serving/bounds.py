@@ -26,7 +26,7 @@ class Evidence(Struct, frozen=True):
     notes: tuple[str, ...]
 
 
-class Standing:
+class ErrorBounds:
     """Where a deployment stands among the calibrated runs."""
 
     def __init__(

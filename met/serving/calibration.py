@@ -23,7 +23,7 @@ Pool = Literal["model", "device", "team"]
 Ratios = tuple[Annotated[int, Meta(gt=0, le=LARGEST)], ...]  # measured over estimated, in 16.16
 
 
-class Coefficients(Struct, frozen=True, forbid_unknown_fields=True):
+class ServingFit(Struct, frozen=True, forbid_unknown_fields=True):
     """How an engine's server differs from the sum of its kernels. Defaults are the fit's prior."""
 
     # Factors on each kind of kernel
@@ -60,12 +60,12 @@ class ServingCalibration(Struct, frozen=True, forbid_unknown_fields=True):
     table: Literal["serving"]
     source: str
     coverage: Coverage
-    engines: dict[str, Coefficients]
+    engines: dict[str, ServingFit]
     residuals: dict[Quantity, dict[Pool, Ratios]]
 
-    def coefficients(self, engine: str, device: str) -> Coefficients:
+    def coefficients(self, engine: str, device: str) -> ServingFit:
         names = (team_key(engine, device), engine, SHARED)
-        return next((self.engines[it] for it in names if it in self.engines), Coefficients())
+        return next((self.engines[it] for it in names if it in self.engines), ServingFit())
 
 
 def team_key(engine: str, device: str) -> str:

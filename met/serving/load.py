@@ -3,8 +3,8 @@
 from msgspec import Struct
 
 from met.cost.conformal import DEFAULT_ALPHA, check_alpha
+from met.engines.settings import MAX_TOKENS, check_range
 from met.errors import MetError
-from met.planner.settings import MAX_TOKENS, check_range
 
 MAX_CONCURRENCY = 1 << 20
 # A benchmark starts every client at once, and each then sends this many requests in turn.

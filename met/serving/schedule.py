@@ -11,8 +11,8 @@ from met.formats import Mode, ceil_div
 from met.planner.deployment import Deployment
 from met.serving.load import Load
 from met.serving.step_pricer import SharedSites, StepPricer
-from met.serving.work import Work
-from met.sim.transfers import fetch_ns, fetched_bytes, send_ns
+from met.serving.transfers import fetch_ns, fetched_bytes, send_ns
+from met.serving.work import StepCost
 
 Limit = Literal["cache", "max_num_seqs", "max_num_batched_tokens"]
 _PREFILL_APART = ("sglang",)  # these pause decoding for a prompt, where others mix the two
@@ -22,7 +22,7 @@ _BALANCE_RANKS = ("trtllm",)  # as its runs with attention data parallelism show
 class Pass(Struct, frozen=True):
     """One step on one data-parallel rank, through every pipeline stage."""
 
-    work: Work
+    work: StepCost
     rows: float
     sequences: float
     eager: float  # 1 if the host launches each kernel, else 0

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from met.checkpoint.model import Model
 from met.circuit.build import has_experts
+from met.engines.settings import Settings
 from met.hardware.device import Device
-from met.planner.settings import Settings
 
 AXES = ("tp", "pp", "dp", "expert_parallel", "kv_dtype")
 MOST_STAGES = 8

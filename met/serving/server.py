@@ -11,13 +11,13 @@ from met.cost.kernel_call import Basis
 from met.cost.kernel_pricer import KernelPricer
 from met.planner.deployment import Deployment
 from met.serving.batching import Latency, latency
-from met.serving.bounds import Standing
+from met.serving.bounds import ErrorBounds
 from met.serving.calibration import Quantity, ServingCalibration
 from met.serving.load import Load
 from met.serving.schedule import Limit, Schedule, Scheduler
 from met.serving.step_pricer import SharedSites
 from met.serving.step_time import time_pass
-from met.serving.work import Work, durations
+from met.serving.work import StepCost, durations
 
 _LIMITS: dict[Limit, str] = {
     "cache": "the cache holds",
@@ -97,7 +97,7 @@ class Server:
         self.deployment = deployment
         self.scheduler = Scheduler(deployment, pricer, {} if shared is None else shared)
         self._engine = calibration.coefficients(pricer.engine, pricer.device.id)
-        self._standing = Standing(deployment, pricer, calibration)
+        self._standing = ErrorBounds(deployment, pricer, calibration)
         self._fits = deployment.memory.fits
 
     def serves(self, load: Load) -> bool:
@@ -201,7 +201,7 @@ class Server:
         return _ms(time_ns * bound.residual / ONE), bound.level
 
     def _phase(
-        self, quantity: Quantity, time_ns: float, rate: float, work: Work, load: Load
+        self, quantity: Quantity, time_ns: float, rate: float, work: StepCost, load: Load
     ) -> Phase:
         basis = self._standing.evidence(self._outside(load), work.basis).basis
         upper_ms, level = self._upper(quantity, time_ns, basis, load)

@@ -18,7 +18,7 @@ from met.cost.plan_pricing import PricedSite, price_site, timed_host_ns
 from met.formats import Mode
 from met.planner.deployment import Deployment
 from met.planner.plan import choose_sites
-from met.serving.work import KEEPS_STATE, READS_CACHE, Work, work_of
+from met.serving.work import KEEPS_STATE, READS_CACHE, StepCost, work_of
 
 Size = Literal["bytes", "rows", "routed rows", "batches"]  # what a site's time follows
 _FAR_ROWS = 4096
@@ -31,10 +31,10 @@ class Sites:
         self, blocks: tuple[Block, ...], deployment: Deployment, pricer: KernelPricer
     ) -> None:
         self._blocks, self._deployment, self._pricer = blocks, deployment, pricer
-        self._work: dict[tuple[Mode, Batch], Work] = {}
-        self._by_rows: dict[tuple[Mode, int], Work] = {}
+        self._work: dict[tuple[Mode, Batch], StepCost] = {}
+        self._by_rows: dict[tuple[Mode, int], StepCost] = {}
 
-    def on(self, mode: Mode, batch: Batch) -> Work:
+    def on(self, mode: Mode, batch: Batch) -> StepCost:
         if (work := self._work.get((mode, batch))) is None:
             work = self._work[mode, batch] = work_of(self._priced(mode, batch))
         return work
@@ -44,7 +44,7 @@ class Sites:
         sites = self._priced("decode", Batch(1, 1, 1))
         return sum(count * timed_host_ns(each, self._pricer) for count, each in sites)
 
-    def on_rows(self, mode: Mode, rows: int) -> Work:
+    def on_rows(self, mode: Mode, rows: int) -> StepCost:
         if (work := self._by_rows.get((mode, rows))) is None:
             below = 1 << (rows.bit_length() - 1)
             single = mode == "multi_seq" and below == 1
@@ -55,7 +55,7 @@ class Sites:
             self._by_rows[mode, rows] = work
         return work
 
-    def on_line(self, rows: int) -> Work:
+    def on_line(self, rows: int) -> StepCost:
         """For sites that only move bytes, whose time is a straight line in the rows."""
         if (work := self._by_rows.get(("multi_seq", rows))) is None:
             one, many = (self.on("multi_seq", Batch(each, 1, 1)) for each in (1, 1 + _FAR_ROWS))
@@ -104,7 +104,7 @@ class StepPricer:
     def timed_host_ns(self) -> int:
         return self._dense.timed_host_ns + self._head.timed_host_ns
 
-    def work(self, mode: Mode, step: Step, rows: int, routed_rows: int) -> Work:
+    def work(self, mode: Mode, step: Step, rows: int, routed_rows: int) -> StepCost:
         """`rows` counts a graph's padding. `routed_rows` is the mean over data-parallel ranks."""
         logits = step.rows if step.every_logit else step.sequences
         total = map(add, self._dense.on_rows(mode, rows), self._routed.on_rows(mode, routed_rows))
@@ -113,11 +113,11 @@ class StepPricer:
         for batch in step.batches:
             decodes = mode == "prefill" and batch.new_tokens == 1
             total = map(add, total, self._attention.on("multi_seq" if decodes else mode, batch))
-        return Work._make(total)
+        return StepCost._make(total)
 
 
-def _between(first: Work, second: Work, share: float) -> Work:
-    return Work._make([a + (b - a) * share for a, b in zip(first, second, strict=True)])
+def _between(first: StepCost, second: StepCost, share: float) -> StepCost:
+    return StepCost._make([a + (b - a) * share for a, b in zip(first, second, strict=True)])
 
 
 def _sized_by(node: Node) -> Size:

@@ -10,12 +10,12 @@ from met.cost.kernel_call import Basis
 from met.cost.kernel_pricer import KernelPricer
 from met.cost.plan_pricing import PricedPlan, PricedSite, timed_host_ns
 from met.planner.deployment import Deployment
-from met.serving.bounds import Standing
-from met.serving.calibration import Coefficients, Quantity, ServingCalibration
+from met.serving.bounds import ErrorBounds
+from met.serving.calibration import Quantity, ServingCalibration, ServingFit
+from met.serving.plan_step import plan_items
 from met.serving.schedule import Pass
 from met.serving.work import STEP_HOST_CALLS, durations, work_of
-from met.sim.plan_step import plan_items
-from met.sim.step import COMPUTE, HOST, LAUNCH, LINK, Item, Task, time_step
+from met.timeline.step import COMPUTE, HOST, LAUNCH, LINK, Item, Task, time_step
 
 
 class StepTime(Struct, frozen=True):
@@ -57,7 +57,7 @@ def time_plan(
     items.append(_sampling(items, int(_sampling_ns(plan.step.sequences, engine))))
     estimate_ns = time_step(items)
 
-    standing = Standing(deployment, pricer, calibration)
+    standing = ErrorBounds(deployment, pricer, calibration)
     context_tokens = max(batch.context_tokens for batch in plan.step.batches)
     outside = standing.outside(
         context_tokens, prefix=False, drafts=plan.mode in ("verify", "draft")
@@ -71,7 +71,7 @@ def time_plan(
     )
 
 
-def time_pass(step: Pass, engine: Coefficients) -> int:
+def time_pass(step: Pass, engine: ServingFit) -> int:
     """A serving step: the same streams as a plan's, with each one's tasks joined."""
     launch_ns, fetch_ns, kernels_ns, link_ns, sample_ns = stream_times(step, engine)
     return time_step(
@@ -85,7 +85,7 @@ def time_pass(step: Pass, engine: Coefficients) -> int:
     )
 
 
-def stream_times(step: Pass, engine: Coefficients) -> tuple[Any, Any, Any, Any, Any]:
+def stream_times(step: Pass, engine: ServingFit) -> tuple[Any, Any, Any, Any, Any]:
     """Of launching, fetching weights, kernels, links and sampling. The fit passes arrays."""
     linear, experts, attention, other, communication = durations(step.work, engine, step.eager)
     return (
@@ -97,15 +97,15 @@ def stream_times(step: Pass, engine: Coefficients) -> tuple[Any, Any, Any, Any, 
     )
 
 
-def launching_ns(step: Pass, engine: Coefficients) -> Any:
+def launching_ns(step: Pass, engine: ServingFit) -> Any:
     return step.eager * _launching_ns(step.work.host_calls, engine) + step.timed_host_ns
 
 
-def _launching_ns(host_calls: Any, engine: Coefficients) -> Any:
+def _launching_ns(host_calls: Any, engine: ServingFit) -> Any:
     return 1e3 * engine.launch_us * (STEP_HOST_CALLS + host_calls)
 
 
-def _sampling_ns(sequences: Any, engine: Coefficients) -> Any:
+def _sampling_ns(sequences: Any, engine: ServingFit) -> Any:
     """Sampling and scheduling that the GPU's work does not hide."""
     return 1e3 * (engine.step_us + engine.sequence_us * sequences)
 

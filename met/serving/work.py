@@ -10,7 +10,7 @@ from met.circuit import ops
 from met.cost.kernel_call import Basis
 from met.cost.plan_pricing import PricedSite, weakest_basis
 from met.planner.plan import Site
-from met.serving.calibration import Coefficients
+from met.serving.calibration import ServingFit
 
 READS_CACHE = (ops.Attend, ops.AttendLatent, ops.AttendCompressed, ops.Index)
 KEEPS_STATE = (ops.DeltaRule, ops.Scan, ops.Conv)
@@ -26,7 +26,7 @@ _HOST_CALLS: dict[type, int] = {
 STEP_HOST_CALLS = 500
 
 
-class Work(NamedTuple):
+class StepCost(NamedTuple):
     """Every field adds up over sites, so steps can be summed and interpolated."""
 
     linear_ns: float = 0.0  # each kind's kernels, as the timing tables price them
@@ -58,14 +58,14 @@ class Work(NamedTuple):
 
 _LINEAR, _STATIC, _EXPERTS, _ATTENTION, _OTHER, _COMMUNICATION = range(6)
 _FLOOR, _KERNELS, _CALLS, _MISSING = map(
-    Work._fields.index, ("linear_floor_ns", "kernels", "host_calls", "missing")
+    StepCost._fields.index, ("linear_floor_ns", "kernels", "host_calls", "missing")
 )
-_BY_BASIS = {name.removesuffix("_ns"): index for index, name in enumerate(Work._fields)}
+_BY_BASIS = {name.removesuffix("_ns"): index for index, name in enumerate(StepCost._fields)}
 
 
-def work_of(sites: Iterable[tuple[int, PricedSite]]) -> Work:
+def work_of(sites: Iterable[tuple[int, PricedSite]]) -> StepCost:
     """Of sites, each with the number of times that it runs."""
-    sums = [0] * len(Work._fields)
+    sums = [0] * len(StepCost._fields)
     for count, each in sites:
         kind, calls = _kind_of(each.site), _HOST_CALLS.get(type(each.site.node.op), 1)
         sums[kind] += count * each.estimate_ns
@@ -74,10 +74,10 @@ def work_of(sites: Iterable[tuple[int, PricedSite]]) -> Work:
         sums[_KERNELS] += count * (calls > 0)
         sums[_CALLS] += count * calls
         sums[_MISSING] += each.site.choice.kernel is None
-    return Work._make(sums)
+    return StepCost._make(sums)
 
 
-def durations(work: Work, engine: Coefficients, eager: Any) -> tuple[Any, Any, Any, Any, Any]:
+def durations(work: StepCost, engine: ServingFit, eager: Any) -> tuple[Any, Any, Any, Any, Any]:
     """The time of linear layers, experts, attention, the other kernels and communication."""
     return (
         _scaled(engine.linear, work.linear_ns, work.linear_floor_ns)

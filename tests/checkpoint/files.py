@@ -4,8 +4,8 @@ import json
 from math import prod
 
 from met.circuit.schemes import modules
+from met.loader.load import load_model
 from met.tree.tree import Tree
-from met.workflows.checkpoint import load_model
 
 LLAMA = {
     "architectures": ["LlamaForCausalLM"],

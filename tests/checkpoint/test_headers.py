@@ -2,10 +2,10 @@ import json
 
 import pytest
 
+from met.commands.model.build import describe
 from met.errors import MetError
+from met.loader.load import load_model
 from met.tree.tree import Tree
-from met.workflows.checkpoint import load_model
-from met.workflows.model import describe
 from tests.checkpoint.files import (
     LLAMA,
     LLAMA_PARAMETERS,

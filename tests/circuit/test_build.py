@@ -9,7 +9,7 @@ from met.circuit.build import build_circuit, has_experts
 from met.circuit.graph import distinct_weights
 from met.circuit.layout import LayoutRefused, make_layout, stage_layers
 from met.circuit.step import Batch, Step
-from met.planner.settings import Settings
+from met.engines.settings import Settings
 from met.tree.tree import Tree
 from tests.plans import LLAMA_8B, QWEN_27B, workspace
 

@@ -2,9 +2,9 @@ import random
 
 import pytest
 
+from met.calibrate.dispatch_numpy import NumpyDispatcher
 from met.cost.conformal import Bound, conformal_bound, residuals_by_group
 from met.cost.dispatch import IntegerDispatcher
-from met.cost.dispatch_numpy import NumpyDispatcher
 from met.cost.fixed import ONE
 from met.errors import MetError
 

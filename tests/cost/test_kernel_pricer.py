@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from met.calibrate.curve_fit import array_arithmetic
+from met.calibrate.dispatch_numpy import NumpyDispatcher
 from met.cost import kernel_model
-from met.cost.curve_fit import array_arithmetic
 from met.cost.dispatch import IntegerDispatcher
-from met.cost.dispatch_numpy import NumpyDispatcher
 from met.cost.fixed import ONE, Overflow
 from met.cost.kernel_call import FORMATS, KernelCall, table_format
 from met.cost.kernel_library import KernelLibrary

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from met.calibrate.dispatch_numpy import NumpyDispatcher
 from met.cost.dispatch import IntegerDispatcher, evaluate
-from met.cost.dispatch_numpy import NumpyDispatcher
 from met.cost.fixed import LONGEST_NS, OCTAVE, ONE, Overflow, exp2, exp2_table, scale_ns
 from met.cost.sum_product import LEAF, PRODUCT, SUM, SumProduct, quantise, reference
 from met.errors import MetError

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from met.catalog.load import load_catalog
-from met.catalog.query import Query
-from met.catalog.targets import list_targets
+from met.engines.load import load_catalog
+from met.engines.query import Query
+from met.engines.targets import list_targets
 from met.formats import Scheme
 from met.tree.tree import Tree
 

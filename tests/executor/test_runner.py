@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from met.checkpoint.source import open_folder
 from met.circuit.build import build_circuit
+from met.commands.run.formats import Formats, prepare
 from met.executor.compare import compare, kl_divergence, trace
 from met.executor.generate import generate
 from met.executor.modelled import ModelledExecutor
@@ -11,10 +12,9 @@ from met.executor.protocol import device_profile
 from met.executor.runner import Runner
 from met.executor.tensors import Tensors, weight_files
 from met.executor.weights import Weights
+from met.loader.load import load_model
 from met.tree.tree import Tree
-from met.workflows.checkpoint import load_model
-from met.workflows.run_formats import Formats, prepare
-from met.workflows.workspace import Workspace
+from met.workspace import Workspace
 from tools.oracles.logits_cases import CASES, NEW_TOKENS, PROMPT
 from tools.oracles.logits_weights import expected, seeded, write_checkpoint
 

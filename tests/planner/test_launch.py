@@ -3,10 +3,10 @@ import subprocess
 
 import pytest
 
+from met.engines.launch import read_command
+from met.engines.launchers import LAUNCHERS, launch_command
+from met.engines.settings import Settings
 from met.errors import MetError
-from met.planner.launch import read_command
-from met.planner.launchers import LAUNCHERS, launch_command
-from met.planner.settings import Settings
 from tools.oracles.vllm_check import wheel_source
 
 EVERYTHING = Settings(

@@ -5,20 +5,20 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from met.calibrate.serving_model import _time_passes
 from met.serving.batching import latency
-from met.serving.calibration import Coefficients
-from met.serving.fit import _time_passes
+from met.serving.calibration import ServingFit
 from met.serving.load import REQUESTS_PER_CLIENT, Load
 from met.serving.schedule import Pass, Schedule
 from met.serving.step_time import time_pass
-from met.serving.work import Work, durations
+from met.serving.work import StepCost, durations
 
-NO_HOST = Coefficients(**dict.fromkeys(Coefficients.__struct_fields__, 0.0) | {"linear": 1.0})
+NO_HOST = ServingFit(**dict.fromkeys(ServingFit.__struct_fields__, 0.0) | {"linear": 1.0})
 MS = 1e6
 
 
 def step(time_ms):
-    return Pass(Work(linear_ns=time_ms * MS), 1, 1, 0, 0, 0)
+    return Pass(StepCost(linear_ns=time_ms * MS), 1, 1, 0, 0, 0)
 
 
 def schedule(running, queued=0, output_tokens=100, **changes):
@@ -78,13 +78,13 @@ def test_drafts_are_kept_until_the_first_miss():
 
 
 def test_a_factor_never_takes_a_kernel_below_its_roofline():
-    work = Work(linear_ns=100, linear_floor_ns=80)
-    times = [durations(work, Coefficients(linear=each), False)[0] for each in (0.01, 0.5, 2)]
+    work = StepCost(linear_ns=100, linear_floor_ns=80)
+    times = [durations(work, ServingFit(linear=each), False)[0] for each in (0.01, 0.5, 2)]
     assert times == pytest.approx([80.2, 90, 200])
 
 
 @pytest.mark.parametrize(("eager", "fetch_ns"), [(0, 0), (1, 0), (0, 90 * MS)])
 def test_the_fit_times_a_step_as_the_scheduler_does(eager, fetch_ns):
-    work = Work(linear_ns=5 * MS, communication_ns=2 * MS, kernels=400, host_calls=900)
+    work = StepCost(linear_ns=5 * MS, communication_ns=2 * MS, kernels=400, host_calls=900)
     one = Pass(work, 8, 8, eager, 1000, fetch_ns, 1.1)
-    assert time_pass(one, Coefficients()) == pytest.approx(_time_passes(one, Coefficients()), abs=5)
+    assert time_pass(one, ServingFit()) == pytest.approx(_time_passes(one, ServingFit()), abs=5)

@@ -4,12 +4,12 @@ import shlex
 import pytest
 from msgspec.structs import replace
 
-from met.planner.launch import read_command
-from met.planner.settings import Settings
+from met.commands.estimate.build import settings_for
+from met.commands.search.build import Scope, search_model, servers_of
+from met.engines.launch import read_command
+from met.engines.settings import Settings
 from met.serving.load import Load
 from met.serving.search import Goal, curve
-from met.workflows.estimate import settings_for
-from met.workflows.search import Scope, search_model, servers_of
 from tests.plans import QWEN_27B, workspace
 
 DENSE, ROUTED = "Qwen/Qwen3-32B-FP8", "Qwen/Qwen3-235B-A22B-FP8"

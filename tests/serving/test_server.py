@@ -3,17 +3,17 @@ from itertools import pairwise
 import pytest
 from msgspec.structs import astuple, replace
 
+from met.commands.estimate.build import settings_for
 from met.cost.plan_pricing import price_plan
+from met.engines.settings import Settings
 from met.planner.plan import step_of
-from met.planner.settings import Settings
 from met.serving.load import Load
 from met.serving.step_time import time_plan
-from met.sim.analysis import analyze
-from met.sim.step import step_tree
-from met.sim.stream import LINK
+from met.timeline.analysis import analyze
+from met.timeline.step import step_tree
+from met.timeline.stream import LINK
 from met.tree.tree import Tree
-from met.workflows.estimate import settings_for
-from met.workflows.workspace import Workspace
+from met.workspace import Workspace
 
 DENSE, ROUTED = "Qwen/Qwen3-32B-FP8", "Qwen/Qwen3-30B-A3B"
 LOAD = Load(2048, 256, 16)

@@ -2,19 +2,19 @@
 
 import numpy as np
 
+from met.calibrate.kernel_batch import BatchPricer, Prices
+from met.calibrate.kernel_trials import device_trials, family_trials, run_trials
+from met.calibrate.outcomes import Score, score_of
 from met.cost.calibration import key_of
 from met.cost.conformal import DEFAULT_ALPHA, conformal_bound
 from met.cost.dispatch import IntegerDispatcher
 from met.cost.fixed import ONE
-from met.cost.kernel_batch import BatchPricer, Prices
 from met.cost.kernel_library import KernelLibrary
 from met.cost.kernel_model import reference_ns
 from met.cost.kernel_tables import COMMUNICATION, TABLES
-from met.cost.kernel_trials import device_trials, family_trials, run_trials
-from met.cost.outcomes import Score, score_of
 from met.cost.physics import rates_of
 from met.files import write_text
-from met.report.text import markdown_table
+from met.render.text import markdown_table
 from met.tree.tree import Tree
 from tools.accuracy._scatter import scatter_svg
 from tools.bench.harness import ROOT

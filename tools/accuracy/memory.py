@@ -2,9 +2,9 @@
 
 from statistics import median
 
-from met.report.text import markdown_table
+from met.render.text import markdown_table
 from met.tree.tree import Tree
-from met.workflows.workspace import Workspace
+from met.workspace import Workspace
 from tools.calibration.memory import GIB, left_out_errors_gib, logs
 from tools.field_cases import field_cases
 

@@ -1,6 +1,6 @@
 """How often a TPOT target that is met at the bound is met in truth."""
 
-from met.report.text import markdown_table
+from met.render.text import markdown_table
 from tools.accuracy.serving import upper_ns
 from tools.calibration.serving import study
 

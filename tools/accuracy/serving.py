@@ -4,13 +4,13 @@ from functools import cache
 
 import numpy as np
 
+from met.calibrate.serving_trials import QUANTITIES, residuals_of
 from met.cost.conformal import DEFAULT_ALPHA, conformal_bound
 from met.cost.dispatch import IntegerDispatcher
 from met.cost.fixed import ONE
 from met.files import write_text
-from met.report.text import markdown_table
+from met.render.text import markdown_table
 from met.serving.bounds import GUESSES, WIDENING
-from met.serving.trials import QUANTITIES, residuals_of
 from tools.accuracy._scatter import scatter_svg
 from tools.bench.harness import ROOT
 from tools.calibration.serving import left_out, study

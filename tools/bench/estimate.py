@@ -3,10 +3,10 @@
 import time
 from collections.abc import Iterator
 
-from met.planner.settings import Settings
+from met.engines.settings import Settings
 from met.serving.load import Load
 from met.tree.tree import Tree
-from met.workflows.workspace import Workspace
+from met.workspace import Workspace
 from tools.bench.harness import MET, Result, peer_estimate, timed
 
 CHECKPOINT = "Qwen/Qwen3-32B-FP8"

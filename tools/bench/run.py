@@ -56,15 +56,15 @@ def _prefill_seconds(python: str | Path, side: str, folder: str) -> float:
 def _met(folder):
     from met.checkpoint.source import open_folder
     from met.circuit.build import build_circuit
+    from met.commands.run.formats import Formats, prepare
     from met.executor.modelled import ModelledExecutor
     from met.executor.protocol import device_profile
     from met.executor.runner import Runner
     from met.executor.tensors import Tensors, weight_files
     from met.executor.weights import Weights
+    from met.loader.load import load_model
     from met.tree.tree import Tree
-    from met.workflows.checkpoint import load_model
-    from met.workflows.run_formats import Formats, prepare
-    from met.workflows.workspace import Workspace
+    from met.workspace import Workspace
 
     workspace, source = Workspace(Tree()), open_folder(Path(folder))
     model, device = load_model(workspace.tree, folder), workspace.registry.device("h100-sxm")

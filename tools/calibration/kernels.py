@@ -7,14 +7,8 @@ from functools import cache
 import numpy as np
 from msgspec.structs import replace
 
-from met.cost.calibration import SCHEMA, Calibration, calibration_text, file_name
-from met.cost.conformal import DEFAULT_ALPHA, conformal_bound
-from met.cost.dispatch import IntegerDispatcher
-from met.cost.kernel_call import KernelCall
-from met.cost.kernel_fit import Fit, Timed, fit_table, timed_rows
-from met.cost.kernel_rows import KERNEL_COLUMNS, TIME_COLUMN, batches_of
-from met.cost.kernel_tables import TABLES
-from met.cost.kernel_trials import (
+from met.calibrate.kernel_fit import Fit, Timed, fit_table, timed_rows
+from met.calibrate.kernel_trials import (
     device_trials,
     family_residuals,
     family_trials,
@@ -23,9 +17,15 @@ from met.cost.kernel_trials import (
     run_trials,
     series_groups,
 )
+from met.cost.calibration import SCHEMA, Calibration, calibration_text, file_name
+from met.cost.conformal import DEFAULT_ALPHA, conformal_bound
+from met.cost.dispatch import IntegerDispatcher
+from met.cost.kernel_call import KernelCall
+from met.cost.kernel_tables import TABLES
 from met.cost.physics import generic_ns, rates_of
-from met.cost.timings import read_sheet
 from met.hardware.registry import load_registry
+from met.measurements.kernel_rows import KERNEL_COLUMNS, TIME_COLUMN, batches_of
+from met.measurements.timings import read_sheet
 from met.progress import silent
 from met.tree.tree import Tree
 from tools.bench.harness import SHARED

@@ -7,7 +7,7 @@ from scipy.optimize import nnls
 
 from met.planner.overhead import demand_of
 from met.tree.tree import Tree
-from met.workflows.workspace import Workspace
+from met.workspace import Workspace
 from tools.field_cases import field_cases
 
 GIB = 2**30

@@ -5,30 +5,30 @@ from functools import cache
 
 import numpy as np
 
+from met.calibrate.serving_fit import coverage_of, measured_runs
+from met.calibrate.serving_model import Runs, codes_of, fit_engines, left_out_ns
+from met.calibrate.serving_trials import QUANTITIES, residuals_of
 from met.cost.conformal import DEFAULT_ALPHA
-from met.cost.timings import Sheet, read_sheet
+from met.measurements.serving_rows import SERVING_COLUMNS, TIME_COLUMNS, run_of, word
+from met.measurements.serving_runs import Replay, Replayer
+from met.measurements.timings import Sheet, read_sheet
 from met.serving.calibration import (
     FILE,
     SCHEMA,
     SHARED,
-    Coefficients,
     ServingCalibration,
+    ServingFit,
     calibration_text,
 )
-from met.serving.fit import Runs, codes_of, fit_engines, left_out_ns
-from met.serving.trials import QUANTITIES, residuals_of
 from met.tree.tree import Tree
-from met.workflows.serving_fit import coverage_of, measured_runs
-from met.workflows.serving_rows import SERVING_COLUMNS, TIME_COLUMNS, run_of, word
-from met.workflows.serving_runs import Replay, Replayer
-from met.workflows.workspace import Workspace
+from met.workspace import Workspace
 from tools.bench import harness
 
 SOURCE = (
     "Fitted on the serving runs of aiconfigurator-core 0.12.0, copyright NVIDIA Corporation & "
     "Affiliates, Apache License 2.0, most of them first published by SemiAnalysis InferenceX"
 )
-PRIORS = {SHARED: Coefficients()}
+PRIORS = {SHARED: ServingFit()}
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,9 @@ from pathlib import Path
 
 import msgspec
 
-from met.catalog.catalog import Catalog
-from met.catalog.load import load_catalog
-from met.catalog.query import Query
+from met.engines.catalog import Catalog
+from met.engines.load import load_catalog
+from met.engines.query import Query
 from met.formats import Scheme
 from met.hardware.registry import load_registry
 from met.tree.tree import Tree

@@ -1,0 +1,1 @@
+"""Fit the kernel and serving models to measurements, and score them."""

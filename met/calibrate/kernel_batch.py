@@ -1,0 +1,98 @@
+"""Price a table's rows as they were timed, a batch at a time, through the NumPy dispatcher."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from met.calibrate.curve_fit import array_arithmetic
+from met.calibrate.dispatch_numpy import NumpyDispatcher
+from met.cost.borrowing import Source, Want
+from met.cost.dispatch import Scratch
+from met.cost.fixed import LONGEST_NS, multiply_ns
+from met.cost.kernel_library import KernelLibrary
+from met.cost.kernel_model import KernelModel
+from met.cost.kernel_reach import EXTRAPOLATED, Range
+from met.cost.kernel_tables import COMMUNICATION, TABLES
+from met.cost.physics import NETWORK_NS, rates_of
+from met.measurements.kernel_rows import Batch
+
+BASES = ("", "measured", "borrowed", "extrapolated")
+_CHUNK_ROWS = 8192  # the circuit's arrays then stay in the CPU's cache
+
+
+class Prices(Struct, frozen=True):
+    """One entry a row. A row with no price has zeros."""
+
+    estimate_ns: NDArray[np.int64]
+    upper_ns: NDArray[np.int64]
+    level: NDArray[np.float64]
+    basis: NDArray[np.int64]  # an index into BASES
+    reach: NDArray[np.int64]
+
+    @classmethod
+    def blank(cls, rows: int) -> "Prices":
+        estimate_ns, upper_ns, basis, reach = np.zeros((4, rows), np.int64)
+        return cls(estimate_ns, upper_ns, np.zeros(rows), basis, reach)
+
+
+class BatchPricer:
+    def __init__(self, library: KernelLibrary, alpha: float) -> None:
+        self.library, self.alpha = library, alpha
+        self.dispatcher = NumpyDispatcher()
+        self._arithmetic = array_arithmetic()
+        self._scratch: Scratch = []
+
+    def price(self, batches: Iterable[Batch], prices: Prices) -> None:
+        """Fill in the rows of `prices` that the batches name, but for any that would overflow."""
+        for batch in batches:
+            table = TABLES[batch.call.table]
+            want = Want(batch.device, batch.engine, batch.call, planned=False)
+            sources = self.library.sources(table, want)
+            # With no kernel named, a row takes the one that was timed at shapes like its own.
+            distances = [Range(table, each).distance(batch.call) for each in sources]
+            nearest = np.argmin(distances, axis=0)
+            for index, source in enumerate(sources):
+                if len(rows := np.flatnonzero(nearest == index)):
+                    model = KernelModel(table, source.coefficients, self._arithmetic)
+                    for start in range(0, len(rows), _CHUNK_ROWS):
+                        chunk = batch.only(rows[start : start + _CHUNK_ROWS])
+                        self._price_chunk(chunk, source, model, prices)
+
+    def _price_chunk(
+        self, batch: Batch, source: Source, model: KernelModel, prices: Prices
+    ) -> None:
+        table, call = model.table, batch.call
+        rates = rates_of(batch.device)
+        terms, axes = table.work(call, rates)
+        base_ns, factor = model.base_and_factor(call, terms, axes, self.dispatcher, self._scratch)
+        estimate_ns = _scaled(base_ns, factor)
+        if "device" in source.pools and table.streamed is not None:
+            # Borrowed curves know nothing of this device's L2, nor of what cannot fit in it.
+            streamed_ns = np.minimum(terms[table.streamed], LONGEST_NS)
+            cold = streamed_ns * rates.dram_bytes > 2 * rates.l2_bytes
+            estimate_ns = np.maximum(estimate_ns, (streamed_ns * cold).astype(np.int64))
+        reach = Range(table, source).reach(call)
+        if table.name in COMMUNICATION and call.gpus > batch.device.gpus_per_node:
+            estimate_ns += NETWORK_NS
+            reach[:] = EXTRAPOLATED
+        margins = [
+            self.library.margin(table.name, source, each, self.alpha, self.dispatcher)
+            for each in range(EXTRAPOLATED + 1)
+        ]
+        upper_ns = _scaled(estimate_ns, np.array([each.residual for each in margins])[reach])
+        priced = upper_ns <= LONGEST_NS
+        rows, reach = batch.rows[priced], reach[priced]
+        prices.estimate_ns[rows], prices.upper_ns[rows] = estimate_ns[priced], upper_ns[priced]
+        prices.level[rows] = np.array([each.level for each in margins])[reach]
+        prices.reach[rows] = reach
+        basis = BASES.index("measured" if source.measured else "borrowed")
+        prices.basis[rows] = np.where(reach == EXTRAPOLATED, BASES.index("extrapolated"), basis)
+
+
+def _scaled(time_ns: Any, factor: Any) -> NDArray[np.int64]:
+    """Past the longest time it stays past it, and never wraps."""
+    scaled_ns = multiply_ns(np.minimum(time_ns, LONGEST_NS).astype(np.int64), factor)
+    return np.where(np.maximum(time_ns, scaled_ns) > LONGEST_NS, LONGEST_NS + 1, scaled_ns)

@@ -1,0 +1,169 @@
+"""Fit the serving coefficients to measured runs, and leave runs out to get honest residuals.
+
+Every coefficient is fitted as a logarithm: one value that all engines share, drawn toward its
+prior, and each engine's departure from it, drawn toward zero. The loss is robust, since some
+runs were plainly not what their labels say.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import astuple
+from numpy.typing import NDArray
+
+from met.cost.physics import most
+from met.serving.batching import latency
+from met.serving.calibration import SHARED, ServingFit
+from met.serving.schedule import Pass, Schedule
+from met.serving.step_time import stream_times
+from met.serving.work import StepCost
+
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+Engines = dict[str, ServingFit]
+
+# In natural logarithms: the usual error of TPOT and of TTFT, and how far coefficients may stray.
+_NOISE = np.array([[0.08], [0.15]])
+_SHARED_SPREAD, _ENGINE_SPREAD = 0.35, 0.3
+_ROUNDS, _NUDGE, _SETTLED = 25, 1e-4, 1e-3
+_IDLE = Pass(StepCost(), 0, 0, 0, 0, 0)
+
+
+class Runs(Struct, frozen=True):
+    """Measured runs, with each number of their schedules in one array."""
+
+    schedule: Schedule
+    engines: NDArray[np.str_]
+    groups: NDArray[np.int64]  # runs of one model, device, engine and precision err together
+    measured_ns: Floats  # TPOT, then TTFT; NaN where it was not measured
+
+
+Fit = Callable[[Runs, Mask, Engines], Engines]
+
+
+def runs_of(
+    schedules: Sequence[Schedule],
+    engines: Sequence[str],
+    groups: Sequence[Hashable],
+    measured_ns: Floats,
+) -> Runs:
+    return Runs(_stacked(schedules), np.array(engines), codes_of(groups), measured_ns)
+
+
+def codes_of(labels: Sequence[Hashable]) -> NDArray[np.int64]:
+    codes: dict[Hashable, int] = {}
+    return np.array([codes.setdefault(each, len(codes)) for each in labels])
+
+
+def weights_of(runs: Runs, used: Mask) -> Floats:
+    """A group's runs are not independent, so together they count as the root of their number."""
+    counts = np.bincount(runs.groups[used], minlength=runs.groups.max() + 1)
+    weights: Floats = used / np.sqrt(np.maximum(counts[runs.groups], 1))
+    return weights
+
+
+def fit_engines(runs: Runs, used: Mask, priors: Engines) -> Engines:
+    """Coefficients for each engine among the `used` runs, and what they share."""
+    names = sorted(set(runs.engines[used].tolist()))
+    every = [SHARED, *names]
+    start = np.log([astuple(priors.get(name) or priors[SHARED]) for name in every])
+    member = np.array([np.ones(len(used)), *(runs.engines == name for name in names)])
+    size = start.shape[1]
+    of_runs = start[np.argmax(member * np.arange(len(every))[:, None], axis=0)].T
+    pull = np.repeat([_SHARED_SPREAD**-2] + [_ENGINE_SPREAD**-2] * len(names), size)
+    weights = weights_of(runs, used) * np.isfinite(runs.measured_ns)
+    measured = np.log(np.nan_to_num(runs.measured_ns, nan=1.0))
+
+    def errors(logs: Floats) -> Floats:
+        found: Floats = (np.log(_predict(runs.schedule, np.exp(logs))) - measured) / _NOISE
+        return found
+
+    def loss(shifts: Floats) -> float:
+        error = errors(of_runs + shifts.reshape(-1, size).T @ member)
+        return float(np.sum(weights * np.log1p(error**2)) + pull @ shifts**2)
+
+    shifts = np.zeros(start.size)
+    for _ in range(_ROUNDS):
+        logs = of_runs + shifts.reshape(-1, size).T @ member
+        error = errors(logs)
+        slopes = np.array([errors(logs + _NUDGE * unit[:, None]) - error for unit in np.eye(size)])
+        curvature, gradient = np.diag(pull), pull * shifts
+        for index in range(1, len(every)):
+            own = member[index] > 0
+            jacobian = slopes[:, :, own].reshape(size, -1) / _NUDGE
+            weighted = jacobian * (weights / (1 + error**2))[:, own].ravel()
+            # An engine's runs move with the shared values and with its own alike.
+            both = np.isin(np.arange(len(every)), (0, index))
+            curvature += np.kron(np.outer(both, both), weighted @ jacobian.T)
+            gradient += np.kron(both, weighted @ error[:, own].ravel())
+        move = np.linalg.solve(curvature, gradient)
+        before = loss(shifts)
+        while np.abs(move).max() > _SETTLED and loss(shifts - move) > before:
+            move /= 2
+        shifts -= move
+        if np.abs(move).max() <= _SETTLED:
+            break
+    by_engine = shifts.reshape(-1, size)
+    fitted = np.exp(start + by_engine + by_engine[0] * (np.arange(len(every)) > 0)[:, None])
+    # Three digits, so that a refit's last bits do not reach the file.
+    return {
+        name: ServingFit(*(float(f"{each:.3g}") for each in values))
+        for name, values in zip(every, fitted.tolist(), strict=True)
+    }
+
+
+def fit_team(runs: Runs, used: Mask, priors: Engines) -> Engines:
+    """A team's servers may be far from ours, so each prior first moves to its runs' pace."""
+    paces = 2.0 ** (np.arange(-32, 49) / 8)
+    paced = dict(priors)
+    for name in sorted(set(runs.engines[used].tolist())):
+        own, values = used & (runs.engines == name), np.array(astuple(priors[name]))
+        known = own & np.isfinite(runs.measured_ns)
+        errors = [
+            np.log(_predict(runs.schedule, values * pace) / runs.measured_ns) / _NOISE
+            for pace in paces
+        ]
+        best = min(range(len(paces)), key=lambda at: np.abs(errors[at][known]).sum())
+        paced[name] = ServingFit(*(values * paces[best]).tolist())
+    fitted = fit_engines(runs, used, paced)
+    return priors | {name: it for name, it in fitted.items() if name != SHARED}
+
+
+def predicted_ns(runs: Runs, engines: Engines) -> Floats:
+    names, codes = np.unique(runs.engines, return_inverse=True)
+    values = np.array([astuple(engines.get(name) or engines[SHARED]) for name in names.tolist()])
+    return _predict(runs.schedule, values[codes].T)
+
+
+def left_out_ns(
+    runs: Runs, folds: NDArray[np.int64], used: Mask, priors: Engines, fit: Fit = fit_engines
+) -> Floats:
+    """Each used run's times, from a fit that saw none of its fold. NaN if there is one fold."""
+    estimates = np.full(runs.measured_ns.shape, np.nan)
+    for fold in np.unique(folds[used]):
+        if (kept := used & (folds != fold)).any():
+            fitted = predicted_ns(runs, fit(runs, kept, priors))
+            estimates[:, used & ~kept] = fitted[:, used & ~kept]
+    return estimates
+
+
+def _predict(schedule: Schedule, values: Floats) -> Floats:
+    times = latency(schedule, ServingFit(*values), _time_passes)
+    return np.array([times.tpot_ns, times.ttft_ns])
+
+
+def _time_passes(step: Pass, engine: ServingFit) -> Any:
+    """What `time_pass` schedules, for arrays of steps."""
+    launch_ns, fetch_ns, kernels_ns, link_ns, host_ns = stream_times(step, engine)
+    return most(most(launch_ns, fetch_ns), kernels_ns + link_ns) + host_ns * (step.rows > 0)
+
+
+def _stacked(records: Sequence[Any]) -> Any:
+    records = [_IDLE if each is None else each for each in records]
+    if isinstance(records[0], StepCost):
+        return StepCost(*np.array(records, float).T)
+    if isinstance(records[0], Struct):
+        return type(records[0])(*map(_stacked, zip(*map(astuple, records), strict=True)))
+    return np.array(records, float)

@@ -1,0 +1,1 @@
+"""The `cost` command: its flags, its record and its text."""

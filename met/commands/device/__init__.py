@@ -1,0 +1,1 @@
+"""The `device` command: its flags, its record and its text."""

@@ -1,0 +1,1 @@
+"""The `diff` command: its flags, its record and its text."""

@@ -1,0 +1,1 @@
+"""The `estimate` command: its flags, its record and its text."""

@@ -1,0 +1,1 @@
+"""The `init` command: its flags, its record and its text."""

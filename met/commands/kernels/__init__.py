@@ -1,0 +1,1 @@
+"""The `kernels` command: its flags, its record and its text."""

@@ -1,0 +1,1 @@
+"""The `matrix` command: its flags, its record and its text."""

@@ -1,0 +1,109 @@
+"""`met circuit matrix`: every plan that `INSTANCES.toml` asks for."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from msgspec import Struct
+
+from met.checkpoint.pins import find_pin
+from met.commands.matrix.text import Cell, cell_markdown, cells_markdown
+from met.commands.plan.build import StepChoice, plan_deployment, plan_model
+from met.commands.plan.document import PlanDocument
+from met.commands.plan.file import plan_file
+from met.errors import MetError
+from met.files import error_at
+from met.loader.instances import FILE, Instance, Instances, file_name, read_instances
+from met.planner.remedies import larger_deployments
+from met.progress import Progress
+from met.workspace import Workspace
+
+MATRIX = "hw/MATRIX.md"
+
+
+class Golden(Struct, frozen=True):
+    text: str
+    plan: PlanDocument | None
+
+
+class Goldens(Struct, frozen=True):
+    files: dict[str, Golden]  # by path under plans/
+    cells: tuple[Cell, ...]
+
+
+def make_goldens(workspace: Workspace, progress: Progress) -> Goldens:
+    path = workspace.tree.top / FILE
+    if not path.is_file():
+        raise MetError("is missing", file=path, fix="write one; `met init` makes an example")
+    instances = read_instances(path)
+    saved = [
+        (instance, device, StepChoice(mode, rows, instance.context))
+        for instance in instances.instance
+        for device in instance.devices
+        for mode, counts in instance.goldens.items()
+        for rows in counts
+    ]
+    grid = [(each, device) for each in _rows(instances) for device in instances.matrix.devices]
+    files: dict[str, Golden] = {}
+    cells: list[Cell] = []
+
+    def keep(name: str, text: str, plan: PlanDocument) -> None:
+        if files.setdefault(name, Golden(text, plan)).plan is not plan:
+            raise MetError(f"asks for plans/{name} twice", file=path, fix="keep one of the two")
+        progress(len(files), len(saved) + len(grid))
+
+    for instance, name, shown in saved:
+        with _blamed_on(path, instance, name):
+            device = workspace.registry.device(name)
+            model = workspace.model(_locate(workspace, instance), instance)
+            plan = plan_model(workspace, model, device, instance, shown).document
+        folder, stem = file_name(path, device.id, "devices"), file_name(path, instance.id, "id")
+        keep(f"{folder}/{stem}-{shown.mode}-n{shown.rows}.plan", plan_file(plan), plan)
+    for instance, name in grid:
+        with _blamed_on(path, instance, name):
+            plan = _cell(workspace, instance, name)
+        stem = file_name(path, instance.id.replace("/", "--"), "matrix")
+        report = f"hw/{file_name(path, plan.device.id, 'matrix.devices')}/{stem}.md"
+        keep(report, cell_markdown(plan), plan)
+        cells.append(Cell(instance.id, plan.device.id, report, plan))
+    if cells:
+        files[MATRIX] = Golden(cells_markdown(tuple(cells)), None)
+    return Goldens(files, tuple(cells))
+
+
+def _rows(instances: Instances) -> list[Instance]:
+    matrix, by_id = instances.matrix, {each.id: each for each in instances.instance}
+    plain = [Instance(id=name, checkpoint=name, **matrix.changed()) for name in matrix.checkpoints]
+    return [*(by_id[name] for name in matrix.instances), *plain]
+
+
+def _locate(workspace: Workspace, instance: Instance) -> str:
+    """A folder is found from the tree, so that goldens do not depend on where `met` is run."""
+    folder = workspace.tree.top.parent / instance.checkpoint
+    if folder.exists() and not find_pin(workspace.tree, instance.checkpoint):
+        return str(folder)
+    return instance.checkpoint
+
+
+def _cell(workspace: Workspace, instance: Instance, device: str) -> PlanDocument:
+    model = workspace.model(_locate(workspace, instance), instance)
+    deployment = workspace.deploy(model, workspace.registry.device(device), instance)
+    if not deployment.memory.fits:
+        larger = larger_deployments(deployment, workspace.overhead, workspace.circuits(model))
+        deployment = next(larger, deployment)
+    return plan_deployment(
+        workspace, deployment, StepChoice(context_tokens=instance.context)
+    ).document
+
+
+@contextmanager
+def _blamed_on(path: Path, instance: Instance, device: str) -> Iterator[None]:
+    """Point an error that names no file of the tree at the entry that led to it."""
+    try:
+        yield
+    except MetError as error:
+        if isinstance(error.file, Path):
+            raise
+        text = device if repr(device) in error.cause else instance.id
+        field = f"{instance.id} on {device}"
+        raise error_at(path, field, error.cause, fix=error.fix, near=f'"{text}"') from None

@@ -1,0 +1,1 @@
+"""The `measure` command: its flags, its record and its text."""

@@ -1,0 +1,1 @@
+"""The `model` command: its flags, its record and its text."""

@@ -1,0 +1,1 @@
+"""The `plan` command: its flags, its record and its text."""

@@ -1,0 +1,131 @@
+"""A plan as it is reported and stored. These records are the JSON keys; add, never rename."""
+
+from msgspec import Struct
+
+from met.circuit.layout import Layout
+from met.cost.kernel_call import Basis
+from met.cost.plan_pricing import Gap
+from met.engines.query import Loss
+from met.formats import Execution, Mode
+
+
+class ModelFacts(Struct, frozen=True):
+    checkpoint: str
+    architecture: str
+    text_parameters: int
+    guessed: bool
+
+
+class DeviceFacts(Struct, frozen=True):
+    id: str
+    arch: str
+    roofline: str  # measured or datasheet
+    dram_gb_per_s: float
+    peak_tflops: dict[str, float] = {}
+
+
+class StepFacts(Struct, frozen=True):
+    mode: Mode
+    rows: int
+    context_tokens: int
+    graph: bool
+
+
+class ServerFacts(Struct, frozen=True):
+    kv_format: str
+    gpu_memory_utilization: float
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+
+class Group(Struct, frozen=True):
+    """Sites of one name that run alike. Work and times are summed over all `count` of them."""
+
+    site: str
+    op: str
+    count: int
+    layers: str
+    kernel: str | None
+    weight_format: str
+    activation_format: str  # what the kernel multiplies
+    kv_format: str
+    execution: Execution
+    device_execution: Execution
+    gap: Gap
+    rule: str
+    why: str = ""
+    losses: tuple[Loss, ...] = ()
+    flops: int = 0
+    traffic_bytes: int = 0
+    roofline_us: float = 0
+    bound_by: str = ""
+    estimate_us: float | None = None
+    basis: Basis | None = None
+    share: float = 0  # of the sites' summed time
+
+
+class ArmKernel(Struct, frozen=True):
+    site: str
+    kernel: str | None
+    rule: str
+
+
+class RouteArm(Struct, frozen=True):
+    id: str
+    eager: bool
+    why: str
+    kernels: tuple[ArmKernel, ...] = ()  # those that differ from the plan's
+
+
+class Memory(Struct, frozen=True):
+    total_bytes: int
+    weights_bytes: int
+    offloaded_bytes: int
+    activation_bytes: int
+    non_torch_bytes: int
+    graph_bytes: int
+    kv_cache_bytes: int  # below zero when the rest does not fit
+    kv_cache_tokens: int
+    request_cache_bytes: int
+    block_tokens: int
+    max_concurrency: float
+    longest_request_tokens: int
+    fits: bool
+    remedies: tuple[str, ...] = ()  # each is flags that make it fit
+
+
+class Time(Struct, frozen=True):
+    roofline_us: float
+    bound_by: str
+    estimate_us: float | None
+    upper_us: float | None
+    basis: Basis
+    bound_level: float | None
+
+
+class Stream(Struct, frozen=True):
+    stream: str
+    busy_us: float
+    idle_us: float  # on a pipeline stage, its bubbles
+    exposed_us: float | None  # of a link, the host or launches: busy while nothing computes
+    hidden_us: float | None
+
+
+class PlanDocument(Struct, frozen=True, kw_only=True):
+    digest: str
+    engine: str
+    target: str
+    precision: str
+    runs: bool
+    model: ModelFacts
+    device: DeviceFacts
+    layout: Layout
+    step: StepFacts
+    server: ServerFacts
+    groups: tuple[Group, ...]
+    routes: tuple[RouteArm, ...] = ()
+    memory: Memory
+    time: Time
+    streams: tuple[Stream, ...] = ()
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,1 @@
+"""The `run` command: its flags, its record and its text."""

@@ -1,0 +1,1 @@
+"""The `search` command: its flags, its record and its text."""

@@ -1,0 +1,1 @@
+"""The `sim` command: its flags, its record and its text."""

@@ -1,0 +1,112 @@
+"""An engine's server defaults and memory rule."""
+
+from math import ceil
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from met.engines.conditions import Conditions, first_unmet
+from met.engines.facts import Facts
+from met.hardware.device import Count
+
+Share = Annotated[float, Meta(gt=0, le=1)]
+Mib = Annotated[float, Meta(ge=0, le=1e9)]
+# What the cache gets, with u the utilization:
+#   share_of_total   u x total - weights - activations - non-torch - graphs
+#   static_fraction  u x (total - non-torch) - weights; the rest lives in what is left
+#   share_of_free    u x (total - weights - activations - non-torch - graphs)
+MemoryRule = Literal["share_of_total", "static_fraction", "share_of_free"]
+
+
+class Reserve(Struct, frozen=True, forbid_unknown_fields=True):
+    """Memory that an engine sets aside by formula, in place of a fixed utilization."""
+
+    base_mib: Mib = 0
+    per_batched_token_mib: Mib = 0
+    per_graph_row_mib: Mib = 0
+    per_gpu_mib: Mib = 0
+    least_mib: Mib = 0
+
+
+class EngineDefaults(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The defaults on one device."""
+
+    memory_rule: MemoryRule
+    utilization: Share  # where there is a `reserve`, see `default_utilization`
+    max_num_batched_tokens: Count
+    max_num_seqs: Count
+    block_tokens: Count
+    max_graph_rows: Count
+    # (step, up to): graphs are captured at each multiple of a step, up to its limit.
+    graph_steps: tuple[tuple[Count, Count], ...]
+    graph_rows_per_seq: Count = 1  # no graph is larger than this times max_num_seqs
+    graphs_outside_budget: tuple[str, ...] = ()  # model types, or "*"
+    auto_kv_follows_checkpoint: bool = True
+    longrope_starts_short: bool = False  # max_model_len defaults to the unstretched context
+    # Model types whose classes hold more than their share.
+    embedding_on_every_stage: tuple[str, ...] = ()
+    head_on_every_stage: tuple[str, ...] = ()
+    whole_shared_experts: tuple[str, ...] = ()  # with tensor, data and expert parallelism together
+    unlisted_architectures: tuple[str, ...] = ()  # that we map, and its model registry lacks
+    reserve: Reserve | None = None
+    # Kept free whatever the utilization: the larger of a floor and a share of the activation peak.
+    margin_mib: Mib = 0
+    margin_per_activation: Annotated[float, Meta(ge=0, le=100)] = 0
+
+    def cache_bytes(
+        self,
+        total_bytes: int,
+        utilization: float,
+        *,
+        weights_bytes: int,
+        activation_bytes: int,
+        non_torch_bytes: int,
+        graph_bytes: int,
+    ) -> int:
+        """What the memory rule leaves for the cache; below zero if the rest does not fit."""
+        used_bytes = weights_bytes + activation_bytes + non_torch_bytes + graph_bytes
+        if self.memory_rule == "static_fraction":
+            return int(utilization * (total_bytes - non_torch_bytes)) - weights_bytes
+        if self.memory_rule == "share_of_free":
+            free_bytes = total_bytes - used_bytes
+            return min(int(utilization * free_bytes), free_bytes)
+        margin_bytes = max(self.margin_mib * 2**20, self.margin_per_activation * activation_bytes)
+        return min(ceil(utilization * total_bytes), total_bytes - int(margin_bytes)) - used_bytes
+
+    def default_utilization(
+        self, memory_mib: int, gpus: int = 1, batched_tokens: int | None = None
+    ) -> float:
+        """The utilization when the user gives none. `gpus` is tp x pp."""
+        if self.reserve is None:
+            return self.utilization
+        tokens = batched_tokens or self.max_num_batched_tokens
+        reserved_mib = (
+            self.reserve.base_mib
+            + self.reserve.per_batched_token_mib * max(tokens, 2048)
+            + self.reserve.per_graph_row_mib * self.max_graph_rows
+            + self.reserve.per_gpu_mib * gpus
+        )
+        return max(round(1 - max(reserved_mib, self.reserve.least_mib) / memory_mib, 3), 0.0)
+
+    def graph_sizes(self, max_num_seqs: int | None = None) -> tuple[int, ...]:
+        """The row counts that have a captured graph, ascending."""
+        seqs = max_num_seqs or self.max_num_seqs
+        most = min(self.max_graph_rows, self.graph_rows_per_seq * seqs)
+        sizes = [0]
+        for step, limit in self.graph_steps:
+            first = (sizes[-1] // step + 1) * step
+            sizes += range(first, min(limit, most) + 1, step)
+        return tuple(sizes[1:])
+
+    def graphs_in_budget(self, model_type: str) -> bool:
+        return not {"*", model_type} & set(self.graphs_outside_budget)
+
+
+class TieredDefaults(Struct, frozen=True):
+    base: EngineDefaults
+    # The first tier that fits the device replaces `base`.
+    tiers: tuple[tuple[Conditions, EngineDefaults], ...]
+
+    def on(self, facts: Facts, tp: int = 1) -> EngineDefaults:
+        facts = facts | {"tp": tp}
+        return next((it for when, it in self.tiers if not first_unmet(when, facts)), self.base)

@@ -1,0 +1,130 @@
+"""Find an engine's files in a tree, and bind its rules to a device."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from met.engines.catalog import Catalog
+from met.engines.conditions import Condition
+from met.engines.documents import Layer, read_layer
+from met.engines.parse import parse_engine
+from met.engines.rules import Engine, Place
+from met.engines.targets import Target
+from met.errors import MetError, suggest
+from met.files import line_of
+from met.hardware.device import Device
+from met.hardware.registry import Registry
+from met.tree.tree import Tree
+
+RULE_FILE = "KERNEL_FAMILIES.toml"
+
+
+def load_catalog(
+    tree: Tree, registry: Registry, engine: str, device: Device, target: Target | None = None
+) -> Catalog:
+    """One engine's rules on one device. `engine` is NAME or NAME@VERSION."""
+    return Catalog(load_engine(tree, registry, engine, target), device, registry.class_of(device))
+
+
+def load_engine(tree: Tree, registry: Registry, name: str, target: Target | None = None) -> Engine:
+    """An engine with all that it extends, and a target's rules if they are meant for it."""
+    folders = _folders(tree)
+    chain = [_find(name, folders)]
+    layers = _layers(folders[chain[0]])
+    full_name = _full_name(chain[0], layers)
+    newest = layers
+    while extending := [layer[-1] for layer in newest if layer[-1].header.extends]:
+        path = extending[-1].path
+        try:
+            parent = _find(extending[-1].header.extends, folders)
+            if parent in chain:
+                cycle = " -> ".join([*chain, parent])
+                fix = "remove one of those `extends` lines"
+                raise MetError(f"engines extend in a cycle: {cycle}", fix=fix)
+        except MetError as error:
+            if error.file is None:
+                error.file, error.line, error.field = path, line_of(path, "extends"), "extends"
+            raise
+        chain.append(parent)
+        newest = _layers(folders[parent])
+        layers = newest + layers
+    if target and _serves(target, chain, folders):
+        layers += target.layers
+    engine = parse_engine(full_name, layers)
+    _check_names(engine, registry)
+    return engine
+
+
+def list_engines(tree: Tree) -> list[str]:
+    """The full name of every engine in the tree."""
+    return [_full_name(name, _layers(paths)) for name, paths in _folders(tree).items()]
+
+
+def _folders(tree: Tree) -> dict[str, list[Path]]:
+    found = tree.glob(f"engines/*/{RULE_FILE}").values()
+    return {paths[0].parent.name: paths for paths in found}
+
+
+def _layers(paths: Iterable[Path]) -> tuple[Layer, ...]:
+    return tuple(read_layer(path, ("checkpoints", "engines", "shape")) for path in paths)
+
+
+def _full_name(folder: str, layers: tuple[Layer, ...]) -> str:
+    versions = [layer[-1].header.version for layer in layers if layer[-1].header.version]
+    return f"{folder}@{versions[-1]}" if versions and "@" not in folder else folder
+
+
+def _find(name: str, folders: dict[str, list[Path]]) -> str:
+    """The folder of an engine. A version may carry a `v`, or the `.0` of a release."""
+    if name in folders:
+        return name
+    wanted = name.strip().lower().replace("@v", "@")
+    full = {folder: _full_name(folder, _layers(paths)) for folder, paths in folders.items()}
+    for folder, each in full.items():
+        if wanted in (folder.lower(), each.lower(), f"{each.lower()}.0"):
+            return folder
+    base = wanted.partition("@")[0]
+    versions = [each for each in full.values() if each.partition("@")[0] == base]
+    raise MetError(
+        f"there are no rules for the engine {name!r}",
+        fix=f"use {' or '.join(versions)}" if versions else suggest(name, folders),
+    )
+
+
+def _serves(target: Target, chain: list[str], folders: dict[str, list[Path]]) -> bool:
+    try:
+        return not target.engines or any(_find(each, folders) in chain for each in target.engines)
+    except MetError as error:
+        if error.file is None:
+            error.file, error.field = target.path, "engines"
+            error.line = line_of(target.path, "engines")
+        raise
+
+
+def _check_names(engine: Engine, registry: Registry) -> None:
+    """A name that nothing defines would make a rule that silently never fires."""
+    known: dict[str, Iterable[str]] = {
+        "instruction": registry.instructions,
+        "class": registry.classes,
+        "vendor": sorted({each.vendor for each in registry.classes.values()}),
+        "device": registry.devices,
+        "family": [each.id for each in engine.families],
+        "route": ["", *(each.id for each in engine.routes)],
+    }
+    for place, condition in _conditions(engine):
+        if condition.fact in known:
+            for name in map(str, (*(condition.one_of or ()), *condition.none_of)):
+                if "*" not in name and name not in known[condition.fact]:
+                    fix = suggest(name, filter(None, known[condition.fact]))
+                    raise place.error(None, f"there is no {condition.fact} {name!r}", fix)
+    for rule in engine.rules:
+        if rule.guard and rule.guard not in registry.guards:
+            fix = suggest(rule.guard, registry.guards)
+            raise rule.place.error("guard", f"DEVICES.toml has no guard {rule.guard!r}", fix)
+
+
+def _conditions(engine: Engine) -> Iterator[tuple[Place, Condition]]:
+    for gate in engine.gates:
+        yield from ((gate.place, each) for each in gate.when)
+    for rule in engine.rules:
+        for group in rule.conditions:
+            yield from ((rule.place, each) for each in group)

@@ -1,0 +1,42 @@
+"""What met has to say about a server, as data, and the verdict that follows from it."""
+
+from collections.abc import Iterable
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+# refused  The engine is known not to start.
+# unknown  met cannot tell whether it starts.
+# assumed  The answer rests on something that met chose or estimated.
+# info     The fact is worth knowing, and changes nothing.
+Level = Literal["refused", "unknown", "assumed", "info"]
+Verdict = Literal["yes", "no", "unknown"]
+
+
+class Finding(Struct, frozen=True):
+    """Scripts and goldens rely on `code`, so the words may change and the code may not."""
+
+    code: str
+    level: Level
+    text: str
+    fix: str | None = None
+    setting: str | None = None  # The field of `Settings` that it is about, if there is one.
+    brief: str | None = None  # A routine finding has a few words to stand for it in a report.
+
+
+def verdict_of(findings: Iterable[Finding]) -> Verdict:
+    levels = {finding.level for finding in findings}
+    if "refused" in levels:
+        return "no"
+    return "unknown" if "unknown" in levels else "yes"
+
+
+def gravest_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """Drop repeats and put refusals first. Findings of one level keep their order."""
+    order = get_args(Level)
+    return tuple(sorted(dict.fromkeys(findings), key=lambda finding: order.index(finding.level)))
+
+
+def texts_of(findings: Iterable[Finding]) -> tuple[str, ...]:
+    """The `notes` of a report."""
+    return tuple(dict.fromkeys(finding.text for finding in findings))

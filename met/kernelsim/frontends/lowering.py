@@ -1,0 +1,232 @@
+"""What every dialect shares: integer arithmetic, control flow and unknown ops."""
+
+import re
+from collections.abc import Callable, Sequence
+
+from met.errors import MetError
+from met.files import MAX_NESTING
+from met.kernelsim.frontends.builder import Builder
+from met.kernelsim.frontends.functions import Function
+from met.kernelsim.frontends.mlir import DUMP_AGAIN, Block, Module, Op
+from met.kernelsim.program import Branch, Loop
+
+MAX_LOWERED_OPS = 2_000_000
+Handler = Callable[[Op], None]
+
+_ARITHMETIC = {
+    f"arith.{spelling}": operation
+    for operation, spellings in {
+        "add": "addi",
+        "sub": "subi",
+        "mul": "muli",
+        "div": "divsi divui",
+        "floordiv": "floordivsi",
+        "ceildiv": "ceildivsi ceildivui",
+        "rem": "remsi remui",
+        "min": "minsi minui",
+        "max": "maxsi maxui",
+        "and": "andi",
+        "or": "ori",
+        "xor": "xori",
+        "shl": "shli",
+        "shr": "shrsi shrui",
+    }.items()
+    for spelling in spellings.split()
+}
+_CASTS = ("index_cast", "index_castui", "extsi", "extui", "trunci")
+# In the order of MLIR's CmpIPredicate, which the generic form prints as a number.
+_PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge", "ult", "ule", "ugt", "uge")
+_TERMINATORS = ("return", ".return", ".yield", "scf.condition")
+_CONSTANT = re.compile(r"(?:value = |^\s*)(?:dense<)?(true|false|-?\d+)\b(?![.x])")
+
+
+class Lowering(Builder):
+    """Turns ops into instructions. A dialect adds `handlers`, and prices the rest in `cost`."""
+
+    def __init__(self, module: Module, functions: dict[str, Function], args: dict[str, int]):
+        super().__init__(module, functions, args)
+        self._depth = self._lowered = 0
+        self.handlers: dict[str, Handler] = {
+            "arith.constant": self.constant,
+            "arith.cmpi": self._compare,
+            "arith.select": self.select,
+            "scf.for": self._for,
+            "scf.while": self._while,
+            "scf.if": self._if,
+            **dict.fromkeys(("call", "func.call", "tt.call"), self._call),
+            **dict.fromkeys(_ARITHMETIC, lambda op: self.arithmetic(op, _ARITHMETIC[op.name])),
+            **{f"arith.{name}": self._cast for name in _CASTS},
+        }
+
+    def prepare(self) -> None:
+        """Add the dialect's handlers and state, before any op is lowered."""
+        raise NotImplementedError
+
+    def handle(self, groups: dict[str, Handler]) -> None:
+        self.handlers |= {name: each for names, each in groups.items() for name in names.split()}
+
+    def cost(self, op: Op) -> bool:
+        """Charge an op to the current block; False if this dialect does not know it."""
+        raise NotImplementedError
+
+    def cost_unknown(self, op: Op) -> None:
+        raise NotImplementedError
+
+    def region(self, blocks: list[Block], index: int = 0) -> list[int]:
+        """Lower a region in place, and return what it yields."""
+        self._depth += 1
+        self._lowered += len(blocks[index].ops) + 1
+        if self._depth > MAX_NESTING or self._lowered > MAX_LOWERED_OPS:
+            raise MetError(
+                f"passes the limit of {MAX_NESTING} levels or {MAX_LOWERED_OPS:,} ops "
+                "once its calls are inlined",
+                fix="check that no function calls itself",
+            )
+        yielded: list[int] = []
+        for op in blocks[index].ops:
+            try:
+                if op.name.endswith(_TERMINATORS):
+                    yielded = self.read(op)
+                elif op.name in ("cf.br", "cf.cond_br"):
+                    self._jump(op, blocks)
+                else:
+                    self.handlers.get(op.name, self.opaque)(op)
+            except (LookupError, ValueError, OverflowError):
+                raise MetError(
+                    f"this {op.name} does not have the operands and types that it should",
+                    line=op.line,
+                    fix=DUMP_AGAIN,
+                ) from None
+        self._depth -= 1
+        return yielded
+
+    def inline(self, function: Function, arguments: Sequence[int]) -> list[int]:
+        outer, self.scope = self.scope, dict(zip(function.arguments, arguments, strict=True))
+        results = self.region(function.blocks)
+        self.scope = outer
+        return results
+
+    def opaque(self, op: Op) -> None:
+        """An op whose result the resolver cannot work out."""
+        if not self.cost(op):
+            self.unknown_ops[op.name] += 1
+            self.cost_unknown(op)
+            for blocks in op.regions:
+                self.scope |= {name: self.register(name) for name in blocks[0].arguments}
+                self.region(blocks)
+
+    def alias(self, op: Op) -> None:
+        """An op that only renames its first operand."""
+        self.define(op, self.read(op)[:1])
+
+    def scoped(self, op: Op) -> None:
+        """An op that only wraps its region."""
+        self.define(op, self.region(op.regions[0]))
+
+    def constant(self, op: Op) -> None:
+        found = _CONSTANT.search(op.text)
+        if found:
+            value = {"true": 1, "false": 0}.get(found[1])
+            self.bind(op, self.register(int(found[1]) if value is None else value))
+        else:
+            self.define(op)
+
+    def evaluates(self, op: Op) -> bool:
+        """Whether the resolver follows this op's values, beyond charging for it."""
+        return "vector<" not in op.text
+
+    def arithmetic(self, op: Op, operation: str) -> None:
+        left, right = self.read(op)
+        self.cost(op)
+        if self.evaluates(op):
+            self.bind(op, self.scalar(operation, left, right))
+
+    def select(self, op: Op) -> None:
+        condition, chosen, otherwise = self.read(op)
+        self.cost(op)
+        if self.evaluates(op):
+            self.bind(op, self.choose(condition, chosen, otherwise))
+
+    def _cast(self, op: Op) -> None:
+        if self.evaluates(op):
+            self.alias(op)
+        else:
+            self.cost(op)
+
+    def _compare(self, op: Op) -> None:
+        number = op.attribute("predicate")
+        if number is None:
+            number = _PREDICATES.index(op.text.partition(",")[0].strip().removeprefix("s"))
+        self.arithmetic(op, _PREDICATES[number])
+
+    def _call(self, op: Op) -> None:
+        callee = self.functions[re.findall(r'@"?([^"(},>]*)', op.text)[0]]
+        self.define(op, self.inline(callee, self.read(op)))
+
+    def _carried(self, op: Op, first: int) -> tuple[list[str], list[int]]:
+        """The names and first values of what a loop carries, from its operands after `first`."""
+        names, entry = op.operands[first:], op.regions[0][0]
+        if entry.header:
+            return entry.arguments, self.read(op, names)
+        return names[::2], self.read(op, names[1::2])
+
+    def _for(self, op: Op) -> None:
+        generic = bool(op.regions[0][0].header)
+        low, high, step = self.read(op, op.operands[:3] if generic else op.operands[1:4])
+        names, initial = self._carried(op, 3 if generic else 4)
+        names = names if generic else [op.operands[0], *names]
+        carried = [self.register(0) for _ in names]
+        self.scope |= zip(names, carried, strict=True)
+        with self.nested() as head:
+            more = self.scalar("lt", carried[0], high)
+        with self.nested() as body:
+            yielded = self.region(op.regions[0])
+            following = [self.scalar("add", carried[0], step), *yielded]
+        first = tuple(zip(carried, [low, *initial], strict=True))
+        carry = tuple(zip(carried, following, strict=True))
+        self.emit(Loop("for", first, head, more, body, carry, op.line))
+        self.define(op, carried[1:])
+
+    def _while(self, op: Op) -> None:
+        names, initial = self._carried(op, 0)
+        carried = [self.register(0) for _ in names]
+        self.scope |= zip(names, carried, strict=True)
+        with self.nested() as head:
+            more, *results = self.region(op.regions[0])
+        self.scope |= zip(op.regions[1][0].arguments, results, strict=True)
+        with self.nested() as body:
+            carry = tuple(zip(carried, self.region(op.regions[1]), strict=True))
+        first = tuple(zip(carried, initial, strict=True))
+        self.emit(Loop("while", first, head, more, body, carry, op.line, results=tuple(results)))
+        self.define(op, results)
+
+    def _if(self, op: Op) -> None:
+        condition = self.read(op)[0]
+        results = [self.register(0) for _ in op.results]
+        with self.nested() as then:
+            from_then = tuple(zip(results, self.region(op.regions[0]), strict=True))
+        with self.nested() as otherwise:
+            yielded = self.region(op.regions[1]) if op.regions[1:] else []
+        moves = (from_then, tuple(zip(results, yielded, strict=True)))
+        self.emit(Branch(condition, (then, otherwise), moves, op.line))
+        self.define(op, results)
+
+    def _jump(self, op: Op, blocks: list[Block]) -> None:
+        """An early return is a branch whose arms each run to the function's end."""
+        labels = [block.label for block in blocks]
+        arms = []
+        for label in re.findall(r"\^[\w$.-]+", op.text):
+            index = labels.index(label)
+            if blocks[index].header or any(each.line <= op.line for each in blocks[index].ops[:1]):
+                raise MetError(
+                    "this jump goes backwards or passes values; only early returns are read",
+                    line=op.line,
+                    fix="dump the kernel from before its loops are lowered to jumps",
+                )
+            with self.nested() as arm:
+                self.region(blocks, index)
+            arms.append(arm)
+        if op.name == "cf.br":
+            self.emit(*arms[0])
+        else:
+            self.emit(Branch(self.read(op)[0], (arms[0], arms[1]), ((), ()), op.line))

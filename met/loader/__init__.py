@@ -1,0 +1,1 @@
+"""Turn the name or folder that a user gives into a `Model`."""

@@ -1,0 +1,81 @@
+"""Read a `Model` from a checkpoint's own files, on this machine or on the Hub."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from met.checkpoint.config import read_config
+from met.checkpoint.faults import faults
+from met.checkpoint.fields import Fields
+from met.checkpoint.headers import Headers, read_headers
+from met.checkpoint.hub import HubFailed, open_repository
+from met.checkpoint.model import Model
+from met.checkpoint.quantisation import read_quantisation
+from met.checkpoint.source import (
+    CONFIG,
+    Source,
+    lone_config,
+    open_folder,
+    read_table,
+    refuse_unless_model,
+)
+from met.circuit.schemes import assign_schemes
+from met.errors import MetError
+from met.files import MAX_TEXT_BYTES
+from met.progress import Progress
+
+_SIDE_FILE = "hf_quant_config.json"
+
+
+def from_path(path: Path, progress: Progress) -> Model:
+    if not path.is_dir():
+        return _from_config(lone_config(path), path.name)
+    folder = open_folder(path)
+    refuse_unless_model(folder)
+    return _with_headers(_from_config(folder), read_headers(folder, progress))
+
+
+def from_hub(name: str, revision: str | None, progress: Progress) -> Model:
+    repository = open_repository(name, revision)
+    refuse_unless_model(repository)
+    model = _from_config(repository)
+    headers = repository.recall("headers", Headers)
+    if headers is None:
+        try:
+            headers = read_headers(repository, progress)
+        except HubFailed as error:
+            why = f"The safetensors headers could not be read ({error.cause})"
+            headers = Headers(notes=(f"{why}, so formats and bytes come from the config alone.",))
+        else:
+            if repository.complete:
+                repository.remember("headers", headers)
+    return _with_headers(model, headers)
+
+
+def _from_config(source: Source, config: str = CONFIG) -> Model:
+    model, top, text = read_config(read_table(source, config, MAX_TEXT_BYTES), source.label(config))
+    if declared := read_quantisation(top, text, _side_file(source, top.notes)):
+        model = assign_schemes(model, declared.scheme_of)
+        model = replace(model, kv_format=declared.kv_format or model.kv_format)
+    for field, cause in faults(model):
+        fix = "restore the publisher's config.json"
+        raise MetError(f"describes a model whose {field} {cause}", file=top.file, fix=fix)
+    return replace(model, checkpoint=source.name, notes=tuple(top.notes))
+
+
+def _side_file(source: Source, notes: list[str]) -> Fields | None:
+    if _SIDE_FILE not in source.sizes:
+        return None
+    table, label = read_table(source, _SIDE_FILE, MAX_TEXT_BYTES), source.label(_SIDE_FILE)
+    if not isinstance(table, dict):
+        raise MetError("is not a JSON object", file=label, fix="download it again")
+    return Fields(table, label, notes=notes)
+
+
+def _with_headers(model: Model, headers: Headers) -> Model:
+    model = replace(model, notes=model.notes + headers.notes)
+    if not headers.tensors:
+        return model
+    from met.loader.headers import reconcile
+
+    return reconcile(model, headers.tensors)

@@ -1,0 +1,1 @@
+"""Read what was measured: timing tables and benchmark results."""

@@ -1,0 +1,1 @@
+"""Text, Markdown, HTML and charts. Nothing here knows a domain type."""

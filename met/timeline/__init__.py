@@ -1,0 +1,1 @@
+"""Schedule tasks on streams, and show the events that result."""

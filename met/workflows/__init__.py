@@ -1,1 +1,0 @@
-"""Put the stages together into what each command returns."""
