@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test goldens pins schemas pictures calibration accuracy bench oracles gpu-check
+.PHONY: demo test goldens pins schemas pictures calibration accuracy bench replay oracles gpu-check
 
 demo: .venv/base
 	@$(BIN)/met circuit plan unsloth/Qwen3.8-27B-NVFP4 --device h100-sxm
@@ -23,6 +23,10 @@ pins schemas pictures bench: .venv/dev
 # One thread, so that sums are taken in one order and a refit gives the same bytes.
 calibration accuracy: .venv/dev
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m tools.$@ $(ONLY)
+
+# ONLY takes case names and flags, as in `make replay BASE=main ONLY="plan --diff"`.
+replay: .venv/dev
+	$(BIN)/python -m tools.replay $(if $(BASE),--base $(BASE)) $(ONLY)
 
 oracles: .venv/dev
 	$(BIN)/python -m tools.oracles.logits
