@@ -1,6 +1,5 @@
 """Options and output habits that every command shares."""
 
-import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -10,8 +9,8 @@ from typing import Annotated
 
 import typer
 
+from met.commands.output import write
 from met.errors import MetError
-from met.files import write_text
 from met.progress import Progress
 from met.render.text import notes_text, plain
 from met.tree.tree import Tree, find_tree
@@ -85,18 +84,7 @@ def say_notes(notes: Iterable[str]) -> None:
     sys.stderr.write(notes_text(notes))
 
 
-def emit(text: str, out: Path | None = None) -> None:
-    """Write data as UTF-8 with line feeds, whatever the locale or platform."""
-    if out is not None:
-        write_text(out, text)
-        return
-    try:
-        sys.stdout.flush()
-        sys.stdout.buffer.write(text.encode("utf-8", "backslashreplace"))
-        sys.stdout.buffer.flush()
-    except BrokenPipeError:
-        # The reader left early, as `head` does; keep Python from complaining as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+emit = write  # until every command calls `output.emit`
 
 
 @contextmanager

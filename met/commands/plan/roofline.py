@@ -2,8 +2,9 @@
 
 from met.commands.plan.document import DeviceFacts, Group, PlanDocument
 from met.commands.plan.text import execution_words, main_groups, microseconds
-from met.render.chart import Axis, Chart, Dash, Line, Look, Mark, figure
+from met.render.chart import Axis, Chart, Dash, Line, Look, Mark
 from met.render.markup import Html, caption, join, key, meter, swatch, table, tag
+from met.render.page import figure
 
 EXECUTION_LOOKS = {
     "native": Look("circle", "blue"),

@@ -1,8 +1,9 @@
 """Throughput against latency as the load grows, with its bound: a panel for each deployment."""
 
 from met.commands.search.document import Candidate, Frontier, FrontierPoint, SearchDocument
-from met.render.chart import Axis, Chart, Line, Look, Mark, Point, figure
+from met.render.chart import Axis, Chart, Line, Look, Mark, Point
 from met.render.markup import Html, caption, join, key, table, tag
+from met.render.page import figure
 
 _HOLDS, _AT_RISK = Look("circle", "green"), Look("triangle", "orange")
 
