@@ -6,6 +6,7 @@ from met.circuit.layout import Layout
 from met.cost.kernel_call import Basis
 from met.cost.plan_pricing import Gap
 from met.engines.query import Loss
+from met.findings import Finding, Verdict
 from met.formats import Execution, Mode
 
 
@@ -118,6 +119,7 @@ class PlanDocument(Struct, frozen=True, kw_only=True):
     target: str
     precision: str
     runs: bool
+    verdict: Verdict | None = None  # Only a plan saved with schema 1 has none.
     model: ModelFacts
     device: DeviceFacts
     layout: Layout
@@ -128,4 +130,12 @@ class PlanDocument(Struct, frozen=True, kw_only=True):
     memory: Memory
     time: Time
     streams: tuple[Stream, ...] = ()
+    findings: tuple[Finding, ...] = ()
     notes: tuple[str, ...] = ()
+
+    @property
+    def all_findings(self) -> tuple[Finding, ...]:
+        """The findings, and one with no code for each note that is only text."""
+        texts = {finding.text for finding in self.findings}
+        uncoded = (Finding("", "info", note) for note in self.notes if note not in texts)
+        return (*self.findings, *uncoded)

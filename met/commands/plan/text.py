@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterable, Iterator
 from math import fsum
 
+from met.commands.findings import findings_markdown, findings_text, verdict_word
 from met.commands.plan.document import Group, PlanDocument
 from met.render.text import (
     Row,
     duration,
     markdown,
     markdown_table,
-    notes_text,
     paragraph,
     plural,
     screen_columns,
@@ -57,7 +57,7 @@ def plan_table(plan: PlanDocument, *, explain: bool = False) -> str:
         "".join(paragraph("-", text, 2) for text in reasons(plan)),
         "".join(paragraph("Gap", text) for text in fallbacks(plan))
         + "".join(paragraph("Route", text) for text in routes(plan, moving_only=not explain))
-        + notes_text(plan.notes),
+        + findings_text(plan.all_findings, explain=explain),
     ]
     if explain:
         sections.append(text_table(GAP_HEADER, gap_rows(plan)))
@@ -80,7 +80,7 @@ def plan_markdown(plan: PlanDocument, *, explain: bool = False) -> str:
             f"{markdown(heading)}\n\n{bullets(losses)}"
             for heading, losses in (explanations(plan) if explain else ())
         ),
-        "Notes": bullets(plan.notes),
+        "Notes": findings_markdown(plan.all_findings, explain=explain),
     }
     head = "".join(f"- **{label}:** {markdown(text)}\n" for label, text in summary(plan))
     head += f"- **Target:** {markdown(plan.target)}\n- **Digest:** `{plan.digest}`\n"
@@ -100,6 +100,7 @@ def summary(plan: PlanDocument) -> list[tuple[str, str]]:
     )
     lines = [
         ("Model", f"{model}, {plan.precision} precision{', GUESSED' * plan.model.guessed}"),
+        *([("Starts", verdict_word(plan.verdict))] if plan.verdict else []),
         ("Runs", "yes" if plan.runs else "NO"),
         ("Fits", f"yes: {requests_words(plan)}" if memory.fits else f"NO: {needs}"),
         (
