@@ -25,7 +25,7 @@ from met.files import convert
 from met.formats import Mode
 from met.serving.load import Load
 from met.serving.search import Goal
-from met.tree.tree import find_tree
+from met.tree import find_tree
 from met.workspace import Workspace
 
 T = TypeVar("T")

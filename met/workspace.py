@@ -23,7 +23,7 @@ from met.progress import Progress, silent
 from met.serving.calibration import ServingCalibration, load_calibration
 from met.serving.server import Server
 from met.serving.step_pricer import SharedSites
-from met.tree.tree import Tree
+from met.tree import Tree
 
 ShowProgress = Callable[[str], AbstractContextManager[Progress]]  # given a title
 

@@ -7,7 +7,7 @@ from hypothesis import settings
 
 from met.commands.app import main
 from met.hardware.registry import load_registry
-from met.tree.tree import Tree
+from met.tree import Tree
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 

@@ -4,7 +4,7 @@ from functools import cache
 
 from met.commands.plan.build import StepChoice, plan_model
 from met.engines.settings import Settings
-from met.tree.tree import Tree
+from met.tree import Tree
 from met.workspace import Workspace
 
 QWEN_27B = "unsloth/Qwen3.8-27B-NVFP4"

@@ -12,7 +12,7 @@ from playwright.sync_api import Browser, sync_playwright
 from met.commands.plan.build import StepChoice, plan_model
 from met.commands.plan.page import plan_page
 from met.engines.settings import Settings
-from met.tree.tree import Tree
+from met.tree import Tree
 from met.workspace import Workspace
 
 PICTURE = Path(__file__).resolve().parents[1] / "docs" / "img" / "plan.png"

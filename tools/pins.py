@@ -5,7 +5,7 @@ from pathlib import Path
 from met.checkpoint.pins import pin_path, pin_text
 from met.files import write_text
 from met.loader.load import load_model
-from met.tree.tree import BUILT_IN, Tree
+from met.tree import BUILT_IN, Tree
 
 CONFIGS = Path(__file__).resolve().parents[2] / "shared" / "checkpoints"
 PINNED = (

@@ -36,7 +36,7 @@ from met.measurements.kernel_rows import (
 )
 from met.measurements.timings import Column, Sheet
 from met.progress import Progress
-from met.tree.tree import Tree
+from met.tree import Tree
 
 _OVERFLOW = "it would take more than 39 hours, the longest time that can be priced"
 _SHORTEST_US, _LONGEST_US = 0.01, 1e10

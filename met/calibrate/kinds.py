@@ -9,7 +9,7 @@ from met.calibrate.outcomes import Fitted, Prediction, Score
 from met.hardware.registry import Registry
 from met.measurements.timings import Sheet
 from met.progress import Progress
-from met.tree.tree import Tree
+from met.tree import Tree
 
 
 class Setting(Struct, frozen=True):

@@ -16,7 +16,7 @@ from met.measurements.serving_rows import NEEDED, SERVING_COLUMNS, TIME_COLUMNS,
 from met.measurements.serving_runs import Replay, Replayer, Run
 from met.measurements.timings import Column, Sheet, column_of
 from met.serving.calibration import FILE, calibration_text, load_calibration, read_calibration
-from met.tree.tree import Tree
+from met.tree import Tree
 from met.workspace import Workspace
 
 TABLE = "serving"

@@ -11,7 +11,7 @@ from met.checkpoint.faults import faults
 from met.checkpoint.model import MAX_LAYERS, Model, parse_layers, spell_layers
 from met.errors import MetError
 from met.files import convert, read_versioned_toml
-from met.tree.tree import Tree
+from met.tree import Tree
 
 SCHEMA = 1
 MEND_PIN = "undo the edit, or delete the file and write it again with `met model pin`"

@@ -182,7 +182,7 @@ def _compress(b: Builder, name: str, part: CompressedAttention, dim: int, x: Edg
     pair = b.project(f"{name}.fused_wkv_wgate", x, widths, copies=b.layout.tp, role=None)
     positions = (b.whole(f"{name}.ape", part.ratio, overlap * dim),)
     (pooled,) = b.add(
-        name, ops.Pool(overlap * part.ratio, overlap * dim), pair, (dim,), weights=positions
+        name, ops.Compress(overlap * part.ratio, overlap * dim), pair, (dim,), weights=positions
     )
     return b.norm(f"{name}.norm", pooled)
 

@@ -285,7 +285,7 @@ class AttendCompressed(Op, frozen=True):
         return (_keys(step, self.window) + pooled) * self.token_bytes
 
 
-class Pool(Op, frozen=True):
+class Compress(Op, frozen=True):
     """Pools (values, scores) over each `span` tokens, keeping them in FP32 until it can."""
 
     span: int

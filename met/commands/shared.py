@@ -13,7 +13,7 @@ from met.commands.output import write
 from met.errors import MetError
 from met.progress import Progress
 from met.render.text import notes_text, plain
-from met.tree.tree import Tree, find_tree
+from met.tree import Tree, find_tree
 
 _PATIENCE_S = 0.3
 

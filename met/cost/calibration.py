@@ -14,7 +14,7 @@ from met.cost.kernel_model import CURVE_OCTAVES, STORED_OCTAVE, WEIGHT_OCTAVES
 from met.cost.kernel_tables import TABLES, Table
 from met.errors import MetError
 from met.files import convert, parse_json, read_text
-from met.tree.tree import Tree
+from met.tree import Tree
 
 SCHEMA = 1
 FOLDER = "calibration"

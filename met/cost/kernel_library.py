@@ -10,7 +10,7 @@ from met.cost.fixed import ONE
 from met.cost.kernel_reach import EDGE, EXTRAPOLATED, UNSEEN
 from met.cost.kernel_tables import Table
 from met.hardware.registry import Registry
-from met.tree.tree import Tree
+from met.tree import Tree
 
 _FAR_WIDENING = ONE * 5 // 4
 

@@ -26,7 +26,7 @@ from met.cost.timed_attention import timed_equivalents
 from met.errors import MetError, suggest
 from met.hardware.device import Device
 from met.hardware.registry import Registry
-from met.tree.tree import Tree
+from met.tree import Tree
 
 # Assumed, as no table isolates them.
 GRAPH_LAUNCH_NS = 4000  # in each attention timing, whose graph held that one call

@@ -10,7 +10,7 @@ from msgspec import Struct
 from met.engines.rules import Place
 from met.errors import MetError, suggest
 from met.files import convert, error_at, line_of, read_bytes, read_versioned_toml
-from met.tree.tree import overlay, overlay_by_id
+from met.tree import overlay, overlay_by_id
 
 Table = dict[str, Any]
 KINDS = ("family", "gate", "rule", "route", "flag", "tier")

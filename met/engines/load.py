@@ -13,7 +13,7 @@ from met.errors import MetError, suggest
 from met.files import line_of
 from met.hardware.device import Device
 from met.hardware.registry import Registry
-from met.tree.tree import Tree
+from met.tree import Tree
 
 RULE_FILE = "KERNEL_FAMILIES.toml"
 

@@ -16,7 +16,7 @@ from met.errors import MetError
 from met.files import convert, line_of
 from met.formats import Execution, parse_format
 from met.hardware.device import Count
-from met.tree.tree import overlay
+from met.tree import overlay
 
 T = TypeVar("T")
 Names = str | tuple[str, ...]

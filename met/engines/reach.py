@@ -17,7 +17,7 @@ from met.engines.load import load_engine
 from met.engines.rules import Engine, Rule
 from met.engines.targets import Target
 from met.hardware.registry import Registry
-from met.tree.tree import Tree
+from met.tree import Tree
 
 Box = dict[str, frozenset[Value]]
 

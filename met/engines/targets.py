@@ -8,7 +8,7 @@ from met.engines.documents import Layer, read_layer
 from met.errors import MetError, suggest
 from met.files import error_at
 from met.hardware.device import DeviceClass
-from met.tree.tree import Tree
+from met.tree import Tree
 
 SHAPE_KEYS = ("layers", "hidden", "vocab", "heads", "kv_heads", "head_dim", "experts")
 NO_TARGET = "(none)"

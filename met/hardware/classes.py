@@ -8,7 +8,7 @@ from msgspec import Struct
 from met.errors import suggest
 from met.files import convert, error_at, read_versioned_toml
 from met.hardware.device import DeviceClass
-from met.tree.tree import Tree, overlay
+from met.tree import Tree, overlay
 
 
 class _Entry(Struct, frozen=True, forbid_unknown_fields=True):

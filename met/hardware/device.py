@@ -5,8 +5,7 @@ from typing import Annotated, Literal, cast
 from msgspec import Meta, Struct, field
 
 from met.formats import Execution, parse_format
-from met.hardware.multiprocessor import Multiprocessor
-from met.hardware.tensor_core import TensorCore
+from met.hardware.cores import Multiprocessor, TensorCore
 
 # The upper limits also refuse TOML's `inf`.
 Count = Annotated[int, Meta(gt=0, le=10**9)]

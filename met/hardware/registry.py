@@ -10,7 +10,7 @@ from met.errors import MetError, suggest
 from met.files import convert, read_versioned_toml
 from met.hardware.classes import load_classes
 from met.hardware.device import Device, DeviceClass, Guard, Instruction
-from met.tree.tree import Tree, overlay_by_id
+from met.tree import Tree, overlay_by_id
 
 T = TypeVar("T")
 _KINDS = ("device", "guard", "instruction")

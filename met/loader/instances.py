@@ -12,7 +12,7 @@ from met.engines.settings import MAX_TOKENS, Settings
 from met.errors import MetError, suggest
 from met.files import convert, error_at, read_versioned_toml
 from met.formats import Mode
-from met.tree.tree import Tree
+from met.tree import Tree
 
 FILE = "circuits/INSTANCES.toml"
 Tokens = Annotated[int, Meta(gt=0, le=MAX_TOKENS)]

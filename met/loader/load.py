@@ -9,7 +9,7 @@ from met.checkpoint.pins import MEND_PIN, find_pin, is_id, pinned, read_pin
 from met.circuit.build import build_circuit
 from met.errors import MetError, closest
 from met.progress import Progress, silent
-from met.tree.tree import Tree
+from met.tree import Tree
 
 _USUAL_FIX = "give a name from `met model list`, a folder, a config.json or a Hub id like ORG/NAME"
 _MOST_NEIGHBOURS = 2000  # names beside a missing path that are searched for a near one

@@ -9,7 +9,7 @@ from met.engines.rules import Engine
 from met.engines.targets import Resolution, resolve_target
 from met.hardware.device import Device
 from met.hardware.registry import Registry
-from met.tree.tree import Tree
+from met.tree import Tree
 
 
 class Catalogs:

@@ -6,7 +6,7 @@ from met.circuit import ops
 from met.circuit.graph import Circuit
 from met.files import convert, read_versioned_toml
 from met.hardware.device import Device
-from met.tree.tree import Tree
+from met.tree import Tree
 
 FILE = "calibration/memory.toml"
 # Assumed: the logs that we fit predate the subtraction of graph memory.

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from met.cost.calibration import FOLDER, check_stored_residuals, check_stored_schema
 from met.cost.fixed import LARGEST
 from met.files import convert, read_json
-from met.tree.tree import Tree
+from met.tree import Tree
 
 SCHEMA = 1
 FILE = "serving.json"

@@ -5,7 +5,7 @@ from math import prod
 
 from met.circuit.schemes import modules
 from met.loader.load import load_model
-from met.tree.tree import Tree
+from met.tree import Tree
 
 LLAMA = {
     "architectures": ["LlamaForCausalLM"],

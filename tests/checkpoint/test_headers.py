@@ -5,7 +5,7 @@ import pytest
 from met.commands.model.build import describe
 from met.errors import MetError
 from met.loader.load import load_model
-from met.tree.tree import Tree
+from met.tree import Tree
 from tests.checkpoint.files import (
     LLAMA,
     LLAMA_PARAMETERS,

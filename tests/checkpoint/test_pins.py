@@ -3,7 +3,7 @@ import pytest
 from met.checkpoint.pins import pin_path, pinned
 from met.errors import MetError
 from met.loader.load import load_model
-from met.tree.tree import BUILT_IN, Tree
+from met.tree import BUILT_IN, Tree
 from tests.checkpoint.files import load
 from tools.pins import PINNED, fresh_pin
 

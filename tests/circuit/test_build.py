@@ -10,7 +10,7 @@ from met.circuit.graph import distinct_weights
 from met.circuit.layout import LayoutRefused, make_layout, stage_layers
 from met.circuit.step import Batch, Step
 from met.engines.settings import Settings
-from met.tree.tree import Tree
+from met.tree import Tree
 from tests.plans import LLAMA_8B, QWEN_27B, workspace
 
 PINS = sorted(pinned(Tree()))

@@ -226,7 +226,7 @@ def test_the_shipped_calibration_prices_every_measured_row(met, shared, name):
 
 
 def test_a_refit_reproduces_a_shipped_file(shared):
-    from met.tree.tree import BUILT_IN
+    from met.tree import BUILT_IN
     from tools.calibration.kernels import table_text
 
     assert table_text("collectives") == (BUILT_IN / "calibration/collectives.json").read_text()

@@ -5,7 +5,7 @@ import pytest
 
 from met.cuda.compiler import find_compiler
 from met.errors import MetError
-from met.tree.tree import BUILT_IN
+from met.tree import BUILT_IN
 
 FP4_KERNEL = """__global__ void fp4(float* d, unsigned a) {
   asm("mma.sync.aligned.m16n8k64.row.col.kind::mxf4nvf4.block_scale.scale_vec::4X"
@@ -42,7 +42,7 @@ def check(met, tmp_path, monkeypatch):
     small = tmp_path / "built-in"
     others = [it.name for it in (BUILT_IN / "engines").iterdir() if it.name != "vllm"]
     shutil.copytree(BUILT_IN, small, ignore=shutil.ignore_patterns(*others, "qwen*", "models"))
-    monkeypatch.setattr("met.tree.tree.BUILT_IN", small)
+    monkeypatch.setattr("met.tree.BUILT_IN", small)
 
     def run(files, *flags):
         for name, text in ({"DEVICES.toml": "schema = 1\n"} | files).items():

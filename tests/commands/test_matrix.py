@@ -12,7 +12,7 @@ from met.commands.matrix.plans_folder import find_drifts
 from met.engines.settings import Settings
 from met.loader.instances import FILE, read_instances
 from met.progress import silent
-from met.tree.tree import BUILT_IN
+from met.tree import BUILT_IN
 from tests.plans import workspace
 
 PLANS = BUILT_IN.parent / "plans"

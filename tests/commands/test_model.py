@@ -2,7 +2,7 @@ import csv
 
 import pytest
 
-from met.tree.tree import BUILT_IN
+from met.tree import BUILT_IN
 from tests.checkpoint.files import LLAMA, LLAMA_PARAMETERS, write
 
 QWEN = "Qwen/Qwen3-32B-FP8"

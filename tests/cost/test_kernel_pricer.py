@@ -17,7 +17,7 @@ from met.cost.kernel_model import KernelModel, reference_ns, scalar_arithmetic
 from met.cost.kernel_pricer import KernelPricer
 from met.cost.kernel_tables import TABLES
 from met.cost.physics import rates_of
-from met.tree.tree import Tree
+from met.tree import Tree
 
 LINEAR = KernelCall("gemm", ("torch.nn.functional.linear",), m=16, n=8192, k=8192)
 DECODE = KernelCall(

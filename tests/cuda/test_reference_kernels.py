@@ -15,7 +15,7 @@ from met.cuda import rates
 from met.cuda.driver import Gpu, NoGpuError
 from met.cuda.scan import scan
 from met.errors import MetError
-from met.tree.tree import BUILT_IN
+from met.tree import BUILT_IN
 from tools import gpu_check, gpu_check_cases
 from tools.gpu_check_cases import CASES
 

@@ -6,7 +6,7 @@ from met.engines.load import load_catalog
 from met.engines.query import Query
 from met.engines.targets import list_targets
 from met.formats import Scheme
-from met.tree.tree import Tree
+from met.tree import Tree
 
 NVFP4 = Scheme("nvfp4/g16", "nvfp4/g16", "compressed_tensors")
 FP8 = Scheme("fp8/channel", "fp8/token", "compressed_tensors")

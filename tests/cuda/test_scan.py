@@ -10,7 +10,7 @@ from met.cuda.macros import Macros, parse_define
 from met.cuda.predefined import predefined
 from met.cuda.scan import Build, scan_file
 from met.cuda.source import Directive, read_source, tokenise
-from met.tree.tree import BUILT_IN
+from met.tree import BUILT_IN
 
 WORK = "p[0] = 1;"
 KERNEL = f"__global__ void k(int* p) {{ {WORK} }}"

@@ -4,7 +4,7 @@ import pytest
 
 from met.engines.load import load_catalog
 from met.hardware.registry import load_registry
-from met.tree.tree import Tree
+from met.tree import Tree
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,7 @@ import pytest
 from met.engines.load import list_engines, load_engine
 from met.engines.query import Query
 from met.errors import MetError
-from met.tree.tree import Tree
+from met.tree import Tree
 from tests.engines import queries as q
 
 ENGINES = ["vllm@0.24", "vllm@0.35", "sglang@0.5.14", "trtllm@1.3"]

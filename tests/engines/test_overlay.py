@@ -10,7 +10,7 @@ from met.engines.load import list_engines, load_engine
 from met.engines.reach import check_rules
 from met.engines.targets import resolve_target
 from met.errors import MetError
-from met.tree.tree import Tree
+from met.tree import Tree
 from tests.engines import queries as q
 
 MINE = '[[rule]]\nid = "mine"\nop = "linear"\nfamily = "nvfp4"\nkernel = "mine"\nwhy = "ours"\n'

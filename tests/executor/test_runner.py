@@ -13,7 +13,7 @@ from met.executor.runner import Runner
 from met.executor.tensors import Tensors, weight_files
 from met.executor.weights import Weights
 from met.loader.load import load_model
-from met.tree.tree import Tree
+from met.tree import Tree
 from met.workspace import Workspace
 from tools.oracles.logits_cases import CASES, NEW_TOKENS, PROMPT
 from tools.oracles.logits_weights import expected, seeded, write_checkpoint

@@ -2,7 +2,7 @@ import pytest
 
 from met.hardware.check import check_registry
 from met.hardware.registry import load_registry
-from met.tree.tree import Tree
+from met.tree import Tree
 
 NEW_CARD = """id = "card"
 class = "blackwell-rtx"

@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
+from met.hardware.cores import TensorCore
 from met.hardware.device import Device
-from met.hardware.tensor_core import TensorCore
 from met.kernelsim.kernel import simulate
 from met.timeline.events import unrolled
 

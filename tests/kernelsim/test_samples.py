@@ -8,7 +8,7 @@ import pytest
 from met.commands.sim.build import read_dump, simulate_dump
 from met.kernelsim.kernel import simulate
 from met.timeline.events import counted
-from met.tree.tree import Tree
+from met.tree import Tree
 
 TRUE_WORK = {  # FLOPs and HBM bytes, computed from the shapes
     "matmul_tiled": (17_179_869_184, 75_497_472),

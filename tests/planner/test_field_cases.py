@@ -5,7 +5,7 @@ from statistics import median
 import pytest
 
 from met.circuit.layout import LayoutRefused
-from met.tree.tree import BUILT_IN
+from met.tree import BUILT_IN
 from tests.plans import GIB, plan, stored_as, workspace
 from tools.calibration.memory import refit
 from tools.field_cases import field_cases

@@ -2,7 +2,7 @@
 
 import pytest
 
-from met.tree.tree import BUILT_IN
+from met.tree import BUILT_IN
 from tests.plans import LLAMA_8B, QWEN_27B, QWEN_35B_FP8, QWEN_35B_NVFP4, plan, stored_as
 
 STEPS = [("decode", 1), ("multi_seq", 16), ("multi_seq", 128), ("verify", 4)]

@@ -7,7 +7,7 @@ from met.circuit.layout import LayoutRefused
 from met.engines.launch import read_command
 from met.engines.settings import Settings
 from met.errors import MetError
-from met.tree.tree import Tree
+from met.tree import Tree
 from tests.checkpoint.files import LLAMA, write
 from tests.plans import GIB, LLAMA_8B, QWEN_27B, plan, workspace
 

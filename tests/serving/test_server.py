@@ -12,7 +12,7 @@ from met.serving.step_time import time_plan
 from met.timeline.analysis import analyze
 from met.timeline.step import step_tree
 from met.timeline.stream import LINK
-from met.tree.tree import Tree
+from met.tree import Tree
 from met.workspace import Workspace
 
 DENSE, ROUTED = "Qwen/Qwen3-32B-FP8", "Qwen/Qwen3-30B-A3B"

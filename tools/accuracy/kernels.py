@@ -15,7 +15,7 @@ from met.cost.kernel_tables import COMMUNICATION, TABLES
 from met.cost.physics import rates_of
 from met.files import write_text
 from met.render.text import markdown_table
-from met.tree.tree import Tree
+from met.tree import Tree
 from tools.accuracy._scatter import scatter_svg
 from tools.bench.harness import ROOT
 from tools.calibration.kernels import REGISTRY, Study, generation, residuals, study

@@ -3,7 +3,7 @@
 from statistics import median
 
 from met.render.text import markdown_table
-from met.tree.tree import Tree
+from met.tree import Tree
 from met.workspace import Workspace
 from tools.calibration.memory import GIB, left_out_errors_gib, logs
 from tools.field_cases import field_cases

@@ -10,7 +10,7 @@ import pyarrow.parquet
 from met.cost.kernel_call import KernelCall
 from met.cost.kernel_pricer import KernelPricer
 from met.hardware.registry import load_registry
-from met.tree.tree import Tree
+from met.tree import Tree
 from tools.bench.harness import MET, SHARED, Result, timed
 
 ROWS_PER_S = 100_000

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from met.engines.settings import Settings
 from met.serving.load import Load
-from met.tree.tree import Tree
+from met.tree import Tree
 from met.workspace import Workspace
 from tools.bench.harness import MET, Result, peer_estimate, timed
 

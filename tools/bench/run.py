@@ -63,7 +63,7 @@ def _met(folder):
     from met.executor.tensors import Tensors, weight_files
     from met.executor.weights import Weights
     from met.loader.load import load_model
-    from met.tree.tree import Tree
+    from met.tree import Tree
     from met.workspace import Workspace
 
     workspace, source = Workspace(Tree()), open_folder(Path(folder))

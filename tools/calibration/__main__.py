@@ -10,7 +10,7 @@ from importlib import import_module
 
 import tools.calibration
 from met.files import write_text
-from met.tree.tree import BUILT_IN
+from met.tree import BUILT_IN
 
 named = [each for each in sys.argv[1:] if each != "--check"]
 found = [module.name for module in pkgutil.iter_modules(tools.calibration.__path__)]

@@ -27,7 +27,7 @@ from met.hardware.registry import load_registry
 from met.measurements.kernel_rows import KERNEL_COLUMNS, TIME_COLUMN, batches_of
 from met.measurements.timings import read_sheet
 from met.progress import silent
-from met.tree.tree import Tree
+from met.tree import Tree
 from tools.bench.harness import SHARED
 
 SOURCE = (

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.optimize import nnls
 
 from met.planner.overhead import demand_of
-from met.tree.tree import Tree
+from met.tree import Tree
 from met.workspace import Workspace
 from tools.field_cases import field_cases
 

@@ -20,7 +20,7 @@ from met.serving.calibration import (
     ServingFit,
     calibration_text,
 )
-from met.tree.tree import Tree
+from met.tree import Tree
 from met.workspace import Workspace
 from tools.bench import harness
 

@@ -16,7 +16,7 @@ from met.hardware.registry import load_registry
 from met.measurements.serving_rows import is_bench_result, read_bench_results
 from met.measurements.timings import Sheet, read_sheet
 from met.progress import Progress
-from met.tree.tree import BUILT_IN, Tree
+from met.tree import BUILT_IN, Tree
 
 # The first to claim a sheet takes it.
 KINDS: tuple[TableKind, ...] = (ServingTables(), KernelTables())

@@ -4,7 +4,7 @@ from msgspec.structs import asdict
 
 from met.commands.device.text import DeviceDocument, DeviceRow, DevicesDocument
 from met.hardware.registry import load_registry
-from met.tree.tree import Tree
+from met.tree import Tree
 
 
 def list_devices(tree: Tree) -> DevicesDocument:

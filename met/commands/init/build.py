@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-import met.tree
 from met.files import read_text, write_text
-
-STARTER = Path(met.tree.__file__).with_name("starter")
+from met.tree import STARTER
 
 
 def start_tree(folder: Path) -> dict[str, bool]:

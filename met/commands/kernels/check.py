@@ -18,7 +18,7 @@ from met.hardware.check import Finding, check_registry, subject_of
 from met.hardware.device import Device, DeviceClass
 from met.hardware.registry import Registry, load_registry
 from met.progress import Progress
-from met.tree.tree import Tree, overlay_by_id
+from met.tree import Tree, overlay_by_id
 
 
 def check_tree(tree: Tree, *, compile_too: bool, progress: Progress) -> CheckDocument:

@@ -10,7 +10,7 @@ from met.cuda.scan import Build, relative_name, scan
 from met.errors import MetError
 from met.hardware.registry import load_registry
 from met.progress import Progress
-from met.tree.tree import Tree
+from met.tree import Tree
 
 _MOST_MISSING_NOTED = 8
 

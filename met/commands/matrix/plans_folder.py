@@ -14,7 +14,7 @@ from met.commands.matrix.text import Drift, embedded_plan
 from met.commands.plan.file import parse_plan
 from met.errors import MetError
 from met.files import decode_text, read_bytes
-from met.tree.tree import Tree
+from met.tree import Tree
 
 _MOST_LINES = 12
 

@@ -14,7 +14,7 @@ from met.errors import MetError
 from met.hardware.device import Device, Measured, Peak
 from met.hardware.registry import Registry, load_registry
 from met.progress import Progress
-from met.tree.tree import BUILT_IN, Tree
+from met.tree import BUILT_IN, Tree
 
 PROBES_SOURCE = BUILT_IN / "engines" / "reference" / "probes.cu"
 # Cards of one arch and SM count are told apart by memory, which drivers move a little.

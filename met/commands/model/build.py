@@ -26,7 +26,7 @@ from met.files import write_text
 from met.formats import Scheme
 from met.loader.load import load_model, load_pin
 from met.progress import Progress, silent
-from met.tree.tree import BUILT_IN, Tree
+from met.tree import BUILT_IN, Tree
 
 
 def list_models(tree: Tree) -> ModelsDocument:

@@ -11,7 +11,7 @@ from met.files import decode_text, read_bytes
 from met.hardware.registry import load_registry
 from met.kernelsim.kernel import Simulation, simulate
 from met.progress import Progress, silent
-from met.tree.tree import Tree
+from met.tree import Tree
 
 MAX_DUMP_BYTES = 64 << 20
 _GZIP, _BYTECODE = b"\x1f\x8b", b"ML\xefR"

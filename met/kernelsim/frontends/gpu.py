@@ -6,8 +6,8 @@ from math import ceil
 from msgspec import Struct
 from msgspec.structs import replace
 
+from met.hardware.cores import Multiprocessor
 from met.hardware.device import Device
-from met.hardware.multiprocessor import Multiprocessor
 from met.kernelsim.frontends.functions import Function
 from met.kernelsim.frontends.lowering import Lowering
 from met.kernelsim.frontends.mlir import Module, Op, Shape, shapes

@@ -9,8 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from met.errors import MetError
+from met.hardware.cores import TensorCore
 from met.hardware.device import Device
-from met.hardware.tensor_core import TensorCore
 from met.kernelsim.frontends.functions import Function
 from met.kernelsim.frontends.lowering import Lowering
 from met.kernelsim.frontends.mlir import Module, Op, Shape, element_bits, shapes

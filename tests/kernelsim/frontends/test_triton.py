@@ -2,8 +2,8 @@ import pytest
 from msgspec.structs import replace
 
 from met.errors import MetError
+from met.hardware.cores import Multiprocessor
 from met.hardware.device import Device
-from met.hardware.multiprocessor import Multiprocessor
 from met.kernelsim.kernel import simulate
 from tests.kernelsim.dumps import POINTERS, load, ttgir
 

@@ -9,11 +9,12 @@ from msgspec import Struct
 from met.errors import MetError
 from met.files import error_at, read_toml, refuse_other_case
 
-_PACKAGE = Path(__file__).resolve().parent.parent
+_PACKAGE = Path(__file__).resolve().parent
 # A wheel carries the tree inside the package; a source checkout has it beside the package.
 BUILT_IN = (
     _PACKAGE / "_kernels" if (_PACKAGE / "_kernels").is_dir() else _PACKAGE.parent / "kernels"
 )
+STARTER = _PACKAGE / "starter"  # the files that `met init` copies
 
 
 class Tree(Struct, frozen=True):

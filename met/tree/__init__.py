@@ -1,1 +1,0 @@
-"""Find the kernel tree and overlay it on the built-in one."""
