@@ -5,8 +5,8 @@ import re
 import shlex
 import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 
@@ -85,10 +85,10 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize("words", COMMANDS, ids=" ".join)
-def test_each_commands_help_has_an_example_of_its_own_flags(met, words):
-    module, function = COMMANDS[words]
-    docstring = getattr(import_module(f"met.commands.{module}.command"), function).__doc__
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_commands_help_has_an_example_of_its_own_flags(met, command):
+    words, (function, _) = command.split(), COMMANDS[command]
+    docstring = resolve_name(f"met.commands.{function}").__doc__
     example = shlex.split(docstring.partition("Example:")[2].replace("\\\n", " "))
     shown = met(*words, "--help")
     assert shown.code == 0 and "Example: met " in shown.out and words[-1] in example

@@ -1,1 +1,1 @@
-"""Parse, call a workflow, print."""
+"""A file or folder for each command, with its flags, its record and its text."""

@@ -5,39 +5,39 @@ import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
-from met.commands.help import GroupedHelp
-from met.commands.shared import emit, say
+from met.commands.output import write
+from met.commands.shared import say
 from met.errors import MetError
 
-# Words on the command line: the folder in `met.commands`, and the function there.
-COMMANDS = {
-    ("plan",): ("plan", "plan"),
-    ("estimate",): ("estimate", "estimate"),
-    ("search",): ("search", "search"),
-    ("sim",): ("sim", "sim"),
-    ("init",): ("init", "init"),
-    ("circuit", "plan"): ("plan", "plan"),
-    ("circuit", "estimate"): ("estimate", "estimate"),
-    ("circuit", "search"): ("search", "search"),
-    ("circuit", "matrix"): ("matrix", "matrix"),
-    ("circuit", "diff"): ("diff", "diff"),
-    ("circuit", "run"): ("run", "run"),
-    ("cost", "fit"): ("cost", "fit"),
-    ("cost", "predict"): ("cost", "predict"),
-    ("cost", "score"): ("cost", "score"),
-    ("device", "list"): ("device", "list_devices"),
-    ("device", "show"): ("device", "show"),
-    ("device", "measure"): ("measure", "measure"),
-    ("kernels", "check"): ("kernels", "check"),
-    ("kernels", "scan"): ("kernels", "scan"),
-    ("model", "list"): ("model", "list_models"),
-    ("model", "show"): ("model", "show"),
-    ("model", "pin"): ("model", "pin"),
+# Each command's function within `met.commands`, and its line in `--help`.
+_TABLE = {
+    "circuit plan": ("plan.command:plan", "Say which kernels run, and whether a model fits."),
+    "circuit estimate": ("estimate.command:estimate", "Predict latency and throughput."),
+    "circuit search": ("search.command:search", "Find the cheapest deployment for a target."),
+    "circuit matrix": ("matrix.command:matrix", "Write every golden plan, or check them."),
+    "circuit diff": ("diff.command:diff", "Say what moved between two saved plans."),
+    "circuit run": ("run.command:run", "Run a small model on the CPU, in any format."),
+    "sim": ("sim.command:sim", "Simulate a kernel's compiler dump, and say where it waits."),
+    "init": ("init.command:init", "Write a small kernel tree and a CI script."),
+    "cost fit": ("cost.command:fit", "Fit a calibration to your own timings."),
+    "cost predict": ("cost.command:predict", "Add an estimate and upper bound to a table's rows."),
+    "cost score": ("cost.command:score", "Compare the estimates with measured times."),
+    "device list": ("device.command:list_devices", "List the devices of the registry."),
+    "device show": ("device.command:show", "Show one device's figures and instructions."),
+    "device measure": ("measure.command:measure", "Measure the roofline of this machine's GPU."),
+    "kernels check": ("kernels.command:check", "Check that the files of a kernel tree agree."),
+    "kernels scan": ("kernels.command:scan", "Say which CUDA kernels exist on a device."),
+    "model list": ("model.command:list_models", "List the pinned checkpoints."),
+    "model show": ("model.command:show", "Show how a checkpoint is read."),
+    "model pin": ("model.command:pin", "Store a checkpoint's facts in your tree."),
 }
+# The most used commands also work without their group's name.
+COMMANDS = {name: _TABLE[f"circuit {name}"] for name in ("plan", "estimate", "search")} | _TABLE
 _GROUPS = {
     "circuit": "Plan, compare, estimate and run a model's op graph.",
     "cost": "Fit, apply and score the latency model on timings.",
@@ -47,11 +47,41 @@ _GROUPS = {
 }
 
 
+class _GroupedHelp(TyperCommand):
+    """Plain help, with options under their groups' headings. It reads the same in a pipe."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                usual = "Arguments" if parameter.param_type_name == "argument" else "Options"
+                heading = getattr(parameter, "rich_help_panel", None) or usual
+                sections.setdefault(heading, []).append(record)
+        for heading, records in sections.items():
+            if records:
+                with formatter.section(heading):
+                    formatter.write_dl(records)
+
+
+class _LazyGroup(TyperGroup):
+    """Lists its commands from the table, and imports only the one that is chosen."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if isinstance(command, TyperCommand):
+            path, _ = COMMANDS[f"{self.name} {name}" if ctx.parent else str(name)]
+            module, function = f"met.commands.{path}".split(":")
+            app = typer.Typer(add_completion=False, rich_markup_mode=None)
+            app.command(name, cls=_GroupedHelp)(getattr(import_module(module), function))
+            command = typer.main.get_command(app)
+        return name, command, rest
+
+
 def _print_version(wanted: bool) -> None:
     if wanted:
         from importlib.metadata import version
 
-        emit(f"met {version('met-planner')}\n")
+        write(f"met {version('met-planner')}\n")
         raise typer.Exit
 
 
@@ -67,27 +97,22 @@ def _root(
     """
 
 
-def build_app(arguments: Sequence[str] = ()) -> typer.Typer:
-    """The app, with only the command that `arguments` name: importing the rest costs start-up."""
-    named = [words for words in COMMANDS if tuple(arguments[: len(words)]) == words]
+def _command_line() -> TyperGroup:
+    settings = {"help_option_names": ["-h", "--help"]}
     app = typer.Typer(
-        rich_markup_mode=None,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"]},
+        cls=_LazyGroup, callback=_root, rich_markup_mode=None, context_settings=settings
     )
-    app.callback()(_root)
-    groups: dict[str, typer.Typer] = {}
-    for words in named or COMMANDS:
-        parent = app
-        if len(words) == 2:
-            if words[0] not in groups:
-                groups[words[0]] = typer.Typer(help=_GROUPS[words[0]])
-                app.add_typer(groups[words[0]], name=words[0])
-            parent = groups[words[0]]
-        module, function = COMMANDS[words]
-        command = getattr(import_module(f"met.commands.{module}.command"), function)
-        parent.command(words[-1], cls=GroupedHelp)(command)
-    return app
+    root = typer.main.get_command(app)
+    assert isinstance(root, TyperGroup)
+    groups = {
+        name: _LazyGroup(name=name, help=summary, rich_markup_mode=None)
+        for name, summary in _GROUPS.items()
+    }
+    for words, (_, summary) in COMMANDS.items():
+        group, _, name = words.rpartition(" ")
+        groups.get(group, root).add_command(TyperCommand(name, short_help=summary))
+    root.commands.update(groups)
+    return root
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -98,7 +123,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if not words or (len(words) == 1 and words[0] in _GROUPS):
         words.append("--help")
     try:
-        code = build_app(words)(words, prog_name="met", standalone_mode=False)
+        code = _command_line().main(words, prog_name="met", standalone_mode=False)
     except MetError as error:
         say(f"Error: {error}")
         code = 2

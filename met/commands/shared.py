@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -59,8 +59,10 @@ OutOption = Annotated[
 RevisionOption = Annotated[
     str | None, typer.Option("--revision", metavar="REV", help="A Hub branch, tag or commit.")
 ]
-# Each command names its own choices: `format: Annotated[Literal["table", "json"], FORMAT]`.
+# A command with other choices than the two sets below puts this after its own `Literal`.
 FORMAT = typer.Option("--format", case_sensitive=False, help="How to print it.")
+TextFormat = Annotated[Literal["table", "json"], FORMAT]
+TableFormat = Annotated[Literal["table", "json", "csv"], FORMAT]
 CHECKPOINT_HELP = "A pinned name, a folder, a config.json or a Hub id."
 CheckpointArgument = Annotated[
     str, typer.Argument(help=CHECKPOINT_HELP, autocompletion=pinned_names)

@@ -15,6 +15,19 @@ def test_no_arguments_show_the_commands(met):
     assert "estimate" in met().out and "matrix" in met("circuit").out
 
 
+def test_a_command_is_imported_only_when_it_is_chosen():
+    def imported(*words):
+        script = "import sys\nfrom met.commands.app import main\n"
+        script += "try: main(sys.argv[1:])\nfinally: print(*sys.modules)"
+        done = subprocess.run([sys.executable, "-c", script, *words], capture_output=True)
+        prefix = b"met.commands."
+        return {name.removeprefix(prefix) for name in done.stdout.split() if prefix in name}
+
+    frame = {b"app", b"output", b"shared"}
+    assert imported("--help") == imported("circuit", "--help") == frame
+    assert b"init" in imported("init", "--help") - frame
+
+
 def test_a_misspelt_command_is_one_error(met):
     assert met("circuit", "plon").refused("plan")
 

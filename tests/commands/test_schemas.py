@@ -72,7 +72,7 @@ def test_the_shipped_schemas_are_current():
 
 def test_every_command_that_prints_json_has_a_schema_and_an_example(met):
     # Of a command's two spellings, the longer comes later.
-    spelled = {function: " ".join(words) for words, function in COMMANDS.items()}
+    spelled = {function: words for words, (function, _) in COMMANDS.items()}
     reporting = {each for each in spelled.values() if "--format" in met(*each.split(), "-h").out}
     assert reporting == DOCUMENTS.keys() == dict(EXAMPLES).keys()
 
