@@ -13,7 +13,7 @@ from msgspec import Struct
 from met.cuda.assemble import PROBES, Support, instruction_support, ptx_version
 from met.cuda.compiler import INSTALL, Built, Compiler, find_compiler
 from met.errors import MetError
-from met.hardware.check import Finding, subject_of
+from met.hardware.check import Contradiction, subject_of
 from met.hardware.device import DeviceClass
 from met.hardware.registry import Registry
 from met.progress import Progress
@@ -24,7 +24,7 @@ _FIXES = {"emulated": "emulated", "rejected": "lacks"}
 
 
 class Compiled(Struct, frozen=True):
-    findings: list[Finding]
+    findings: list[Contradiction]
     instructions: dict[str, dict[str, Support]]
     notes: tuple[str, ...]
 
@@ -38,7 +38,7 @@ def compile_tree(
 ) -> Compiled:
     """`sources` gives each file's name within its tree."""
     compiler = find_compiler()
-    findings: list[Finding] = []
+    findings: list[Contradiction] = []
     archs: dict[str, str] = {}  # by class
     for each in sorted(classes, key=lambda each: (each.capability, each.id)):
         if each.arch and ptx_version(compiler, each.arch):
@@ -47,7 +47,7 @@ def compile_tree(
             problem = f"ptxas does not know {each.arch}, the arch of class {each.id}"
             fix = "mend the arch, or use CUDA 13.0"
             findings.append(
-                Finding(subject_of(registry, each), problem, fix, f"{each.id}/HARDWARE.toml")
+                Contradiction(subject_of(registry, each), problem, fix, f"{each.id}/HARDWARE.toml")
             )
     for arch in list(archs.values())[:1]:
         _require_working(compiler, arch)
@@ -73,7 +73,7 @@ def compile_tree(
                 subject = subject_of(registry, registry.classes[name])
                 problem = f"does not compile for {archs[name]}: {_relative(built.error, roots)}"
                 fix = "mend it, or put it behind a guard"
-                findings.append(Finding(subject, problem, fix, sources[source]))
+                findings.append(Contradiction(subject, problem, fix, sources[source]))
     finally:
         pool.shutdown(cancel_futures=True)
     return Compiled(findings, table, _notes(classes, table))
@@ -91,12 +91,12 @@ def _require_working(compiler: Compiler, arch: str) -> None:
 
 def _contradictions(
     registry: Registry, device_class: DeviceClass, answers: dict[str, Support]
-) -> Iterator[Finding]:
+) -> Iterator[Contradiction]:
     for instruction, answer in answers.items():
         emulated = "emulated" if instruction in device_class.emulated else "rejected"
         claim = "native" if instruction in device_class.instructions else emulated
         if claim != answer and (answer != "accepted" or claim == "rejected"):
-            yield Finding(
+            yield Contradiction(
                 subject_of(registry, device_class),
                 f"class {device_class.id} says that {device_class.arch} {_CLAIMS[claim]} "
                 f"{instruction}, but ptxas {_ANSWERS.get(answer, 'accepts')} it",

@@ -11,7 +11,7 @@ from met.hardware.registry import Registry
 _BUILDS_SOURCES = ("nvidia", "amd")
 
 
-class Finding(Struct, frozen=True):
+class Contradiction(Struct, frozen=True):
     """One contradiction in a tree."""
 
     subject: str  # a device, class, guard or rule
@@ -21,9 +21,9 @@ class Finding(Struct, frozen=True):
     line: int | None = None
 
 
-def check_registry(registry: Registry) -> list[Finding]:
+def check_registry(registry: Registry) -> list[Contradiction]:
     found = [
-        Finding(
+        Contradiction(
             f"guard {guard.id}",
             f"protects {guard.instruction!r}, which is no instruction",
             "name an [[instruction]], or add it",
@@ -33,14 +33,12 @@ def check_registry(registry: Registry) -> list[Finding]:
         if guard.instruction not in registry.instructions
     ]
     for device_class in registry.classes.values():
-        found += (
-            Finding(subject_of(registry, device_class), *each, f"{device_class.id}/HARDWARE.toml")
-            for each in _class_problems(registry, device_class)
-        )
+        subject, file = subject_of(registry, device_class), f"{device_class.id}/HARDWARE.toml"
+        for problem, fix in _class_problems(registry, device_class):
+            found.append(Contradiction(subject, problem, fix, file))
     for device in registry.devices.values():
-        found += (
-            Finding(device.id, *each, "DEVICES.toml") for each in _device_problems(registry, device)
-        )
+        for problem, fix in _device_problems(registry, device):
+            found.append(Contradiction(device.id, problem, fix, "DEVICES.toml"))
     return found
 
 

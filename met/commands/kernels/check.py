@@ -14,7 +14,7 @@ from met.engines.rules import Rule
 from met.engines.targets import Target, list_targets
 from met.errors import MetError, suggest
 from met.files import line_of, read_versioned_toml
-from met.hardware.check import Finding, check_registry, subject_of
+from met.hardware.check import Contradiction, check_registry, subject_of
 from met.hardware.device import Device, DeviceClass
 from met.hardware.registry import Registry, load_registry
 from met.progress import Progress
@@ -56,7 +56,7 @@ def check_tree(tree: Tree, *, compile_too: bool, progress: Progress) -> CheckDoc
     )
 
 
-def _broken_chain(tree: Tree, error: MetError) -> Finding:
+def _broken_chain(tree: Tree, error: MetError) -> Contradiction:
     """A class whose parent does not exist, as a finding that names the class's devices."""
     if error.field != "parent" or not error.cause.startswith("there is no class") or not error.file:
         raise error
@@ -66,10 +66,10 @@ def _broken_chain(tree: Tree, error: MetError) -> Finding:
     devices = [name for name, (_, it) in entries.items() if it.get("class") == path.parent.name]
     subject = ", ".join(devices) or f"class {path.parent.name}"
     problem = f"the chain of class {path.parent.name} is broken: {error.cause}"
-    return Finding(subject, problem, error.fix, _within(tree, path), error.line)
+    return Contradiction(subject, problem, error.fix, _within(tree, path), error.line)
 
 
-def _located(finding: Finding, registry: Registry) -> Finding:
+def _located(finding: Contradiction, registry: Registry) -> Contradiction:
     path = registry.files.get(finding.subject) if finding.file == "DEVICES.toml" else None
     line = line_of(path, f'id = "{finding.subject}"') if path else None
     return structs.replace(finding, line=line)
@@ -81,7 +81,7 @@ def _within(tree: Tree, path: Path) -> str:
     return relative_name(path, next((it for it in roots if path.is_relative_to(it)), roots[0]))
 
 
-def _rules(tree: Tree, registry: Registry) -> tuple[list[tuple[Rule, str]], list[Finding]]:
+def _rules(tree: Tree, registry: Registry) -> tuple[list[tuple[Rule, str]], list[Contradiction]]:
     """Every rule once, with the class of its target if it has one; and those that cannot win."""
     engines = list_engines(tree)
     targets = {it.path: it for each in registry.classes.values() for it in list_targets(tree, each)}
@@ -113,14 +113,14 @@ def _rules(tree: Tree, registry: Registry) -> tuple[list[tuple[Rule, str]], list
         if (owner := path.partition("/")[0]) not in registry.classes:
             fix = suggest(owner, registry.classes)
             findings.append(
-                Finding(f"class {owner}", "has a target, but no HARDWARE.toml", fix, path)
+                Contradiction(f"class {owner}", "has a target, but no HARDWARE.toml", fix, path)
             )
     return list(rules.values()), findings
 
 
-def _about(tree: Tree, rule: Rule, problem: str, fix: str, subject: str = "") -> Finding:
+def _about(tree: Tree, rule: Rule, problem: str, fix: str, subject: str = "") -> Contradiction:
     place = rule.place
-    return Finding(
+    return Contradiction(
         subject or f"rule {rule.id}", problem, fix, _within(tree, place.file), place.line
     )
 
@@ -141,7 +141,7 @@ def _scan_strictly(source: Path, device_class: DeviceClass, tree: Tree) -> dict[
 
 def _unguarded(
     tree: Tree, registry: Registry, scans: dict[tuple[Path, str], dict[str, Kernel]]
-) -> Iterator[Finding]:
+) -> Iterator[Contradiction]:
     """Kernels that a class builds, though it cannot assemble an instruction in them."""
     for (source, class_id), kernels in scans.items():
         device_class = registry.classes[class_id]
@@ -150,7 +150,7 @@ def _unguarded(
             lacking = [each for each in kernel.instructions if each not in assembles]
             if kernel.kind == "kernel" and kernel.available is False and lacking:
                 guards = [it.id for it in registry.guards.values() if it.instruction in lacking]
-                yield Finding(
+                yield Contradiction(
                     subject_of(registry, device_class),
                     f"{kernel.name} is not guarded: it {kernel.reason}",
                     f"put it behind {f'`#ifndef {guards[0]}`' if guards else 'a guard'}",
@@ -165,7 +165,7 @@ def _rule_findings(
     rule: Rule,
     owner: str,
     scans: dict[tuple[Path, str], dict[str, Kernel]],
-) -> Iterator[Finding]:
+) -> Iterator[Contradiction]:
     """Compare a rule with its kernel, on each device where the rule could win."""
     if rule.source is None:
         return

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from met.cuda.scan import Kernel
-from met.hardware.check import Finding
+from met.hardware.check import Contradiction
 from met.render.text import csv_text, notes_text, plain, plural, text_table
 
 _AVAILABLE = {True: "yes", False: "no", None: "unknown"}
@@ -34,7 +34,7 @@ class ScanDocument(Struct, frozen=True):
 
 class CheckDocument(Struct, frozen=True):
     ok: bool
-    findings: tuple[Finding, ...]
+    findings: tuple[Contradiction, ...]
     checked: dict[str, int]
     instructions: Mapping[str, Mapping[str, str]] = {}  # by arch, then instruction; from ptxas
     notes: tuple[str, ...] = ()
