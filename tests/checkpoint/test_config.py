@@ -10,9 +10,8 @@ from met.checkpoint.quantisation import read_quantisation
 from met.circuit.build import build_circuit
 from met.circuit.schemes import assign_schemes
 from met.errors import MetError
+from tests.checkpoint.configs import GPTQ, LINEAR, NVFP4, config_of, tensors
 from tests.checkpoint.files import LLAMA, LLAMA_PARAMETERS, ROUTED, load, write
-from tests.checkpoint.test_counts import config_of
-from tests.checkpoint.test_dialects import GPTQ, LINEAR, NVFP4, tensors
 
 TEXT = json.dumps(LLAMA, indent=2)
 NEW = LLAMA | {"architectures": ["NextForCausalLM"], "model_type": "next"}

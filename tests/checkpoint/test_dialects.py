@@ -4,28 +4,11 @@ import pytest
 
 from met.checkpoint.dialects import names
 from met.errors import MetError
+from tests.checkpoint.configs import AWQ, BNB, FP8, GPTQ, LINEAR, MIXED, NVFP4, tensors
 from tests.checkpoint.files import LLAMA, ROUTED, load, schemes
 
-FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
-NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
-MIXED = NVFP4 | {"quant_algo": "MIXED_PRECISION"}
-AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128}
-GPTQ = AWQ | {"quant_method": "gptq"}
-BNB = {"quant_method": "bitsandbytes", "load_in_4bit": True}
 FIRST = "model.layers.0"
 QKV = [f"{FIRST}.self_attn.{letter}_proj" for letter in "qkv"]
-
-
-def tensors(*groups, ignore=()):
-    """compressed-tensors, from pairs of targets and bits."""
-    table = {
-        str(index): {"targets": targets, "weights": {"num_bits": bits, "group_size": 128}}
-        for index, (targets, bits) in enumerate(groups)
-    }
-    return {"quant_method": "compressed-tensors", "config_groups": table, "ignore": list(ignore)}
-
-
-LINEAR = (["Linear"], 4)
 
 
 @pytest.fixture

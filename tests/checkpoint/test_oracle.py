@@ -6,8 +6,8 @@ import json
 import pytest
 
 from met.circuit.build import build_circuit
+from tests.checkpoint.configs import CASES, TOWERS, config_of
 from tests.checkpoint.files import load
-from tests.checkpoint.test_counts import CASES, TOWERS, config_of
 
 torch = pytest.importorskip("torch", reason="needs torch and transformers, the oracle")
 transformers = pytest.importorskip("transformers", reason="needs transformers, the oracle")

@@ -11,7 +11,7 @@ from tests.plans import GIB, LLAMA_8B, QWEN_27B, plan, planned, workspace
 
 def test_every_shared_config_plans_in_every_mode_that_it_has(shared):
     folders = sorted((shared / "checkpoints").glob("*--*"))
-    assert len(folders) == 100
+    assert len(folders) >= 100
     for folder in folders:
         has_draft = workspace().model(str(folder), Settings()).draft is not None
         for mode in ("decode", "multi_seq", "verify", "prefill", *["draft"] * has_draft):

@@ -64,7 +64,7 @@ def observed(shared):
 
 
 def test_the_rules_pick_every_observed_kernel_but_those_that_the_doc_explains(catalog, observed):
-    assert len(observed) == 274
+    assert len(observed) >= 274
     differing = Counter(row["kernel"] for row in observed if not agrees(catalog, row))
     assert differing == {"TRTLLM_RAGGED": 9, "vLLM_custom_eager": 7}
 

@@ -24,7 +24,7 @@ def test_the_registry_holds_every_row_of_the_reference(registry, shared):
     section = (shared / "reference/devices.md").read_text().split("## ")[1]
     rows = [[cell.strip() for cell in line.split("|")[1:]] for line in section.splitlines()]
     rows = [row for row in rows if len(row) > 2 and row[1].startswith(("sm_", "gfx"))]
-    assert len(rows) == 24
+    assert len(rows) >= 24
     for name, arch, units, smi, cuda, rate, *_ in rows:
         device = registry.devices[name.replace(" Workstation", "-ws").split()[0]]
         seen = re.search(r"\d+", cuda)

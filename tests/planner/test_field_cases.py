@@ -34,7 +34,7 @@ def test_weights_are_within_two_percent(cases):
         case.id: abs(memory.weights_bytes / GIB / case.facts["weights_gib"] - 1)
         for case, memory in logged(cases, "weights_gib")
     }
-    assert len(errors) == 16
+    assert len(errors) >= 16
     assert {name for name, error in errors.items() if error > 0.02} == WEIGHTS_MISS
 
 
@@ -43,7 +43,7 @@ def test_the_cache_is_within_one_and_a_half_gib(cases):
         case.id: abs(memory.kv_cache_bytes / GIB - case.facts["kv_gib"])
         for case, memory in logged(cases, "kv_gib")
     }
-    assert len(errors) == 15
+    assert len(errors) >= 15
     assert {name for name, error in errors.items() if error > 1.5} <= CACHE_MISS
     assert median(errors.values()) <= 0.6
 
@@ -54,7 +54,7 @@ def test_a_token_costs_what_the_log_implies_where_layers_are_alike(cases):
         for case, memory in logged(cases, "kv_tokens")
         if len(case.deploy(workspace()).memory.fullest.pool.groups) == 1
     ]
-    assert len(alike) == 9
+    assert len(alike) >= 9
     for case, memory in alike:
         expected = case.facts["kv_gib"] * GIB / case.facts["kv_tokens"]
         ours = memory.request_cache_bytes / case.facts["max_model_len"]

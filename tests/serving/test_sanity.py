@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from met.errors import MetError
 from met.serving.load import Load
 from met.serving.search import curve
-from tests.serving.test_server import DENSE, LOAD, ROUTED, SETUPS, WORKSPACE, plan_time, serve
+from tests.serving.servers import DENSE, LOAD, ROUTED, SETUPS, WORKSPACE, plan_time, serve
 
 SHORT = Load(32, 2)  # many prompts to a step
 EDGES = (1, 31, 128, 129, 256, 257, 512, 513, 262_144)  # engines' largest graphs are among these
