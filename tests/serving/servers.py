@@ -6,7 +6,7 @@ from met.engines.settings import Settings
 from met.planner.plan import step_of
 from met.serving.load import Load
 from met.serving.step_time import time_plan
-from met.tree.tree import Tree
+from met.tree import Tree
 from met.workspace import Workspace
 
 DENSE, ROUTED = "Qwen/Qwen3-32B-FP8", "Qwen/Qwen3-30B-A3B"
