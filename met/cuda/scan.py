@@ -43,11 +43,6 @@ class Scan(Struct, frozen=True):
     files: int
 
 
-def scan_file(path: Path, device_class: DeviceClass, build: Build | None = None) -> list[Kernel]:
-    """The kernels and guarded device functions of one file, and the kernels that it includes."""
-    return list(scan(path, device_class, build).kernels)
-
-
 def scan(
     path: Path,
     device_class: DeviceClass,

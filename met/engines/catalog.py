@@ -114,9 +114,9 @@ class Catalog:
     def _compiled_out(self, rule: Rule, source: Path) -> str:
         if source not in self._scans:
             # Imported late: only an engine with sources pays for the scanner.
-            from met.cuda.scan import scan_file
+            from met.cuda.scan import scan
 
-            kernels = scan_file(source, self.device_class)
+            kernels = scan(source, self.device_class).kernels
             self._scans[source] = {it.name: (it.available, it.reason) for it in kernels}
         found = self._scans[source]
         if rule.symbol not in found:

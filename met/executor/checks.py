@@ -17,7 +17,7 @@ COUNTER = np.dtype([("candidates", "<u8"), ("emitted", "<u4"), ("severity_mask",
 RECORD = np.dtype([("count", "<u8"), ("first_token", "<u4"), ("kind", "<u4")])
 
 
-class Finding(Struct, frozen=True):
+class Anomaly(Struct, frozen=True):
     site: str
     kind: Kind
     count: int
@@ -94,7 +94,7 @@ def pack(probes: list[Probe], plan: ReadbackPlan) -> Array:
     return np.frombuffer(data, np.uint8)
 
 
-def unpack(data: Array, plan: ReadbackPlan, sites: list[str]) -> tuple[Finding, ...]:
+def unpack(data: Array, plan: ReadbackPlan, sites: list[str]) -> tuple[Anomaly, ...]:
     """The worst kind first, and within a kind in the order that the sites ran."""
     counters = data[: plan.counter_bytes].view(COUNTER)
     findings = []
@@ -102,5 +102,5 @@ def unpack(data: Array, plan: ReadbackPlan, sites: list[str]) -> tuple[Finding, 
         start = plan.counter_bytes + span.offset_bytes
         checked = int(counters[span.shard]["candidates"])
         for count, first_token, bit in data[start : start + span.bytes].view(RECORD).tolist():
-            findings.append(Finding(sites[span.shard], KINDS[bit], count, checked, first_token))
+            findings.append(Anomaly(sites[span.shard], KINDS[bit], count, checked, first_token))
     return tuple(sorted(findings, key=lambda finding: KINDS.index(finding.kind)))

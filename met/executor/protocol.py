@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from met.circuit import ops
 from met.errors import MetError, suggest
-from met.executor.checks import Finding
+from met.executor.checks import Anomaly
 from met.executor.diagnostics import ReadbackPlan
 from met.executor.quantise import Array, Tensor
 from met.formats import Execution
@@ -112,7 +112,7 @@ class Snapshot(Struct, frozen=True):
 
 
 class Diagnosis(Struct, frozen=True):
-    findings: tuple[Finding, ...]
+    findings: tuple[Anomaly, ...]
     plan: ReadbackPlan
 
 

@@ -1,6 +1,6 @@
 """Run a program on an executor, for one sequence: pin, submit, release and flush."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 from msgspec import Struct
@@ -188,3 +188,37 @@ class Runner:
     def _release(self, value: Value | Array) -> None:
         if isinstance(value, Value):
             self.executor.release(value)
+
+
+class Generation(Struct, frozen=True):
+    tokens: list[int]
+    stop: str  # length, eos, or not_finite
+    prompt_logits: Array  # of each prompt token if that was asked for, else of the last
+
+
+def generate(
+    runner: Runner,
+    prompt: list[int],
+    most_tokens: int,
+    progress: Progress,
+    *,
+    stop_tokens: Collection[int] = (),
+    every_logit: bool = False,
+) -> Generation:
+    """Decode greedily: one prefill, then a cached step for each new token."""
+
+    def on_stage(done: int, stages: int) -> None:
+        progress(len(tokens) * stages + done, max(most_tokens, 1) * stages)
+
+    tokens: list[int] = []
+    runner.start(len(prompt) + most_tokens)
+    logits = prompt_logits = runner.forward(prompt, every_logit=every_logit, progress=on_stage)
+    while len(tokens) < most_tokens:
+        if tokens:
+            logits = runner.forward(tokens[-1:], progress=on_stage)
+        if not np.isfinite(logits[-1]).all():
+            return Generation(tokens, "not_finite", prompt_logits)
+        tokens.append(int(logits[-1].argmax()))
+        if tokens[-1] in stop_tokens:
+            return Generation(tokens, "eos", prompt_logits)
+    return Generation(tokens, "length", prompt_logits)

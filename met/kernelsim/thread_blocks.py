@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from met.errors import MetError
 from met.formats import ceil_div
-from met.timeline.scheduler import total_ns
+from met.timeline.scheduler import time_step
 from met.timeline.stream import Group, Item, Repeat, Task
 
 BLOCK = "block"
@@ -38,7 +38,7 @@ def deal(items: Sequence[Item], sms: int) -> Dealt:
             f"has blocks that differ in their work, and more than {MAX_UNEVEN_BLOCKS:,} of them",
             fix="give it a smaller --grid",
         )
-    times_ns = [total_ns([block]) for block in blocks]
+    times_ns = [time_step([block]) for block in blocks]
     free = [(0, sm) for sm in range(min(sms, counts.total()))]
     given: list[list[int]] = [[] for _ in free]
     for block in _launched(items):

@@ -15,7 +15,8 @@ from met.serving.calibration import Quantity, ServingCalibration, ServingFit
 from met.serving.plan_step import plan_items
 from met.serving.schedule import Pass
 from met.serving.work import STEP_HOST_CALLS, durations, work_of
-from met.timeline.step import COMPUTE, HOST, LAUNCH, LINK, Item, Task, time_step
+from met.timeline.scheduler import time_step
+from met.timeline.stream import COMPUTE, HOST, LAUNCH, LINK, Item, Task
 
 
 class StepTime(Struct, frozen=True):

@@ -6,12 +6,21 @@ periods in a row each add `d`, and a trial period from `x + n * d` adds `d` too,
 period between. Where the trial fails, another stream takes over on the way; bisection finds where.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import sub
 
 from met.errors import MetError
 from met.timeline.events import Event, Kind, Node, Span, fold, span
-from met.timeline.stream import TENSOR, Group, Item, Repeat, Task, is_compute, is_transfer
+from met.timeline.folding import fold_runs
+from met.timeline.stream import (
+    TENSOR,
+    Group,
+    Item,
+    Repeat,
+    Task,
+    is_compute,
+    is_transfer,
+)
 
 MAX_PERIOD_TRIPS = 64
 MAX_SCHEDULED_ITEMS = 3_000_000
@@ -19,15 +28,15 @@ MAX_SCHEDULED_ITEMS = 3_000_000
 _SHORT_TRIPS = 4
 
 
-def total_ns(items: Sequence[Item]) -> int:
-    """When the last stream falls idle."""
+def time_step(items: Sequence[Item]) -> int:
+    """The time in ns at which the last stream falls idle. For speed, it checks nothing."""
     scheduler = _Scheduler(extrapolate=True)
     scheduler.run(items, None)
     return max(scheduler.clocks.values(), default=0)
 
 
 def schedule(items: Sequence[Item], name: str, *, extrapolate: bool = True) -> Span:
-    """The event tree. It ends at `total_ns(items)`."""
+    """The event tree. It ends at `time_step(items)`."""
     nodes: list[Node] = []
     _Scheduler(extrapolate).run(items, nodes)
     return span("root", name, nodes)
@@ -148,3 +157,30 @@ class _Scheduler:
     def _restore(self, state: list[int]) -> None:
         self.clocks.update(zip(self.clocks, state, strict=False))
         self.ready.update(zip(self.ready, state[len(self.clocks) :], strict=True))
+
+
+def step_tree(items: Sequence[Item], name: str = "step") -> Span:
+    """Check a planned step, and lay it out as a folded event tree."""
+    names = {task.name for task in _tasks(items)}
+    for task in _tasks(items):
+        if missing := [each for each in task.after if each not in names]:
+            raise ValueError(f"{task.name!r} waits for {missing[0]!r}, which is not in the step")
+        if not isinstance(task.duration_ns, int) or task.duration_ns < 0:
+            raise ValueError(f"{task.name!r} takes {task.duration_ns!r}, not a whole number of ns")
+    return fold_runs(schedule([_as_loops(item) for item in items], name))
+
+
+def _tasks(items: Sequence[Item]) -> Iterator[Task]:
+    for item in items:
+        yield from (item,) if isinstance(item, Task) else _tasks(item.body)
+
+
+def _as_loops(item: Item) -> Item:
+    """Give each repeat and each of its trips a container, as a kernel's loops have."""
+    if isinstance(item, Task):
+        return item
+    body = [_as_loops(each) for each in item.body]
+    if isinstance(item, Group):
+        return Group(item.name, body, item.kind, item.line)
+    trips = Repeat(item.count, [Group("trip", body, "trip")])
+    return Group(f"{item.name}, {item.count:,} trips", [trips], "loop")

@@ -2,7 +2,8 @@
 
 import pytest
 
-from met.cuda.scan import Build, scan_file
+from met.cuda.scan import Build
+from met.cuda.scan import scan as scan_path
 from tools import guarded_sources
 
 
@@ -26,7 +27,9 @@ def flashinfer():
 @pytest.fixture
 def on(registry):
     def scan(path, class_id, build=None):
-        return {each.name: each for each in scan_file(path, registry.classes[class_id], build)}
+        return {
+            each.name: each for each in scan_path(path, registry.classes[class_id], build).kernels
+        }
 
     return scan
 

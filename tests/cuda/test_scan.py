@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from met.cuda.macros import Macros, parse_define
 from met.cuda.predefined import predefined
-from met.cuda.scan import Build, scan_file
+from met.cuda.scan import Build
+from met.cuda.scan import scan as scan_path
 from met.cuda.source import Directive, read_source, tokenise
 from met.tree import BUILT_IN
 
@@ -24,7 +25,7 @@ def body(text):
 def on(registry, tmp_path):
     def scan(text, class_id="hopper", build=None):
         (tmp_path / "a.cu").write_text(text)
-        found = scan_file(tmp_path / "a.cu", registry.classes[class_id], build)
+        found = scan_path(tmp_path / "a.cu", registry.classes[class_id], build).kernels
         return {each.name: each for each in found}
 
     return scan
@@ -235,7 +236,9 @@ def test_conditionals_keep_what_the_c_preprocessor_keeps(registry, tmp_path_fact
     path = tmp_path_factory.getbasetemp() / "random.cu"
     path.write_text(text)
     kept = set(re.findall(r"k\d+", cpp(text)))
-    found = {each.name: each.available for each in scan_file(path, registry.classes["hopper"])}
+    found = {
+        each.name: each.available for each in scan_path(path, registry.classes["hopper"]).kernels
+    }
     assert found == {name: name in kept for name in re.findall(r"k\d+", text)}
 
 

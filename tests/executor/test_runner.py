@@ -6,10 +6,9 @@ from met.checkpoint.source import open_folder
 from met.circuit.build import build_circuit
 from met.commands.run.formats import Formats, prepare
 from met.executor.compare import compare, kl_divergence, trace
-from met.executor.generate import generate
 from met.executor.modelled import ModelledExecutor
 from met.executor.protocol import device_profile
-from met.executor.runner import Runner
+from met.executor.runner import Runner, generate
 from met.executor.tensors import Tensors, weight_files
 from met.executor.weights import Weights
 from met.loader.load import load_model

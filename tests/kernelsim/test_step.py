@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from met.timeline.analysis import analyze
 from met.timeline.events import unrolled
-from met.timeline.step import COMPUTE, HOST, LAUNCH, LINK, Repeat, Task, step_tree, time_step
+from met.timeline.scheduler import step_tree, time_step
+from met.timeline.stream import COMPUTE, HOST, LAUNCH, LINK, Repeat, Task
 
 NAMES = "abcdef"
 tasks = st.builds(
@@ -104,5 +105,5 @@ def test_the_tree_refuses_a_malformed_step(task):
 
 
 def test_timing_a_step_imports_no_numpy():
-    code = "import sys, met.timeline.step; sys.exit('numpy' in sys.modules)"
+    code = "import sys, met.timeline.scheduler; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

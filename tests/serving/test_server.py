@@ -5,7 +5,7 @@ from msgspec.structs import astuple, replace
 
 from met.serving.load import Load
 from met.timeline.analysis import analyze
-from met.timeline.step import step_tree
+from met.timeline.scheduler import step_tree
 from met.timeline.stream import LINK
 from met.tree import Tree
 from met.workspace import Workspace

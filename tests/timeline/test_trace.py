@@ -5,7 +5,8 @@ from collections import defaultdict
 
 import pytest
 
-from met.timeline.step import COMPUTE, HOST, LAUNCH, Repeat, Task, step_tree
+from met.timeline.scheduler import step_tree
+from met.timeline.stream import COMPUTE, HOST, LAUNCH, Repeat, Task
 from met.timeline.trace import trace_text
 from met.timeline.tracks import MAX_SLICES
 from tests.kernelsim.dumps import loop, matmul, run, start, wait

@@ -15,7 +15,8 @@ from met.planner.deployment import Deployment
 from met.planner.plan import DEFAULT_CONTEXT_TOKENS, DEFAULT_ROWS, route_arms, step_of
 from met.serving.step_time import time_plan
 from met.timeline.events import Span
-from met.timeline.step import Item, step_tree
+from met.timeline.scheduler import step_tree
+from met.timeline.stream import Item
 from met.workspace import Workspace
 
 _REQUIREMENTS = ("runs", "fits", "native")

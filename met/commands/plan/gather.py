@@ -13,7 +13,8 @@ from met.planner.plan import Arm, Plan, digest
 from met.planner.verdicts import no_kernel_words, no_room_words
 from met.serving.step_time import StepTime
 from met.timeline.analysis import analyze
-from met.timeline.step import Item, step_tree
+from met.timeline.scheduler import step_tree
+from met.timeline.stream import Item
 from met.workspace import Workspace
 
 

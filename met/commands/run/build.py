@@ -18,10 +18,9 @@ from met.errors import MetError
 from met.executor import memory as run_memory
 from met.executor.compare import Trace, compare, trace
 from met.executor.diagnostics import CudaDiagnostics
-from met.executor.generate import Generation, generate
 from met.executor.protocol import Executor, Fault, device_profile, find_executor
 from met.executor.quantise import Array
-from met.executor.runner import Runner, refuse_unsupported
+from met.executor.runner import Generation, Runner, generate, refuse_unsupported
 from met.executor.tensors import Tensors, weight_files
 from met.executor.tokens import Tokeniser, open_tokeniser, stop_tokens
 from met.executor.weights import Weights, refuse_unreadable

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from met.executor.checks import KINDS, Finding
+from met.executor.checks import KINDS, Anomaly
 from met.executor.compare import Change
 from met.executor.diagnostics import ReadbackPlan
 from met.executor.protocol import Snapshot
@@ -34,7 +34,7 @@ class RunDocument(Struct, frozen=True):
     products: tuple[Products, ...]
     counters: Snapshot
     planned_flops: int
-    findings: tuple[Finding, ...]
+    findings: tuple[Anomaly, ...]
     diagnostics: ReadbackPlan
     cuda_calls: list[str] | None
     change: Change | None  # these three are None without a what-if
@@ -108,7 +108,7 @@ def _change(document: RunDocument, change: Change) -> str:
     )
 
 
-def _findings(findings: tuple[Finding, ...]) -> str:
+def _findings(findings: tuple[Anomaly, ...]) -> str:
     if not findings:
         return "Findings: none\n"
     rows = []
