@@ -20,6 +20,22 @@ class MetError(Exception):
         self.cause, self.fix = cause, fix
         self.file, self.line, self.field = file, line, field
 
+    def at(
+        self,
+        *,
+        file: str | PathLike[str] | None = None,
+        line: int | None = None,
+        field: str | None = None,
+    ) -> "MetError":
+        """The same error, placed by a caller that knows where the input came from."""
+        return MetError(
+            self.cause,
+            fix=self.fix,
+            file=file or self.file,
+            line=line or self.line,
+            field=field or self.field,
+        )
+
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.file and self.line else self.file
         parts = [str(part) for part in (place, self.field, self.cause) if part]
@@ -35,9 +51,9 @@ def closest(name: str, known: Iterable[str], most: int = 3) -> list[str]:
     """The known names most like `name`, best first; none if nothing is near."""
     from difflib import get_close_matches
 
-    by_lower = {each.lower(): each for each in known}
+    by_lower = {candidate.lower(): candidate for candidate in known}
     wanted = name.lower()[:200]
-    containing = [each for each in by_lower if wanted and wanted in each]
+    containing = [candidate for candidate in by_lower if wanted and wanted in candidate]
     near = get_close_matches(wanted, by_lower, n=most, cutoff=0.55)
     return [by_lower[each] for each in dict.fromkeys(containing + near)][:most]
 

@@ -41,6 +41,8 @@ class Catalog:
         self.timings = engine.timings  # the engine whose calibration prices this one
         self.routes = engine.routes
         self.rules = engine.rules
+        self.scheduler = engine.scheduler
+        self.device = device
         self.device_class = device_class
         self._engine = engine
         self._facts = device_facts(device, device_class)

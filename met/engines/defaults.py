@@ -102,6 +102,13 @@ class EngineDefaults(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         return not {"*", model_type} & set(self.graphs_outside_budget)
 
 
+class SchedulerPolicy(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """How an engine fills its steps. The defaults are vLLM's."""
+
+    mixes_prefill: bool = True  # A step may hold prompts' chunks beside decoding sequences.
+    balances_ranks: bool = False  # Data-parallel ranks hold prompts back to prefill together.
+
+
 class TieredDefaults(Struct, frozen=True):
     base: EngineDefaults
     # The first tier that fits the device replaces `base`.

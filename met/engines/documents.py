@@ -15,6 +15,7 @@ from met.tree import overlay, overlay_by_id
 Table = dict[str, Any]
 KINDS = ("family", "gate", "rule", "route", "flag", "tier")
 MAX_ENTRIES = 2000
+_INCLUDABLE = ("defaults", "launch")
 
 
 class Header(Struct, frozen=True, forbid_unknown_fields=True):
@@ -25,6 +26,8 @@ class Header(Struct, frozen=True, forbid_unknown_fields=True):
     timings: str = ""
     include: tuple[str, ...] = ()
     server: Table = {}
+    launch: Table = {}
+    scheduler: Table = {}
     defaults: Table = {}  # keys that each new rule and gate of this file starts from
     # MODEL.toml only
     checkpoints: tuple[str, ...] = ()
@@ -55,7 +58,7 @@ def read_layer(path: Path, foreign_keys: Iterable[str]) -> Layer:
             fix = "give a path from this file's folder"
             raise error_at(path, "include", f"there is no file {name!r}", fix=fix, near=f'"{name}"')
         included.append(_read(part, read_bytes(part)))
-        _refuse(included[-1], (key for key in Header.__struct_fields__ if key != "defaults"))
+        _refuse(included[-1], (key for key in Header.__struct_fields__ if key not in _INCLUDABLE))
     return (*included, main)
 
 

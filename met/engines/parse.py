@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 from msgspec import Meta, Struct, field, structs
 
 from met.engines.conditions import Condition, Conditions, parse_conditions
-from met.engines.defaults import EngineDefaults, TieredDefaults
+from met.engines.defaults import EngineDefaults, SchedulerPolicy, TieredDefaults
 from met.engines.documents import Layer, Table, merge
 from met.engines.facts import DEVICE_FACTS, SCHEME_FACTS
 from met.engines.rules import Engine, Family, Flag, Gate, Outcome, Place, Route, Rule
@@ -80,7 +80,7 @@ def parse_engine(name: str, layers: tuple[Layer, ...]) -> Engine:
 
     timings = [layer[-1].header.timings for layer in layers if layer[-1].header.timings]
     rules = each("rule", _rule)
-    server, base = _server(layers)
+    server, base = _section(layers, "server", EngineDefaults)
     return Engine(
         name=name,
         timings=timings[-1] if timings else name.partition("@")[0],
@@ -90,6 +90,7 @@ def parse_engine(name: str, layers: tuple[Layer, ...]) -> Engine:
         routes=each("route", lambda place, entry: convert(entry, Route, place.file)),
         flags=_flags(each("flag", lambda place, entry: convert(entry, Flag, place.file)), rules),
         server=TieredDefaults(base, each("tier", lambda place, entry: _tier(place, entry, server))),
+        scheduler=_section(layers, "scheduler", SchedulerPolicy)[1],
     )
 
 
@@ -166,17 +167,18 @@ def _flags(flags: Sequence[Flag], rules: Sequence[Rule]) -> dict[str, Flag]:
     return by_op
 
 
-def _server(layers: tuple[Layer, ...]) -> tuple[Table, EngineDefaults]:
-    documents = [layer[-1] for layer in layers if layer[-1].header.server]
-    if not documents:
+def _section(layers: tuple[Layer, ...], key: str, record: type[T]) -> tuple[Table, T]:
+    """One table of the header, with each file's keys laid over those of the files before it."""
+    documents = [file for layer in layers for file in layer if getattr(file.header, key)]
+    if key == "server" and not documents:
         fix = 'add `extends = "vllm"`, or a [server] table'
-        raise MetError("is missing", file=layers[0][-1].path, field="server", fix=fix)
-    table = reduce(overlay, (each.header.server for each in documents))
+        raise MetError("is missing", file=layers[0][-1].path, field=key, fix=fix)
+    table: Table = reduce(overlay, (getattr(file.header, key) for file in documents), {})
+    path = (documents or layers[-1])[-1].path
     try:
-        return table, convert(table, EngineDefaults, documents[-1].path, "server")
+        return table, convert(table, record, path, key)
     except MetError as error:
-        error.line = line_of(documents[-1].path, "[server]")
-        raise
+        raise error.at(file=path, line=line_of(path, f"[{key}")) from None
 
 
 def _tier(place: Place, table: Table, server: Table) -> tuple[Conditions, EngineDefaults]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from met.engines.conditions import Conditions
-from met.engines.defaults import TieredDefaults
+from met.engines.defaults import SchedulerPolicy, TieredDefaults
 from met.errors import MetError
 from met.files import line_of
 from met.formats import Execution, Mode
@@ -112,3 +112,4 @@ class Engine(Struct, frozen=True, kw_only=True):
     routes: tuple[Route, ...]
     flags: dict[str, Flag]  # by op, each with every name that it takes
     server: TieredDefaults
+    scheduler: SchedulerPolicy

@@ -1,82 +1,167 @@
-"""How a server is started. A field that vLLM has keeps vLLM's meaning; None is its default."""
+"""One server's flags, each declared once, with which of them were given and where.
+
+A field that vLLM has keeps vLLM's meaning, and None stands for the engine's own default. The
+command-line options, the ranges, the keys of an instance and a benchmark's metadata all derive
+from `Settings`. Its field names are stored in teams' trees, so they may not change.
+"""
 
 import re
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, get_args
 
-from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec import Struct, structs
 
 from met.errors import MetError
 
 MAX_GPUS = 4096
 MAX_TOKENS = 1 << 25
 MAX_DRAFT_TOKENS = 64
-_RANGES: dict[str, tuple[float, float]] = {
-    "tp": (1, MAX_GPUS),
-    "pp": (1, MAX_GPUS),
-    "dp": (1, MAX_GPUS),
-    "max_model_len": (1, MAX_TOKENS),
-    "max_num_seqs": (1, 1 << 20),
-    "max_num_batched_tokens": (1, MAX_TOKENS),
-    "gpu_memory_utilization": (0.001, 1),
-    "offload_gib": (0, 1 << 20),
-    "draft_tokens": (0, MAX_DRAFT_TOKENS),
-}
 _COUNT = re.compile(r"(\d{1,12}(?:\.\d{1,6})?)([kKmM]?)")
-# As in vLLM: a small letter is decimal, a capital binary.
+# As in vLLM, a small letter is decimal and a capital is binary.
 _UNITS = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
+_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+class Declared(Struct, frozen=True):
+    """What a field of `Settings` says about itself, beside its type and its default."""
+
+    help: str
+    alias: str = ""  # vLLM's own flag, where it differs from the field's name.
+    within: tuple[float, float] | None = None
+    metavar: str | None = None
+    for_engine: bool = True  # A setting that only steers met has no place in a launch line.
 
 
 class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    engine: str = "vllm"
-    precision: Literal["declared", "recipe"] = "declared"
-    weights: str | None = None
-    tp: int = 1
-    pp: int = 1
-    dp: int = 1
-    expert_parallel: bool = False
-    kv_dtype: str = "auto"
-    gpu_memory_utilization: float | None = None
-    max_model_len: int | None = None
-    max_num_seqs: int | None = None
-    max_num_batched_tokens: int | None = None
-    offload_gib: float = 0
-    linear_backend: str | None = None
-    moe_backend: str | None = None
-    attention_backend: str | None = None
-    enforce_eager: bool = False
-    draft_tokens: int = 0  # above 0, the draft head is loaded and has its cache
+    engine: Annotated[
+        str, Declared("The engine, as NAME or NAME@VERSION.", metavar="NAME", for_engine=False)
+    ] = "vllm"
+    precision: Annotated[
+        Literal["declared", "recipe"],
+        Declared("Use the checkpoint's own formats, or the tree's recipe.", for_engine=False),
+    ] = "declared"
+    weights: Annotated[
+        str | None,
+        Declared(
+            "Plan as if the weights had another format, such as fp8 or experts=nvfp4.",
+            metavar="FORMAT",
+            for_engine=False,
+        ),
+    ] = None
+    tp: Annotated[
+        int, Declared("How many GPUs share each layer.", "--tensor-parallel-size", (1, MAX_GPUS))
+    ] = 1
+    pp: Annotated[
+        int, Declared("The number of pipeline stages.", "--pipeline-parallel-size", (1, MAX_GPUS))
+    ] = 1
+    dp: Annotated[
+        int, Declared("The number of data-parallel ranks.", "--data-parallel-size", (1, MAX_GPUS))
+    ] = 1
+    expert_parallel: Annotated[
+        bool, Declared("Keep each expert whole on one GPU.", "--enable-expert-parallel")
+    ] = False
+    kv_dtype: Annotated[
+        str,
+        Declared("The cache's type, such as auto or fp8.", "--kv-cache-dtype", metavar="TYPE"),
+    ] = "auto"
+    gpu_memory_utilization: Annotated[
+        float | None, Declared("The share of GPU memory to use.", within=(0.001, 1))
+    ] = None
+    max_model_len: Annotated[
+        int | None,
+        Declared("The longest request in tokens; 32k and 32K work.", within=(1, MAX_TOKENS)),
+    ] = None
+    max_num_seqs: Annotated[
+        int | None, Declared("The most sequences in one step.", within=(1, 1 << 20))
+    ] = None
+    max_num_batched_tokens: Annotated[
+        int | None, Declared("The most tokens in one step.", within=(1, MAX_TOKENS))
+    ] = None
+    offload_gib: Annotated[
+        float, Declared("GiB of weights to keep on the host.", "--cpu-offload-gb", (0, 1 << 20))
+    ] = 0
+    linear_backend: Annotated[
+        str | None, Declared("Force the kernel of linear layers.", metavar="K")
+    ] = None
+    moe_backend: Annotated[str | None, Declared("Force the experts' kernel.", metavar="K")] = None
+    attention_backend: Annotated[
+        str | None, Declared("Force the attention kernel.", metavar="K")
+    ] = None
+    enforce_eager: Annotated[bool, Declared("Capture no CUDA graphs.")] = False
+    # Above 0, the draft head is loaded and has its own cache.
+    draft_tokens: Annotated[
+        int, Declared("How many tokens each step speculates.", within=(0, MAX_DRAFT_TOKENS))
+    ] = 0
+    sources: tuple[tuple[str, str], ...] = ()  # Each given field, with where it was given.
 
     def __post_init__(self) -> None:
-        for name, (least, most) in _RANGES.items():
-            check_range(_flag(name), getattr(self, name), least, most)
+        for name, least, most in _RANGES:
+            check_range(name, getattr(self, name), least, most)
 
     def changed(self) -> dict[str, Any]:
         """The fields that are not at their defaults."""
-        usual = asdict(Settings())
-        return {name: getattr(self, name) for name in usual if getattr(self, name) != usual[name]}
+        values = {name: getattr(self, name) for name in SETTINGS}
+        return {name: value for name, value in values.items() if value != SETTINGS[name].default}
 
-    def joined(self, others: dict[str, Any], source: str) -> "Settings":
-        """These settings and some from elsewhere, which may not contradict them."""
-        for name, mine in self.changed().items():
-            if others.get(name, mine) != mine:
-                cause = f"is {mine}, but {source} says {others[name]}"
-                raise MetError(cause, field=_flag(name), fix="give it only once")
-        return replace(self, **others)
+    def given(self) -> dict[str, Any]:
+        """The fields that someone chose, even if they chose the default."""
+        return self.changed() | {name: getattr(self, name) for name, _ in self.sources}
+
+    def joined(self, values: Mapping[str, Any], source: str) -> "Settings":
+        """These settings and some from `source`, which may not contradict what was given."""
+        for name, mine in self.given().items():
+            if values.get(name, mine) != mine:
+                cause = f"is {mine}, but {source} says {values[name]}"
+                raise MetError(cause, field=SETTINGS[name].flag, fix="give it only once")
+        sources = dict.fromkeys(values, source) | dict(self.sources)
+        return Settings(**(self.changed() | dict(values)), sources=tuple(sources.items()))
 
     def backend(self, op: str) -> str | None:
-        """The backend flag that may govern an op; the catalog knows which ops heed it."""
+        """The backend flag that may govern an op. The catalog knows which ops heed it."""
         forced = {"linear": self.linear_backend, "moe": self.moe_backend}
         return forced.get(op, self.attention_backend)
 
 
-def _flag(field: str) -> str:
-    return f"--{field.replace('_', '-')}"
+class Setting(Struct, frozen=True):
+    """One field of `Settings`, for the code that derives something from all of them."""
+
+    flag: str
+    hint: Any  # The field's type as it is written.
+    kind: type  # One of bool, int, float and str.
+    default: Any
+    declared: Declared
 
 
-def check_range(flag: str, value: float | None, least: float, most: float) -> None:
-    if value is not None and not least <= value <= most:
-        raise MetError(f"is {value}", field=flag, fix=f"give a value from {least:,} to {most:,}")
+def _describe(field: structs.FieldInfo) -> Setting:
+    hint, declared = get_args(field.type)
+    kinds = (kind for kind in (bool, int, float) if kind in (hint, *get_args(hint)))
+    flag = f"--{field.name.replace('_', '-')}"
+    return Setting(flag, hint, next(kinds, str), field.default, declared)
+
+
+SETTINGS = {
+    field.name: _describe(field) for field in structs.fields(Settings) if field.name != "sources"
+}
+_RANGES = [(name, *one.declared.within) for name, one in SETTINGS.items() if one.declared.within]
+
+
+def parse_setting(name: str, text: str) -> Any:
+    """Read one field's value from text. Raises `ValueError` with the reason."""
+    kind = SETTINGS[name].kind
+    if kind is int:
+        return parse_count(text)
+    try:
+        return _TRUTHS[text.strip().lower()] if kind is bool else kind(text)
+    except (KeyError, ValueError):
+        wanted = "true or false" if kind is bool else "a number"
+        raise ValueError(f"{text!r} is not {wanted}") from None
+
+
+def format_setting(value: Any) -> str:
+    """Write a value so that `parse_setting` reads it back."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:.12g}" if isinstance(value, float) else str(value)
 
 
 def parse_count(text: str) -> int:
@@ -87,6 +172,11 @@ def parse_count(text: str) -> int:
     return round(count)
 
 
-def check_positive(flag: str, value: float | None) -> None:
+def check_range(field: str, value: float | None, least: float, most: float) -> None:
+    if value is not None and not least <= value <= most:
+        raise MetError(f"is {value}", field=field, fix=f"give a value from {least:,} to {most:,}")
+
+
+def check_positive(field: str, value: float | None) -> None:
     if value is not None and not 0 < value <= 1e15:
-        raise MetError(f"is {value}", field=flag, fix="give a number above 0")
+        raise MetError(f"is {value}", field=field, fix="give a number above 0")

@@ -53,8 +53,7 @@ def read_instances(path: Path) -> Instances:
     try:
         found = convert(read_versioned_toml(path), Instances, path)
     except MetError as error:
-        error.file, error.field = path, error.field and error.field.removeprefix("--")
-        raise
+        raise error.at(file=path) from None
     recipes, instances = [each.id for each in found.recipe], [each.id for each in found.instance]
     checkpoints = [each.checkpoint for each in found.recipe]
     for field, names in (

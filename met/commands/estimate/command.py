@@ -45,9 +45,6 @@ def estimate(
     prefix_tokens: Annotated[
         int, count_option("--prefix-tokens", help="Cached, and shared by all.", panel=LOAD)
     ] = 0,
-    draft_tokens: Annotated[
-        int, count_option("--draft-tokens", help="Speculated in each step.", panel=LOAD)
-    ] = 0,
     acceptance: Annotated[
         float | None,
         option(
@@ -95,8 +92,8 @@ def estimate(
             output_tokens,
             each,
             prefix_tokens=prefix_tokens,
-            draft_tokens=draft_tokens,
-            acceptance=acceptance_of(draft_tokens, acceptance),
+            draft_tokens=settings.draft_tokens,
+            acceptance=acceptance_of(settings.draft_tokens, acceptance),
             alpha=alpha,
             equal_lengths=equal_lengths,
         )

@@ -2,8 +2,6 @@
 
 from typing import TYPE_CHECKING, Annotated, Literal
 
-import typer
-
 from met.commands.server_options import LOAD, SEARCH, count_option, option, takes_settings
 from met.commands.shared import (
     FORMAT,
@@ -26,7 +24,6 @@ if TYPE_CHECKING:
 @takes_settings
 def search(
     settings: Settings,
-    context: typer.Context,
     checkpoint: CheckpointArgument,
     input_tokens: Annotated[int, count_option("--input-tokens", help="Of a prompt.", panel=LOAD)],
     output_tokens: Annotated[int, count_option("--output-tokens", help="Of a reply.", panel=LOAD)],
@@ -76,13 +73,9 @@ def search(
     from met.commands.search.text import search_csv, search_table
     from met.serving.load import Load
     from met.serving.search import Goal
-    from met.serving.search_space import AXES
     from met.workspace import Workspace
 
-    sources = {axis: context.get_parameter_source(axis) for axis in AXES}
-    fixed = frozenset(
-        axis for axis, source in sources.items() if source and source.name != "DEFAULT"
-    )
+    fixed = frozenset(settings.given())
     names = tuple(name.strip() for each in device or () for name in each.split(","))
     scope = Scope(names, max_gpus, _prices(price or []), requests_per_s, top, fixed)
     goal = Goal(Load(input_tokens, output_tokens, alpha=alpha), tpot_ms, ttft_ms)
