@@ -13,7 +13,7 @@ from typing import Literal, TypedDict, TypeVar, Unpack
 from msgspec import Struct
 
 from met.commands.estimate.build import acceptance_of, estimate_model
-from met.commands.estimate.document import EstimateDocument, SweepDocument, Targets
+from met.commands.estimate.document import EstimateDocument, SweepDocument
 from met.commands.plan.build import StepChoice, plan_model
 from met.commands.plan.document import PlanDocument
 from met.commands.search.build import Scope, search_model
@@ -23,8 +23,7 @@ from met.engines.settings import Settings
 from met.errors import MetError
 from met.files import convert
 from met.formats import Mode
-from met.serving.load import Load
-from met.serving.search import Goal
+from met.serving.load import Load, Targets
 from met.tree import find_tree
 from met.workspace import Workspace
 
@@ -168,9 +167,10 @@ def search(
         top=top,
         fixed=list(server),
     )
-    goal = Goal(load, targets.tpot_ms, targets.ttft_ms)
     workspace = source.workspace()
-    return search_model(workspace, source.checkpoint, settings, goal, scope, source.revision)
+    return search_model(
+        workspace, source.checkpoint, settings, load, targets, scope, source.revision
+    )
 
 
 class _Source(Struct, frozen=True):

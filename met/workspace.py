@@ -68,9 +68,7 @@ class Workspace:
     def pricer(self, deployment: Deployment) -> KernelPricer:
         device, engine = deployment.device, deployment.catalog.timings
         if (key := (device.id, engine)) not in self._pricers:
-            self._pricers[key] = KernelPricer(
-                self.tree, self.registry, device, engine, library=self._library
-            )
+            self._pricers[key] = KernelPricer(self._library, device, engine)
         return self._pricers[key]
 
     def server(self, deployment: Deployment) -> Server:

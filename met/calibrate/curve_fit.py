@@ -18,7 +18,7 @@ from met.cost.kernel_model import (
     lane_of,
     positions,
 )
-from met.cost.kernel_tables import Table
+from met.cost.kernel_tables import KernelTable
 from met.cost.physics import Rates
 
 Floats = NDArray[np.float64]
@@ -51,7 +51,7 @@ class Design(Struct, frozen=True):
         return Design(self.terms_ns[rows], self.positions[rows], self.lanes[rows])
 
 
-def design_of(table: Table, call: KernelCall, rates: Rates, arithmetic: Arithmetic) -> Design:
+def design_of(table: KernelTable, call: KernelCall, rates: Rates, arithmetic: Arithmetic) -> Design:
     terms, axes = table.work(call, rates)
     along = np.column_stack(np.broadcast_arrays(*positions(table, axes, arithmetic)))
     lanes = np.full(len(along), lane_of(call))
@@ -69,7 +69,7 @@ def joined(designs: Sequence[Design]) -> Design:
 class _Rows:
     """The knots that each row lies between, and so its time and slopes at any coefficients."""
 
-    def __init__(self, table: Table, design: Design) -> None:
+    def __init__(self, table: KernelTable, design: Design) -> None:
         curves, self.size = table.curves, table.coefficients
         spacing = np.array([int(each.octaves * OCTAVE) for each in curves])
         along = design.positions[:, [each.axis for each in curves]] / spacing
@@ -100,7 +100,7 @@ class _Rows:
 
 
 class CurveFitter:
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: KernelTable) -> None:
         self.table = table
         self.penalty = _penalty(table)
         self.limits = np.full(table.coefficients, CURVE_OCTAVES * log(2))
@@ -154,7 +154,7 @@ def _drops(smaller: _Rows, larger: _Rows, logs: Floats) -> tuple[Floats, Floats]
     return slopes, drops[rows] * weights
 
 
-def _penalty(table: Table) -> Floats:
+def _penalty(table: KernelTable) -> Floats:
     """The cost of leaving the prior: most for a slope, and none for overall speed."""
     terms = len(table.terms)
     penalty = np.zeros((table.coefficients, table.coefficients))

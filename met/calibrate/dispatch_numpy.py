@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from met.cost.dispatch import Scratch
+from met.cost.dispatch import NodeValues
 from met.cost.fixed import FRACTION_BITS, HALF, LARGEST, Overflow
 from met.cost.sum_product import FixedCircuit
 
@@ -16,7 +16,7 @@ class NumpyDispatcher:
         self.calls = 0
 
     def evaluate(
-        self, circuit: FixedCircuit, leaves: Sequence[Any], scratch: Scratch
+        self, circuit: FixedCircuit, leaves: Sequence[Any], scratch: NodeValues
     ) -> NDArray[np.int64]:
         self.calls += 1
         rows = _rows(leaves)
@@ -42,10 +42,6 @@ class NumpyDispatcher:
                 _check(value)
         return values[-1].astype(np.int64)
 
-    def pick(self, residuals: Sequence[int], rank: int) -> int:
-        self.calls += 1
-        return int(np.asarray(residuals, dtype=np.int64)[rank - 1])
-
     def well_formed(self, output: Any, leaves: Sequence[Any]) -> bool:
         return (
             isinstance(output, np.ndarray)
@@ -59,7 +55,7 @@ def _rows(leaves: Sequence[Any]) -> int:
     return max(int(np.size(leaf)) for leaf in leaves)
 
 
-def _buffer(scratch: Scratch, node: int, rows: int) -> NDArray[np.uint64]:
+def _buffer(scratch: NodeValues, node: int, rows: int) -> NDArray[np.uint64]:
     if not isinstance(scratch[node], np.ndarray) or len(scratch[node]) < rows:
         scratch[node] = np.empty(rows, np.uint64)
     view: NDArray[np.uint64] = scratch[node][:rows]

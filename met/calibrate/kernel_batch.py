@@ -9,12 +9,11 @@ from numpy.typing import NDArray
 
 from met.calibrate.curve_fit import array_arithmetic
 from met.calibrate.dispatch_numpy import NumpyDispatcher
-from met.cost.borrowing import Source, Want
-from met.cost.dispatch import Scratch
+from met.cost.borrowing import FittedCurves, SeriesQuery
+from met.cost.dispatch import NodeValues
 from met.cost.fixed import LONGEST_NS, multiply_ns
-from met.cost.kernel_library import KernelLibrary
+from met.cost.kernel_library import EXTRAPOLATED, FittedRange, KernelLibrary
 from met.cost.kernel_model import KernelModel
-from met.cost.kernel_reach import EXTRAPOLATED, Range
 from met.cost.kernel_tables import COMMUNICATION, TABLES
 from met.cost.physics import NETWORK_NS, rates_of
 from met.measurements.kernel_rows import Batch
@@ -43,16 +42,16 @@ class BatchPricer:
         self.library, self.alpha = library, alpha
         self.dispatcher = NumpyDispatcher()
         self._arithmetic = array_arithmetic()
-        self._scratch: Scratch = []
+        self._scratch: NodeValues = []
 
     def price(self, batches: Iterable[Batch], prices: Prices) -> None:
         """Fill in the rows of `prices` that the batches name, but for any that would overflow."""
         for batch in batches:
             table = TABLES[batch.call.table]
-            want = Want(batch.device, batch.engine, batch.call, planned=False)
+            want = SeriesQuery(batch.device, batch.engine, batch.call, planned=False)
             sources = self.library.sources(table, want)
             # With no kernel named, a row takes the one that was timed at shapes like its own.
-            distances = [Range(table, each).distance(batch.call) for each in sources]
+            distances = [FittedRange(table, each).distance(batch.call) for each in sources]
             nearest = np.argmin(distances, axis=0)
             for index, source in enumerate(sources):
                 if len(rows := np.flatnonzero(nearest == index)):
@@ -62,7 +61,7 @@ class BatchPricer:
                         self._price_chunk(chunk, source, model, prices)
 
     def _price_chunk(
-        self, batch: Batch, source: Source, model: KernelModel, prices: Prices
+        self, batch: Batch, source: FittedCurves, model: KernelModel, prices: Prices
     ) -> None:
         table, call = model.table, batch.call
         rates = rates_of(batch.device)
@@ -74,12 +73,12 @@ class BatchPricer:
             streamed_ns = np.minimum(terms[table.streamed], LONGEST_NS)
             cold = streamed_ns * rates.dram_bytes > 2 * rates.l2_bytes
             estimate_ns = np.maximum(estimate_ns, (streamed_ns * cold).astype(np.int64))
-        reach = Range(table, source).reach(call)
+        reach = FittedRange(table, source).reach(call)
         if table.name in COMMUNICATION and call.gpus > batch.device.gpus_per_node:
             estimate_ns += NETWORK_NS
             reach[:] = EXTRAPOLATED
         margins = [
-            self.library.margin(table.name, source, each, self.alpha, self.dispatcher)
+            self.library.margin(table.name, source, each, self.alpha)
             for each in range(EXTRAPOLATED + 1)
         ]
         upper_ns = _scaled(estimate_ns, np.array([each.residual for each in margins])[reach])

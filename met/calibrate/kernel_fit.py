@@ -19,10 +19,10 @@ from met.calibrate.curve_fit import (
     joined,
     to_stored,
 )
-from met.cost.borrowing import Want
+from met.cost.borrowing import SeriesQuery
 from met.cost.calibration import Series, key_of
 from met.cost.kernel_library import KernelLibrary
-from met.cost.kernel_tables import Table
+from met.cost.kernel_tables import KernelTable
 from met.cost.physics import rates_of
 from met.measurements.kernel_rows import Batch, split_rows
 from met.progress import Progress
@@ -38,7 +38,7 @@ _HOST_BOUND_NS = 30_000  # no GEMM of a few microseconds' work takes this long o
 class Timed(Struct, frozen=True):
     """Every usable row of one kind of table. A batch's `rows` index the arrays."""
 
-    table: Table
+    table: KernelTable
     batches: list[Batch]
     times_ns: Floats
     families: Indices  # each row's shape family
@@ -51,7 +51,7 @@ class Fit(Struct, frozen=True):
     without_fold: tuple[tuple[Series, ...], ...]
 
 
-def timed_rows(table: Table, parts: Iterable[tuple[Batch, Floats]]) -> Timed:
+def timed_rows(table: KernelTable, parts: Iterable[tuple[Batch, Floats]]) -> Timed:
     """Join batches, each with its times, from any number of files."""
     batches, times, start = [], [], 0
     for batch, times_ns in parts:
@@ -98,7 +98,7 @@ def fit_table(timed: Timed, known: KernelLibrary | None, progress: Progress) -> 
         few = len(rows.times_ns) < _FEW_ROWS or len(np.unique(rows.families)) < _FEW_FAMILIES
         if known is not None and few:
             first = batches[0]
-            want = Want(first.device, first.engine, first.call, planned=not rows.host_bound)
+            want = SeriesQuery(first.device, first.engine, first.call, planned=not rows.host_bound)
             prior = from_stored(known.sources(timed.table, want)[0].coefficients)
         start = None
         for fold, fitted in enumerate(without):
@@ -171,7 +171,7 @@ class _SeriesRows:
 
 
 def _ordered_pair(
-    table: Table, batch: Batch, count: int, random: np.random.RandomState
+    table: KernelTable, batch: Batch, count: int, random: np.random.RandomState
 ) -> tuple[Batch, Batch]:
     """Shapes on and off the grid, and the same with more rows or context. No time is used."""
     smaller = batch.only(random.randint(len(batch.rows), size=count))

@@ -20,7 +20,6 @@ from met.cost.calibration import (
     replaced,
 )
 from met.cost.conformal import conformal_bound
-from met.cost.dispatch import IntegerDispatcher
 from met.cost.fixed import Overflow
 from met.cost.kernel_library import KernelLibrary
 from met.cost.kernel_pricer import KernelPricer
@@ -138,8 +137,7 @@ def _price_continued(
     batch: Batch, kv_tokens: Indices, prices: Prices, setting: Setting, library: KernelLibrary
 ) -> None:
     """Price the rows that have `kv_tokens` one at a time, as a plan would."""
-    tree, registry, alpha = setting.tree, setting.registry, setting.alpha
-    pricer = KernelPricer(tree, registry, batch.device, batch.engine, alpha=alpha, library=library)
+    pricer = KernelPricer(library, batch.device, batch.engine, setting.alpha)
     for index in np.flatnonzero(kv_tokens[batch.rows]).tolist():
         row = batch.rows[index]
         call = replace(batch.row(index), kv_tokens=int(kv_tokens[row]), graph=False)
@@ -163,7 +161,7 @@ def _fit(timed: Timed, folder: Path, setting: Setting, progress: Progress) -> tu
     series = replaced(before.series, fit.series) if before else fit.series
 
     def bound_of(values: tuple[int, ...]) -> tuple[int, float]:
-        bound = conformal_bound(values, setting.alpha, IntegerDispatcher())
+        bound = conformal_bound(values, setting.alpha)
         return bound.residual, bound.level
 
     if before and len(series) > len(fit.series):

@@ -8,10 +8,9 @@ from msgspec import Struct
 from met.calibrate.curve_fit import Floats, Indices
 from met.calibrate.kernel_batch import BatchPricer, Prices
 from met.calibrate.kernel_fit import Fit, Timed
-from met.cost.calibration import Overlaid, Pool, Residuals, Series, key_of
+from met.cost.calibration import Residuals, ResidualSet, Series, TableCalibration, key_of
 from met.cost.conformal import DEFAULT_ALPHA, residuals_by_group
-from met.cost.kernel_library import KernelLibrary
-from met.cost.kernel_reach import EDGE, INSIDE
+from met.cost.kernel_library import EDGE, INSIDE, KernelLibrary
 from met.hardware.registry import Registry
 from met.measurements.kernel_rows import Batch, split_rows
 
@@ -33,7 +32,7 @@ def run_trials(
     prices = Prices.blank(len(timed.times_ns))
     for trial in trials:
         if trial.series:
-            left = {str(timed.table.name): Overlaid(trial.series, residuals or {})}
+            left = {str(timed.table.name): TableCalibration(trial.series, residuals or {})}
             library = KernelLibrary(left.__getitem__, registry)
             BatchPricer(library, DEFAULT_ALPHA).price(trial.batches, prices)
     return prices
@@ -68,7 +67,7 @@ def device_trials(timed: Timed, fit: Fit, registry: Registry, *, kin: bool) -> d
     }
 
 
-def kernel_trials(timed: Timed, fit: Fit, pool: Pool) -> list[Trial]:
+def kernel_trials(timed: Timed, fit: Fit, pool: ResidualSet) -> list[Trial]:
     """A trial without each engine's kernel, or without each weight format, on any device."""
 
     def of(each: Series) -> Hashable:

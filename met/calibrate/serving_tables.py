@@ -10,7 +10,6 @@ from met.calibrate.outcomes import Fitted, Prediction, Score, score_of
 from met.calibrate.serving_fit import fit_runs
 from met.calibrate.serving_model import Floats
 from met.cost.conformal import conformal_bound
-from met.cost.dispatch import IntegerDispatcher
 from met.errors import MetError
 from met.measurements.serving_rows import NEEDED, SERVING_COLUMNS, TIME_COLUMNS, run_of, word
 from met.measurements.serving_runs import Replay, Replayer, Run
@@ -80,7 +79,7 @@ class ServingTables:
         if np.isfinite(errors).any():
             error = round(float(np.nanmedian(errors)), 4)
             residuals = calibration.residuals["tpot"]["team"]
-            level = conformal_bound(residuals, setting.alpha, IntegerDispatcher()).level
+            level = conformal_bound(residuals, setting.alpha).level
         fitted = Fitted(TABLE, FILE, len(rows), len(calibration.engines), error, level)
         return [(fitted, calibration_text(calibration))]
 

@@ -6,11 +6,11 @@ from math import frexp
 from msgspec import Struct
 from msgspec.structs import replace
 
-from met.cost.calibration import Pool, Series, key_of
+from met.cost.calibration import ResidualSet, Series, key_of
 from met.cost.fixed import log2
 from met.cost.kernel_call import FORMATS, KernelCall
 from met.cost.kernel_model import STORED_OCTAVE
-from met.cost.kernel_tables import COMMUNICATION, COMPUTE_TERMS, MEMORY_TERMS, Table
+from met.cost.kernel_tables import COMMUNICATION, COMPUTE_TERMS, MEMORY_TERMS, KernelTable
 from met.errors import MetError
 from met.hardware.device import Device
 from met.hardware.registry import Registry
@@ -35,19 +35,19 @@ _ENGINES = ("vllm", "sglang", "trtllm")
 _FAST_LINK_GB_PER_S = 100
 
 
-class Source(Struct, frozen=True):
+class FittedCurves(Struct, frozen=True):
     """Coefficients for a call, the shapes they were fitted on, and how far they were borrowed."""
 
     coefficients: tuple[int, ...]
     low: tuple[int, ...]
     high: tuple[int, ...]
     families: int
-    pools: tuple[Pool, ...]  # the widest of these bounds it
+    pools: tuple[ResidualSet, ...]  # the widest of these bounds it
     measured: bool
     team: bool
 
 
-class Want(Struct, frozen=True):
+class SeriesQuery(Struct, frozen=True):
     device: Device
     engine: str
     call: KernelCall
@@ -55,8 +55,8 @@ class Want(Struct, frozen=True):
 
 
 def sources_for(
-    table: Table, series: Sequence[Series], want: Want, registry: Registry
-) -> list[Source]:
+    table: KernelTable, series: Sequence[Series], want: SeriesQuery, registry: Registry
+) -> list[FittedCurves]:
     """The call's own series, the best attested first; else one blend of the nearest."""
     call, key = want.call, key_of(table, want.call)
     own = [
@@ -78,11 +78,13 @@ def sources_for(
     return [_blend(moved, pools, measured=same_code)]
 
 
-def _blend(donors: Sequence[Series], pools: tuple[Pool, ...], *, measured: bool) -> Source:
+def _blend(
+    donors: Sequence[Series], pools: tuple[ResidualSet, ...], *, measured: bool
+) -> FittedCurves:
     """The mean of logarithms, which is the geometric mean of each curve."""
     count = len(donors)
     columns = zip(*(each.coefficients for each in donors), strict=True)
-    return Source(
+    return FittedCurves(
         tuple([(sum(each) + count // 2) // count for each in columns]),
         tuple(map(min, zip(*(each.low for each in donors), strict=True))),
         tuple(map(max, zip(*(each.high for each in donors), strict=True))),
@@ -94,8 +96,8 @@ def _blend(donors: Sequence[Series], pools: tuple[Pool, ...], *, measured: bool)
 
 
 def _nearest(
-    table: Table, series: Sequence[Series], want: Want, registry: Registry
-) -> tuple[list[Series], tuple[Pool, ...]]:
+    table: KernelTable, series: Sequence[Series], want: SeriesQuery, registry: Registry
+) -> tuple[list[Series], tuple[ResidualSet, ...]]:
     wanted_key = key_of(table, want.call)
     known = [each for each in series if each.device in registry.devices]
     if not known:
@@ -124,7 +126,7 @@ def _nearest(
     # One series for each device and engine: the one with most rows is its usual kernel.
     usual = {(each.device, each.engine): each for each in sorted(near, key=lambda e: e.rows)}
     donors = list(usual.values())
-    pools: list[Pool] = []
+    pools: list[ResidualSet] = []
     if farthest := max(devices[each.device] for each in donors):
         pools.append("sibling" if farthest <= _COUSIN else "device")
     if "format" in table.keys and any(
@@ -141,7 +143,7 @@ def _nearest(
     return donors, tuple(pools)
 
 
-def _moved(table: Table, series: Series, donor: Device, device: Device) -> Series:
+def _moved(table: KernelTable, series: Series, donor: Device, device: Device) -> Series:
     """A series for another device. The more that each SM must do, the less of a peak it reaches."""
 
     def strain(each: Device) -> tuple[float, float]:
@@ -161,7 +163,7 @@ def _moved(table: Table, series: Series, donor: Device, device: Device) -> Serie
     return replace(series, coefficients=(*weights, *series.coefficients[len(weights) :]))
 
 
-def _on_own_link(want: Want) -> bool:
+def _on_own_link(want: SeriesQuery) -> bool:
     call, device = want.call, want.device
     if call.table not in COMMUNICATION:
         return True
@@ -169,7 +171,9 @@ def _on_own_link(want: Want) -> bool:
     return own_link and call.gpus <= device.gpus_per_node
 
 
-def _device_distance(table: Table, want: Want, donor: Device, registry: Registry) -> int:
+def _device_distance(
+    table: KernelTable, want: SeriesQuery, donor: Device, registry: Registry
+) -> int:
     device, call = want.device, want.call
     if table.name in COMMUNICATION:
         link = call.link_gb_per_s or device.peer_gb_per_s(call.gpus)
@@ -191,7 +195,7 @@ def _device_distance(table: Table, want: Want, donor: Device, registry: Registry
     return _COUSIN if alike and len(generations) == 1 else _SAME_MMA
 
 
-def _engine_distance(table: Table, wanted: str, engine: str) -> int:
+def _engine_distance(table: KernelTable, wanted: str, engine: str) -> int:
     if engine in (wanted, "nccl"):
         return 0
     if engine == "vllm" and wanted not in _ENGINES:
@@ -199,7 +203,7 @@ def _engine_distance(table: Table, wanted: str, engine: str) -> int:
     return _OTHER_ENGINE + 2 * _BLEND * ((table.name, engine) in _UNLIKE_OTHERS)
 
 
-def _kernel_distance(want: Want, label: str) -> int:
+def _kernel_distance(want: SeriesQuery, label: str) -> int:
     labels = want.call.labels
     if not label or label in labels or not (labels or want.planned):
         return 0

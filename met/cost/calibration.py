@@ -11,7 +11,7 @@ from met.cost.conformal import check_residuals
 from met.cost.fixed import LARGEST
 from met.cost.kernel_call import FORMATS, KernelCall
 from met.cost.kernel_model import CURVE_OCTAVES, STORED_OCTAVE, WEIGHT_OCTAVES
-from met.cost.kernel_tables import TABLES, Table
+from met.cost.kernel_tables import TABLES, KernelTable
 from met.errors import MetError
 from met.files import convert, parse_json, read_text
 from met.tree import Tree
@@ -21,9 +21,9 @@ FOLDER = "calibration"
 _REFIT = "write it again with `met cost fit`, or remove it"
 
 # What was left out of the fit to get a pool of residuals, and so which estimates it bounds.
-Pool = Literal["family", "edge", "sibling", "device", "kernel", "format", "roofline"]
-Size = Annotated[int, Meta(ge=0, le=1 << 40)]
-Residuals = dict[Pool, tuple[Annotated[int, Meta(gt=0, le=LARGEST)], ...]]
+ResidualSet = Literal["family", "edge", "sibling", "device", "kernel", "format", "roofline"]
+StoredCount = Annotated[int, Meta(ge=0, le=1 << 40)]
+Residuals = dict[ResidualSet, tuple[Annotated[int, Meta(gt=0, le=LARGEST)], ...]]
 
 
 class Series(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -33,10 +33,10 @@ class Series(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True
     engine: str
     kernel: str  # blank stands for whichever kernel runs
     key: tuple[str, ...]  # one for each of the table's keys
-    rows: Size
-    families: Size
-    low: tuple[Size, ...]  # the range of each of the table's sizes
-    high: tuple[Size, ...]
+    rows: StoredCount
+    families: StoredCount
+    low: tuple[StoredCount, ...]  # the range of each of the table's sizes
+    high: tuple[StoredCount, ...]
     coefficients: tuple[int, ...]
     host_bound: bool = False  # timed without a graph, so that small calls show only the host
     team: bool = False  # set on loading
@@ -54,7 +54,7 @@ class Calibration(Struct, frozen=True, forbid_unknown_fields=True):
     series: tuple[Series, ...]
 
 
-class Overlaid(Struct, frozen=True):
+class TableCalibration(Struct, frozen=True):
     """A table's series once a team's have replaced ours, and both sets of residuals."""
 
     series: tuple[Series, ...]
@@ -62,7 +62,7 @@ class Overlaid(Struct, frozen=True):
     team_residuals: Residuals = {}
 
 
-def key_of(table: Table, call: KernelCall) -> tuple[str, ...]:
+def key_of(table: KernelTable, call: KernelCall) -> tuple[str, ...]:
     return tuple([str(getattr(call, name)) for name in table.keys])
 
 
@@ -77,16 +77,16 @@ def replaced(old: tuple[Series, ...], new: tuple[Series, ...]) -> tuple[Series, 
     return (*kept, *new)
 
 
-def load_table(tree: Tree, table: str) -> Overlaid:
+def load_table(tree: Tree, table: str) -> TableCalibration:
     paths = tree.files(f"{FOLDER}/{file_name(table)}")
     ours, *teams = (read_calibration(path, table) for path in paths)
-    built_in = Overlaid(ours.series, ours.residuals)
+    built_in = TableCalibration(ours.series, ours.residuals)
     return overlaid(built_in, teams[0]) if teams else built_in
 
 
-def overlaid(built_in: Overlaid, team: Calibration) -> Overlaid:
+def overlaid(built_in: TableCalibration, team: Calibration) -> TableCalibration:
     theirs = tuple(msgspec.structs.replace(each, team=True) for each in team.series)
-    return Overlaid(replaced(built_in.series, theirs), built_in.residuals, team.residuals)
+    return TableCalibration(replaced(built_in.series, theirs), built_in.residuals, team.residuals)
 
 
 def read_calibration(path: Path, table: str) -> Calibration:
@@ -141,7 +141,7 @@ def check_stored_residuals(path: Path, field: str, residuals: Sequence[int]) -> 
         raise MetError(error.cause, file=path, field=field, fix=_REFIT) from None
 
 
-def _fits_table(series: Series, table: Table) -> bool:
+def _fits_table(series: Series, table: KernelTable) -> bool:
     weights, knots = (
         series.coefficients[: len(table.terms)],
         series.coefficients[len(table.terms) :],

@@ -5,7 +5,6 @@ from itertools import pairwise
 
 from msgspec import Struct
 
-from met.cost.dispatch import Dispatcher, malformed
 from met.cost.fixed import LARGEST, ONE
 from met.errors import MetError
 from met.formats import ceil_div
@@ -38,18 +37,15 @@ def check_residuals(residuals: Sequence[int]) -> None:
             )
 
 
-def conformal_bound(residuals: Sequence[int], alpha: float, dispatcher: Dispatcher) -> Bound:
+def conformal_bound(residuals: Sequence[int], alpha: float) -> Bound:
     """The residual at rank ceil((n + 1)(1 - alpha)), or the largest where there are too few."""
     check_alpha(alpha)
     check_residuals(residuals)
     count = len(residuals)
     kept = min(max(_ALPHA_UNITS - round(alpha * _ALPHA_UNITS), 1), _ALPHA_UNITS - 1)
     rank = ceil_div((count + 1) * kept, _ALPHA_UNITS)
-    residual = dispatcher.pick(residuals, min(rank, count))
-    if type(residual) is not int or residual not in residuals:
-        raise malformed(dispatcher, "one of the residuals")
     level = kept / _ALPHA_UNITS if rank <= count else 10_000 * count // (count + 1) / 10_000
-    return Bound(residual, level)
+    return Bound(residuals[min(rank, count) - 1], level)
 
 
 def residuals_by_group(groups: Iterable[Sequence[float]], count: int = 0) -> tuple[int, ...]:

@@ -11,17 +11,14 @@ from met.cost.sum_product import FixedCircuit
 from met.errors import MetError
 
 # The caller's working memory, one slot a node. It grows to the largest circuit and is reused.
-Scratch = list[Any]
+NodeValues = list[Any]
 
 
 class Dispatcher(Protocol):
     calls: int
 
-    def evaluate(self, circuit: FixedCircuit, leaves: Sequence[Any], scratch: Scratch) -> Any:
+    def evaluate(self, circuit: FixedCircuit, leaves: Sequence[Any], scratch: NodeValues) -> Any:
         """The last node's 16.16 value, given one input a leaf."""
-
-    def pick(self, residuals: Sequence[int], rank: int) -> Any:
-        """The residual at a rank that counts from 1."""
 
     def well_formed(self, output: Any, leaves: Sequence[Any]) -> bool:
         """Whether `output` is one 16.16 value for each row of `leaves`."""
@@ -31,7 +28,7 @@ class IntegerDispatcher:
     def __init__(self) -> None:
         self.calls = 0
 
-    def evaluate(self, circuit: FixedCircuit, leaves: Sequence[int], scratch: Scratch) -> int:
+    def evaluate(self, circuit: FixedCircuit, leaves: Sequence[int], scratch: NodeValues) -> int:
         self.calls += 1
         if min(leaves) < 0 or max(leaves) > LARGEST:
             raise Overflow("a leaf of the cost circuit is outside unsigned 16.16")
@@ -54,10 +51,6 @@ class IntegerDispatcher:
         answer: int = scratch[circuit.size - 1]
         return answer
 
-    def pick(self, residuals: Sequence[int], rank: int) -> int:
-        self.calls += 1
-        return residuals[rank - 1]
-
     def well_formed(self, output: Any, leaves: Sequence[Any]) -> bool:
         return type(output) is int and 0 <= output <= LARGEST
 
@@ -65,7 +58,7 @@ class IntegerDispatcher:
 def evaluate(
     circuit: FixedCircuit,
     dispatcher: Dispatcher,
-    scratch: Scratch,
+    scratch: NodeValues,
     leaves: Sequence[Any] | None = None,
 ) -> Any:
     """A circuit's answer in 16.16, for `leaves` or else the values that it came with."""
@@ -79,12 +72,8 @@ def evaluate(
         scratch.extend([0] * (circuit.size - len(scratch)))
     output = dispatcher.evaluate(circuit, inputs, scratch)
     if not dispatcher.well_formed(output, inputs):
-        raise malformed(dispatcher, "one unsigned 16.16 value a row")
+        raise MetError(
+            f"the output of {type(dispatcher).__name__} is malformed",
+            fix="make the dispatcher return one unsigned 16.16 value a row",
+        )
     return output
-
-
-def malformed(dispatcher: Dispatcher, wanted: str) -> MetError:
-    return MetError(
-        f"the output of {type(dispatcher).__name__} is malformed",
-        fix=f"make the dispatcher return {wanted}",
-    )

@@ -1,70 +1,113 @@
 """The calibration of a tree, loaded as it is needed, and the margin that bounds each estimate."""
 
 from collections.abc import Callable
+from typing import Any
 
-from met.cost.borrowing import Source, Want, sources_for
-from met.cost.calibration import Overlaid, Pool, load_table
+from met.cost.borrowing import FittedCurves, SeriesQuery, sources_for
+from met.cost.calibration import ResidualSet, TableCalibration, load_table
 from met.cost.conformal import Bound, check_alpha, conformal_bound
-from met.cost.dispatch import Dispatcher
 from met.cost.fixed import ONE
-from met.cost.kernel_reach import EDGE, EXTRAPOLATED, UNSEEN
-from met.cost.kernel_tables import Table
+from met.cost.kernel_call import KernelCall
+from met.cost.kernel_tables import KernelTable
+from met.cost.physics import most
 from met.hardware.registry import Registry
 from met.tree import Tree
 
 _FAR_WIDENING = ONE * 5 // 4
 
 
+INSIDE = 0
+EDGE = 1  # a shape family past the fitted ones, or a size where the kernel changes its method
+UNSEEN = 2  # the same, where so few families were timed that they say little of any other
+EXTRAPOLATED = 3
+
+FAR = 5  # a size this many times outside the fitted range is extrapolated
+_FEW_FAMILIES = 4
+# Collectives change algorithm somewhere in here, so neighbouring sizes say less of each other.
+_SWITCH_FROM_BYTES, _SWITCH_TO_BYTES = 1 << 18, 1 << 26
+_SMALL_SIZE = 256  # below a width this small, there is only the launch floor
+
+
+class FittedRange:
+    """A source's fitted sizes. Its methods take a call of numbers, or one of arrays."""
+
+    def __init__(self, table: KernelTable, source: FittedCurves) -> None:
+        self._few = source.families < _FEW_FAMILIES
+        self._family = []
+        self._limits = []
+        for name, low, high in zip(table.sizes, source.low, source.high, strict=True):
+            matters = low > _SMALL_SIZE or name in table.growing
+            if name != "window":  # 0 means no window, so it has no order
+                self._limits.append((name, low * matters, max(high, 1)))
+                if name in table.family:
+                    self._family.append((name, low * (matters or self._few), high))
+
+    def reach(self, call: KernelCall) -> Any:
+        far = past = False
+        for name, low, high in self._limits:
+            size = getattr(call, name)
+            far = far | (size > high * FAR) | (size * FAR < low)
+        for name, low, high in self._family:
+            size = getattr(call, name)
+            past = past | (size > high) | (size < low)
+        message_bytes = call.message_bytes
+        past = past | (message_bytes >= _SWITCH_FROM_BYTES) & (message_bytes <= _SWITCH_TO_BYTES)
+        return far * EXTRAPOLATED + (1 - far) * past * (UNSEEN if self._few else EDGE)
+
+    def distance(self, call: KernelCall, ignored: tuple[str, ...] = ()) -> Any:
+        """How many times further out than the range a size goes; 1 within it."""
+        times = 1.0
+        for name, low, high in self._limits:
+            if name not in ignored:
+                size = getattr(call, name)
+                times = most(times, most(size / high, low / size))
+        return times
+
+
 class KernelLibrary:
     """Share one between pricers, and each file is read once."""
 
-    def __init__(self, load: Callable[[str], Overlaid], registry: Registry) -> None:
+    def __init__(self, load: Callable[[str], TableCalibration], registry: Registry) -> None:
         self._load, self.registry = load, registry
-        self._tables: dict[str, Overlaid] = {}
-        self._bounds: dict[tuple[str, Pool, bool, float], Bound | None] = {}
+        self._tables: dict[str, TableCalibration] = {}
+        self._bounds: dict[tuple[str, ResidualSet, bool, float], Bound | None] = {}
 
     @classmethod
     def of_tree(cls, tree: Tree, registry: Registry) -> "KernelLibrary":
         return cls(lambda table: load_table(tree, table), registry)
 
-    def table(self, name: str) -> Overlaid:
+    def table(self, name: str) -> TableCalibration:
         if name not in self._tables:
             self._tables[name] = self._load(name)
         return self._tables[name]
 
-    def sources(self, table: Table, want: Want) -> list[Source]:
+    def sources(self, table: KernelTable, want: SeriesQuery) -> list[FittedCurves]:
         return sources_for(table, self.table(table.name).series, want, self.registry)
 
-    def margin(
-        self, table: str, source: Source, reach: int, alpha: float, dispatcher: Dispatcher
-    ) -> Bound:
+    def margin(self, table: str, source: FittedCurves, reach: int, alpha: float) -> Bound:
         """The 16.16 factor from an estimate to its upper bound, and the level that it reaches."""
         # A borrowed estimate is never bounded more tightly than a measured one.
-        pools: list[Pool] = ["family", *source.pools]
+        pools: list[ResidualSet] = ["family", *source.pools]
         if reach >= EDGE:
             pools.append("edge")
         if reach >= UNSEEN or (source.team and not self.table(table).team_residuals):
             pools.append("kernel")
-        bound = self.widest(table, pools, source.team, alpha, dispatcher)
+        bound = self.widest(table, pools, source.team, alpha)
         if reach == EXTRAPOLATED:
             return Bound(bound.residual * _FAR_WIDENING // ONE, bound.level)
         return bound
 
-    def widest(
-        self, table: str, pools: list[Pool], team: bool, alpha: float, dispatcher: Dispatcher
-    ) -> Bound:
+    def widest(self, table: str, pools: list[ResidualSet], team: bool, alpha: float) -> Bound:
         check_alpha(alpha)
-        bounds = [self._bound(table, pool, team, alpha, dispatcher) for pool in pools]
+        bounds = [self._bound(table, pool, team, alpha) for pool in pools]
         found = [each for each in bounds if each is not None] or [Bound(ONE, 0.0)]
         return Bound(
             max(ONE, *(each.residual for each in found)), min(each.level for each in found)
         )
 
-    def _bound(
-        self, table: str, pool: Pool, team: bool, alpha: float, dispatcher: Dispatcher
-    ) -> Bound | None:
+    def _bound(self, table: str, pool: ResidualSet, team: bool, alpha: float) -> Bound | None:
         if (key := (table, pool, team, alpha)) not in self._bounds:
             loaded = self.table(table)
             residuals = (team and loaded.team_residuals.get(pool)) or loaded.residuals.get(pool)
-            self._bounds[key] = conformal_bound(residuals, alpha, dispatcher) if residuals else None
+            self._bounds[key] = conformal_bound(residuals, alpha) if residuals else None
         return self._bounds[key]

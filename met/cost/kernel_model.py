@@ -12,10 +12,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from met.cost.dispatch import Dispatcher, Scratch, evaluate
+from met.cost.dispatch import Dispatcher, NodeValues, evaluate
 from met.cost.fixed import OCTAVE, ONE, exp2, exp2_table, log2
 from met.cost.kernel_call import ROUTINGS, KernelCall
-from met.cost.kernel_tables import Table
+from met.cost.kernel_tables import KernelTable
 from met.cost.physics import Rates
 from met.cost.sum_product import LEAF, PRODUCT, SUM, SumProduct, quantise, reference
 
@@ -43,7 +43,7 @@ def scalar_arithmetic() -> Arithmetic:
     return Arithmetic(math.frexp, clamp, int, list, exp2_table(CURVE_OCTAVES))
 
 
-def positions(table: Table, axes: Sequence[Any], arithmetic: Arithmetic) -> list[Any]:
+def positions(table: KernelTable, axes: Sequence[Any], arithmetic: Arithmetic) -> list[Any]:
     """How far along each axis a call lies, in steps of a logarithm."""
     frexp, clamp = arithmetic.frexp, arithmetic.clamp
     return [
@@ -56,12 +56,12 @@ def lane_of(call: KernelCall) -> int:
     return ROUTINGS.index(call.routing)
 
 
-def _share_octaves(table: Table, coefficients: Sequence[int]) -> list[int]:
+def _share_octaves(table: KernelTable, coefficients: Sequence[int]) -> list[int]:
     """Each weight's powers of two move into its term's leaf, where a small share needs the bits."""
     return [each // STORED_OCTAVE + _SPARE_OCTAVES for each in coefficients[: len(table.terms)]]
 
 
-def circuit_of(table: Table, coefficients: Sequence[int]) -> SumProduct:
+def circuit_of(table: KernelTable, coefficients: Sequence[int]) -> SumProduct:
     """Its leaves are the curves, then each term's share of the base."""
     curves, terms = len(table.curves), len(table.terms)
     leaves = curves + terms
@@ -91,7 +91,9 @@ def circuit_of(table: Table, coefficients: Sequence[int]) -> SumProduct:
 class KernelModel:
     """A series' coefficients, laid out to price one row or an array of rows."""
 
-    def __init__(self, table: Table, coefficients: Sequence[int], arithmetic: Arithmetic) -> None:
+    def __init__(
+        self, table: KernelTable, coefficients: Sequence[int], arithmetic: Arithmetic
+    ) -> None:
         self.table, self.arithmetic = table, arithmetic
         self.circuit = quantise(circuit_of(table, coefficients))
         # Each knot as its index among the powers of two.
@@ -109,7 +111,7 @@ class KernelModel:
         terms: Sequence[Any],
         axes: Sequence[Any],
         dispatcher: Dispatcher,
-        scratch: Scratch,
+        scratch: NodeValues,
     ) -> tuple[Any, Any]:
         """The base time in nanoseconds, not yet rounded, and the 16.16 factor on it."""
         along, lane = positions(self.table, axes, self.arithmetic), lane_of(call)
@@ -129,7 +131,7 @@ class KernelModel:
 
 
 def reference_ns(
-    table: Table, coefficients: Sequence[int], call: KernelCall, rates: Rates
+    table: KernelTable, coefficients: Sequence[int], call: KernelCall, rates: Rates
 ) -> float:
     """The same time in floats throughout, for checking the release path."""
     terms, axes = table.work(call, rates)

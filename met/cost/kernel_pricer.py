@@ -1,6 +1,6 @@
 """Price a plan's kernel calls on one device, in plain integers.
 
-    pricer = KernelPricer(tree, registry, device, "vllm")
+    pricer = KernelPricer(KernelLibrary.of_tree(tree, registry), device, "vllm")
     pricer.price(KernelCall("gemm", ("torch.nn.functional.linear",), m=32, n=4096, k=4096))
 
 A price is of the call as a model makes it, not as a benchmark does: weights and cache arrive
@@ -8,25 +8,22 @@ cold, and a replayed graph pays neither the host nor a graph launch for each cal
 """
 
 from functools import cached_property
+from math import isqrt
 from operator import attrgetter
 
 from msgspec.structs import replace
 
-from met.cost.borrowing import Source, Want
+from met.cost.borrowing import FittedCurves, SeriesQuery
 from met.cost.conformal import DEFAULT_ALPHA, Bound, check_alpha
-from met.cost.dispatch import IntegerDispatcher, Scratch
+from met.cost.dispatch import IntegerDispatcher, NodeValues
 from met.cost.fixed import ONE, scale_ns
 from met.cost.kernel_call import FORMATS, ROUTINGS, Basis, KernelCall, KernelPrice
-from met.cost.kernel_library import KernelLibrary
+from met.cost.kernel_library import EXTRAPOLATED, FittedRange, KernelLibrary
 from met.cost.kernel_model import KernelModel, scalar_arithmetic
-from met.cost.kernel_reach import EXTRAPOLATED, Range
-from met.cost.kernel_tables import COMMUNICATION, TABLES, Table
-from met.cost.physics import LAUNCH_NS, NETWORK_NS, generic_ns, rates_of
-from met.cost.timed_attention import timed_equivalents
+from met.cost.kernel_tables import COMMUNICATION, TABLES, KernelTable
+from met.cost.physics import LAUNCH_NS, NETWORK_NS, attended_pairs, generic_ns, rates_of
 from met.errors import MetError, suggest
 from met.hardware.device import Device
-from met.hardware.registry import Registry
-from met.tree import Tree
 
 # Assumed, as no table isolates them.
 GRAPH_LAUNCH_NS = 4000  # in each attention timing, whose graph held that one call
@@ -41,31 +38,23 @@ _SETTING = {
     else attrgetter("table", "labels", "graph", "link_gb_per_s", *table.keys)
     for name, table in TABLES.items()
 }
-_Chosen = tuple[Source, KernelModel, Range, dict[int, Bound]]  # the bounds by reach
+_Chosen = tuple[FittedCurves, KernelModel, FittedRange, dict[int, Bound]]  # the bounds by reach
 
 
 class KernelPricer:
     def __init__(
-        self,
-        tree: Tree,
-        registry: Registry,
-        device: Device,
-        engine: str,
-        *,
-        alpha: float = DEFAULT_ALPHA,
-        library: KernelLibrary | None = None,
+        self, library: KernelLibrary, device: Device, engine: str, alpha: float = DEFAULT_ALPHA
     ) -> None:
-        """Pass one `library` to the pricers of many devices, so that they share its files."""
         check_alpha(alpha)
-        self.library = library or KernelLibrary.of_tree(tree, registry)
+        self.library = library
         self.device, self.engine, self.alpha = device, engine.partition("@")[0], alpha
         self.dispatcher = IntegerDispatcher()
         self._rates = rates_of(device)
         reached = device.roofline.dram_gb_per_s / device.dram_gb_per_s
         self._cold_share = min(COLD_DRAM_SHARE, reached)
-        self._scratch: Scratch = []
+        self._scratch: NodeValues = []
         self._prices: dict[KernelCall, KernelPrice] = {}
-        self._sources: dict[tuple[object, ...], list[Source]] = {}
+        self._sources: dict[tuple[object, ...], list[FittedCurves]] = {}
         self._models: dict[tuple[object, ...], _Chosen] = {}
         self._built: dict[tuple[str, tuple[int, ...]], KernelModel] = {}
 
@@ -109,7 +98,7 @@ class KernelPricer:
             if word not in known:
                 raise MetError(f"{word!r} is not in the timing tables", fix=suggest(word, known))
         if call.table == "generic":
-            bound = self.library.widest("generic", ["roofline"], False, self.alpha, self.dispatcher)
+            bound = self.library.widest("generic", ["roofline"], False, self.alpha)
             return _bounded(int(generic_ns(call, self._rates)), bound, "roofline")
         if call.table in COMMUNICATION:
             if call.gpus < 2 or call.message_bytes < 1:
@@ -151,13 +140,11 @@ class KernelPricer:
         if call.table in COMMUNICATION and call.gpus > self.device.gpus_per_node:
             time_ns, reach = time_ns + NETWORK_NS, EXTRAPOLATED
         if reach not in margins:
-            margins[reach] = self.library.margin(
-                table.name, source, reach, self.alpha, self.dispatcher
-            )
+            margins[reach] = self.library.margin(table.name, source, reach, self.alpha)
         basis: Basis = "measured" if source.measured else "borrowed"
         return _bounded(time_ns, margins[reach], "extrapolated" if reach == EXTRAPOLATED else basis)
 
-    def _with_fewer_rows_ns(self, table: Table, call: KernelCall) -> int:
+    def _with_fewer_rows_ns(self, table: KernelTable, call: KernelCall) -> int:
         """A thin product's time is nearly flat, and a donor's dips in it do not carry over."""
         (name,) = table.growing
         if (rows := getattr(call, name)) == 1:
@@ -165,17 +152,17 @@ class KernelPricer:
         power_below = min(1 << ((rows - 1).bit_length() - 1), _THIN_ROWS)
         return self.price(replace(call, **{name: power_below})).estimate_ns
 
-    def _choose(self, table: Table, call: KernelCall, setting: tuple[object, ...]) -> _Chosen:
+    def _choose(self, table: KernelTable, call: KernelCall, setting: tuple[object, ...]) -> _Chosen:
         """One series for a layer at every batch size, so that its time has no seams."""
         kind = setting[: 4 + len(table.keys)]
         if kind not in self._sources:
             # A collective with no label is the engine's own, not an untimed one.
             named = call.table not in COMMUNICATION
             self._sources[kind] = self.library.sources(
-                table, Want(self.device, self.engine, call, named)
+                table, SeriesQuery(self.device, self.engine, call, named)
             )
         source, fitted = min(
-            ((each, Range(table, each)) for each in self._sources[kind]),
+            ((each, FittedRange(table, each)) for each in self._sources[kind]),
             key=lambda pair: pair[1].distance(call, ignored=table.growing),
         )
         if (built := (table.name, source.coefficients)) not in self._built:
@@ -188,3 +175,41 @@ def _bounded(time_ns: int, margin: Bound, basis: Basis) -> KernelPrice:
     return KernelPrice(
         scale_ns(time_ns, ONE), scale_ns(time_ns, margin.residual), margin.level, basis
     )
+
+
+def timed_equivalents(call: KernelCall) -> list[KernelCall]:
+    """Attention as the tables time it; the slowest of these calls stands for `call`.
+
+    They time whole prompts and single tokens. Several tokens after a cached prefix cost at least
+    a prompt with as many query and key pairs, and at least one pass over the cache.
+    """
+    new, total = call.query_tokens, max(call.kv_tokens, call.query_tokens)
+    is_mla = call.table == "mla"
+    prefill = call.table == "attention_prefill" or (is_mla and call.phase == "prefill")
+    if new < 1 or (new == 1 and not prefill):
+        return [call if call.kv_tokens == total else replace(call, kv_tokens=total * (new > 0))]
+    if is_mla and not prefill:
+        # Absorbed queries of several tokens share one pass over the latent cache.
+        return [replace(call, kv_tokens=total)]
+    window = 0 if is_mla else call.window
+    pairs = int(attended_pairs(total, window) - attended_pairs(total - new, window))
+    length = (isqrt(8 * pairs + 1) - 1) // 2
+    if window and length > window:
+        length = (pairs + window * (window - 1) // 2) // window
+    prompt = replace(
+        call,
+        table="mla" if is_mla else "attention_prefill",
+        query_tokens=length,
+        kv_tokens=length,
+    )
+    if total == new and prefill:
+        return [prompt]
+    token = replace(
+        call,
+        table="mla" if is_mla else "attention_decode",
+        phase="decode",
+        format="bf16",
+        query_tokens=1,
+        kv_tokens=total,
+    )
+    return [prompt, token] if prefill else [token, prompt]

@@ -8,7 +8,7 @@ from met.cost import physics
 from met.cost.kernel_call import ROUTINGS, KernelCall, TableName
 
 
-class Axis(Struct, frozen=True):
+class CurveAxis(Struct, frozen=True):
     """A quantity that curves follow from 2**low to 2**high; they are flat beyond."""
 
     name: str
@@ -26,16 +26,16 @@ class Curve(Struct, frozen=True):
     start: int  # in a series' coefficients
 
 
-class Table(Struct, frozen=True):
+class KernelTable(Struct, frozen=True):
     name: TableName
     keys: tuple[str, ...]  # with device, engine and kernel, these name a series
     switches: tuple[str, ...]  # other columns that hold words
     sizes: tuple[str, ...]  # columns that hold counts
     family: tuple[str, ...]  # rows that share these are left out of a fit together
     growing: tuple[str, ...]  # the sizes that grow with a step's rows or context
-    work: Callable[[KernelCall, physics.Rates], physics.Work]
+    work: Callable[[KernelCall, physics.Rates], physics.TermsAndAxes]
     terms: tuple[str, ...]
-    axes: tuple[Axis, ...]
+    axes: tuple[CurveAxis, ...]
     curves: tuple[Curve, ...]
     streamed: int | None  # the term whose bytes a real model reads cold from memory
     smoothing: float
@@ -52,19 +52,19 @@ class Table(Struct, frozen=True):
 
 def _table(
     name: TableName,
-    work: Callable[[KernelCall, physics.Rates], physics.Work],
+    work: Callable[[KernelCall, physics.Rates], physics.TermsAndAxes],
     *,
     keys: str,
     sizes: str,
     family: str,
     growing: str,
-    axes: list[Axis],
+    axes: list[CurveAxis],
     overall: str,
     terms: dict[str, str],
     streamed: str = "",
     switches: str = "",
     smoothing: float = 1.0,
-) -> Table:
+) -> KernelTable:
     """A curve is written `axis:octaves between knots`, with `*` for one lane a routing."""
     names = [axis.name for axis in axes]
     curves: list[Curve] = []
@@ -77,7 +77,7 @@ def _table(
             lanes = len(ROUTINGS) if word.endswith("*") else 1
             curves.append(Curve(axis, term, octaves, knots, lanes, start))
             start += knots * lanes
-    return Table(
+    return KernelTable(
         name,
         tuple(keys.split()),
         tuple(switches.split()),
@@ -93,7 +93,7 @@ def _table(
     )
 
 
-def _collective(name: TableName, keys: str) -> Table:
+def _collective(name: TableName, keys: str) -> KernelTable:
     return _table(
         name,
         physics.collective,
@@ -101,7 +101,7 @@ def _collective(name: TableName, keys: str) -> Table:
         sizes="message_bytes",
         family="message_bytes",
         growing="message_bytes",
-        axes=[Axis("bytes", 8, 28)],
+        axes=[CurveAxis("bytes", 8, 28)],
         overall="bytes:1",
         terms={"launch": "", "wire": ""},
         smoothing=0.05,
@@ -118,12 +118,12 @@ _ALL = (
         growing="m",
         streamed="weights",
         axes=[
-            Axis("m", 2, 15),
-            Axis("n", 5, 16),
-            Axis("k", 5, 16),
-            Axis("fill", -7, 7),
-            Axis("footprint", -8, 6),
-            Axis("intensity", -6, 4),
+            CurveAxis("m", 2, 15),
+            CurveAxis("n", 5, 16),
+            CurveAxis("k", 5, 16),
+            CurveAxis("fill", -7, 7),
+            CurveAxis("footprint", -8, 6),
+            CurveAxis("intensity", -6, 4),
         ],
         overall="m:1 n:0.5 k:0.5 fill:0.5 footprint:1 intensity:1",
         terms={
@@ -143,13 +143,13 @@ _ALL = (
         family="heads kv_heads head_dim window",
         growing="batch query_tokens",
         axes=[
-            Axis("tokens", 0, 14),
-            Axis("batch", 0, 8),
-            Axis("heads", 0, 7),
-            Axis("group", 0, 6),
-            Axis("width", 6, 9),
-            Axis("window", 7, 14),
-            Axis("fill", -7, 9),
+            CurveAxis("tokens", 0, 14),
+            CurveAxis("batch", 0, 8),
+            CurveAxis("heads", 0, 7),
+            CurveAxis("group", 0, 6),
+            CurveAxis("width", 6, 9),
+            CurveAxis("window", 7, 14),
+            CurveAxis("fill", -7, 9),
         ],
         overall="tokens:1 batch:2 heads:1 group:1 fill:1",
         terms={
@@ -170,13 +170,13 @@ _ALL = (
         growing="batch kv_tokens",
         streamed="cache",
         axes=[
-            Axis("span", 1, 17),
-            Axis("batch", 0, 11),
-            Axis("fill", -7, 9),
-            Axis("group", 0, 6),
-            Axis("width", 6, 9),
-            Axis("window", 7, 14),
-            Axis("footprint", -8, 8),
+            CurveAxis("span", 1, 17),
+            CurveAxis("batch", 0, 11),
+            CurveAxis("fill", -7, 9),
+            CurveAxis("group", 0, 6),
+            CurveAxis("width", 6, 9),
+            CurveAxis("window", 7, 14),
+            CurveAxis("footprint", -8, 8),
         ],
         overall="span:1 batch:1 fill:1 window:1 footprint:1",
         terms={
@@ -196,12 +196,12 @@ _ALL = (
         growing="batch query_tokens kv_tokens",
         streamed="cache",
         axes=[
-            Axis("span", 0, 17),
-            Axis("batch", 0, 10),
-            Axis("heads", 0, 7, stiffness=10),
-            Axis("tokens", 0, 17),
-            Axis("fill", -7, 9),
-            Axis("cached", 6, 24),
+            CurveAxis("span", 0, 17),
+            CurveAxis("batch", 0, 10),
+            CurveAxis("heads", 0, 7, stiffness=10),
+            CurveAxis("tokens", 0, 17),
+            CurveAxis("fill", -7, 9),
+            CurveAxis("cached", 6, 24),
         ],
         overall="span:1 batch:1 tokens:1 cached:1",
         terms={
@@ -225,14 +225,14 @@ _ALL = (
         growing="tokens",
         streamed="weights",
         axes=[
-            Axis("tokens", 0, 16),
-            Axis("load", -6, 12),
-            Axis("width", 5, 14, stiffness=3),
-            Axis("ep", 0, 8),
-            Axis("local", 0, 9, stiffness=3),
-            Axis("hidden", 11, 13, stiffness=30),
-            Axis("streamed", 8, 22),
-            Axis("topk", 0, 4, stiffness=30),
+            CurveAxis("tokens", 0, 16),
+            CurveAxis("load", -6, 12),
+            CurveAxis("width", 5, 14, stiffness=3),
+            CurveAxis("ep", 0, 8),
+            CurveAxis("local", 0, 9, stiffness=3),
+            CurveAxis("hidden", 11, 13, stiffness=30),
+            CurveAxis("streamed", 8, 22),
+            CurveAxis("topk", 0, 4, stiffness=30),
         ],
         overall="tokens:1 load:1 streamed:2",
         terms={
@@ -253,11 +253,11 @@ _ALL = (
         streamed="state",
         growing="batch query_tokens",
         axes=[
-            Axis("length", 0, 15),
-            Axis("batch", 0, 10),
-            Axis("heads", 1, 6, stiffness=3),
-            Axis("fill", -6, 8),
-            Axis("footprint", -8, 8),
+            CurveAxis("length", 0, 15),
+            CurveAxis("batch", 0, 10),
+            CurveAxis("heads", 1, 6, stiffness=3),
+            CurveAxis("fill", -6, 8),
+            CurveAxis("footprint", -8, 8),
         ],
         overall="length:1 batch:1 heads:1 fill:1 footprint:1",
         terms={
@@ -272,7 +272,7 @@ _ALL = (
     _collective("all_reduce", keys="launch gpus"),
     _collective("collectives", keys="collective gpus"),
 )
-TABLES: dict[str, Table] = {table.name: table for table in _ALL}
+TABLES: dict[str, KernelTable] = {table.name: table for table in _ALL}
 # Terms, by name, that the device's bandwidth or its peak sets; the rest are latencies.
 MEMORY_TERMS = (
     "weights",

@@ -11,7 +11,7 @@ from msgspec import Struct
 from met.cost.kernel_call import FORMATS, KernelCall
 from met.hardware.device import Device
 
-Work = tuple[tuple[Any, ...], tuple[Any, ...]]  # terms, axes
+TermsAndAxes = tuple[tuple[Any, ...], tuple[Any, ...]]  # terms, axes
 
 LAUNCH_NS = 2000.0
 NETWORK_NS = 15_000  # assumed: added to a collective that leaves its node
@@ -72,7 +72,7 @@ def attended_pairs(tokens: Any, window: Any) -> Any:
     return 1.0 * span * tokens - 0.5 * span * (span - 1)
 
 
-def gemm(call: KernelCall, rates: Rates) -> Work:
+def gemm(call: KernelCall, rates: Rates) -> TermsAndAxes:
     m, n, k, kind = 1.0 * call.m, 1.0 * call.n, 1.0 * call.k, FORMATS[call.format]
     flops = rates.flops[call.format] * (rates.unpacked_share if kind.unpacked else 1.0)
     weight_bytes = n * k * kind.weight_bytes
@@ -91,7 +91,7 @@ def gemm(call: KernelCall, rates: Rates) -> Work:
     )
 
 
-def attention_prefill(call: KernelCall, rates: Rates) -> Work:
+def attention_prefill(call: KernelCall, rates: Rates) -> TermsAndAxes:
     tokens, width = 1.0 * call.query_tokens, 1.0 * call.head_dim
     flops, streams = rates.flops[call.format], 1.0 * call.batch * call.heads
     span = _within(tokens, call.window)
@@ -110,7 +110,7 @@ def attention_prefill(call: KernelCall, rates: Rates) -> Work:
     )
 
 
-def attention_decode(call: KernelCall, rates: Rates) -> Work:
+def attention_decode(call: KernelCall, rates: Rates) -> TermsAndAxes:
     span, width = _within(1.0 * call.kv_tokens, call.window), 1.0 * call.head_dim
     streams, group = 1.0 * call.batch * call.kv_heads, 1.0 * call.heads / call.kv_heads
     stream_bytes = 2.0 * span * width * FORMATS[call.kv_format].weight_bytes
@@ -126,7 +126,7 @@ def attention_decode(call: KernelCall, rates: Rates) -> Work:
     )
 
 
-def mla(call: KernelCall, rates: Rates) -> Work:
+def mla(call: KernelCall, rates: Rates) -> TermsAndAxes:
     heads, batch = 1.0 * call.heads, 1.0 * call.batch
     tokens, flops = batch * call.query_tokens, rates.flops[call.format]
     span = most(1.0 * call.kv_tokens, call.query_tokens)
@@ -155,7 +155,7 @@ def mla(call: KernelCall, rates: Rates) -> Work:
     )
 
 
-def moe(call: KernelCall, rates: Rates) -> Work:
+def moe(call: KernelCall, rates: Rates) -> TermsAndAxes:
     tokens, hidden = 1.0 * call.tokens, 1.0 * call.hidden
     width, local = 1.0 * call.intermediate / call.moe_tp, 1.0 * call.experts / call.moe_ep
     load = tokens * call.topk / call.experts  # tokens for each expert, on average
@@ -180,7 +180,7 @@ def moe(call: KernelCall, rates: Rates) -> Work:
     )
 
 
-def linear_attention(call: KernelCall, rates: Rates) -> Work:
+def linear_attention(call: KernelCall, rates: Rates) -> TermsAndAxes:
     batch, length = 1.0 * call.batch, 1.0 * call.query_tokens
     channels = 2.0 * call.k_heads * call.k_dim + 1.0 * call.v_heads * call.v_dim
     streams = batch * call.v_heads
@@ -205,7 +205,7 @@ def linear_attention(call: KernelCall, rates: Rates) -> Work:
     )
 
 
-def collective(call: KernelCall, rates: Rates) -> Work:
+def collective(call: KernelCall, rates: Rates) -> TermsAndAxes:
     passes = 2.0 if call.collective == "all_reduce" else 1.0
     wire_bytes = passes * call.message_bytes * (call.gpus - 1) / call.gpus
     link = call.link_gb_per_s or rates.device.peer_gb_per_s(call.gpus)

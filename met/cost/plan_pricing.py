@@ -7,8 +7,7 @@ from msgspec import Struct
 from met.circuit.step import Step
 from met.cost.kernel_call import Basis, KernelCall
 from met.cost.kernel_pricer import KernelPricer
-from met.cost.plan_calls import calls_of
-from met.cost.roofline import Ceiling, ceiling
+from met.cost.plan_calls import Ceiling, calls_of, ceiling
 from met.formats import Execution
 from met.planner.plan import Plan, Site
 

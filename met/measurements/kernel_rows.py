@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from met.cost.kernel_call import FORMATS, ROUTINGS, KernelCall
-from met.cost.kernel_tables import TABLES, Table
+from met.cost.kernel_tables import TABLES, KernelTable
 from met.errors import MetError, suggest
 from met.hardware.device import Device
 from met.hardware.registry import Registry
@@ -77,10 +77,10 @@ class Refusal(Struct, frozen=True):
     fix: str
 
 
-def table_of(sheet: Sheet) -> Table:
+def table_of(sheet: Sheet) -> KernelTable:
     """The kind of table whose columns a sheet has, or comes nearest to."""
 
-    def likeness(table: Table) -> tuple[int, int]:
+    def likeness(table: KernelTable) -> tuple[int, int]:
         present = sum(name in sheet.columns for name in table.columns)
         return present, -sum(name not in sheet.columns for name in _required(table))
 
@@ -96,7 +96,7 @@ def table_of(sheet: Sheet) -> Table:
     return table
 
 
-def _required(table: Table) -> list[str]:
+def _required(table: KernelTable) -> list[str]:
     return [name for name in table.columns if name not in _OPTIONAL]
 
 
@@ -112,7 +112,9 @@ def split_rows(codes: Sequence[Indices]) -> list[Indices]:
     return np.split(order, np.flatnonzero(np.diff(key[order])) + 1)
 
 
-def batches_of(sheet: Sheet, table: Table, registry: Registry) -> tuple[list[Batch], list[Refusal]]:
+def batches_of(
+    sheet: Sheet, table: KernelTable, registry: Registry
+) -> tuple[list[Batch], list[Refusal]]:
     sizes, refusals = _sizes(sheet, table)
     usable = np.ones(len(sheet), bool)
     for refusal in refusals:
@@ -159,7 +161,7 @@ def _word(name: str, cell: str, sheet: Sheet, registry: Registry) -> Any:
     return _TRUTHS[word] if name == "gated" else word
 
 
-def _sizes(sheet: Sheet, table: Table) -> tuple[dict[str, Any], list[Refusal]]:
+def _sizes(sheet: Sheet, table: KernelTable) -> tuple[dict[str, Any], list[Refusal]]:
     sizes, refusals = {}, []
     for name in table.sizes:
         default = float(getattr(KernelCall(table.name), name))
@@ -189,7 +191,7 @@ def _sizes(sheet: Sheet, table: Table) -> tuple[dict[str, Any], list[Refusal]]:
     return sizes, refusals
 
 
-def continued_rows(sheet: Sheet, table: Table) -> Indices:
+def continued_rows(sheet: Sheet, table: KernelTable) -> Indices:
     """Attention rows of several tokens after a cached prefix, which no timed row is like."""
     if not {"query_tokens", "kv_tokens"} <= sheet.columns.keys() or "heads" not in table.sizes:
         return np.zeros(0, np.int64)

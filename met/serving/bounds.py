@@ -9,21 +9,23 @@ from met.cost.conformal import Bound, conformal_bound
 from met.cost.fixed import ONE
 from met.cost.kernel_call import Basis
 from met.cost.kernel_pricer import KernelPricer
+from met.findings import Finding
 from met.formats import ceil_div
 from met.planner.deployment import Deployment
-from met.serving.calibration import Pool, Quantity, ServingCalibration, team_key
+from met.serving.calibration import LeftOut, Quantity, ServingCalibration, team_key
 
 # Assumed, as no run lies there: the widening for a device unlike the runs', and for a guess.
 WIDENING = ONE * 5 // 4
 GUESSES: tuple[Basis, ...] = ("roofline", "extrapolated")
 _WEAKEST_FIRST: tuple[Basis, ...] = (*GUESSES, "borrowed", "measured")
+_EXTRAPOLATED = "The time is extrapolated, with a wider bound"
 
 
 class Evidence(Struct, frozen=True):
     """What a time rests on."""
 
     basis: Basis
-    notes: tuple[str, ...]
+    findings: tuple[Finding, ...]
 
 
 class ErrorBounds:
@@ -32,7 +34,7 @@ class ErrorBounds:
     def __init__(
         self, deployment: Deployment, pricer: KernelPricer, calibration: ServingCalibration
     ) -> None:
-        self._calibration, self._dispatcher = calibration, pricer.dispatcher
+        self._calibration = calibration
         device, coverage, layout = (
             deployment.device,
             calibration.coverage,
@@ -50,7 +52,7 @@ class ErrorBounds:
         self._has_team_runs = team_key(pricer.engine, device.id) in calibration.engines
         # A device that was left out of the runs kept its kernel timings, and a class with runs.
         self._familiar = device.id in served or (class_has_runs and pricer.device_is_timed)
-        self._device_notes = _device_notes(device.id, pricer.device_is_timed, self._familiar)
+        self._device_findings = _device_findings(device.id, pricer.device_is_timed, self._familiar)
         outside = {
             f"a device of class {own.id}": not (class_has_runs or newer),
             f"{layout.pp} pipeline stages": layout.pp > coverage.stages,
@@ -77,15 +79,17 @@ class ErrorBounds:
         bases: tuple[Basis, ...] = (*kernels, "extrapolated") if outside else kernels
         basis = min(bases, key=_WEAKEST_FIRST.index)
         if basis not in GUESSES:
-            return Evidence(basis, self._device_notes)
+            return Evidence(basis, self._device_findings)
         if basis == "roofline":
-            why = "It is a scaled roofline, with a wider bound: its main kernels have no timings."
+            code = "time_is_roofline"
+            text = "The main kernels have no timings, so this is a roofline with a wider bound."
         elif outside:
-            had = ", or ".join(outside)
-            why = f"It is extrapolated, with a wider bound: no calibrated serving run had {had}."
+            code = "outside_calibrated_runs"
+            text = f"{_EXTRAPOLATED}: no calibrated serving run had {', or '.join(outside)}."
         else:
-            why = "It is extrapolated, with a wider bound: some shapes are far from any timed."
-        return Evidence(basis, (why, *self._device_notes))
+            code = "shapes_extrapolated"
+            text = f"{_EXTRAPOLATED}: some kernels' shapes are far from any that were timed."
+        return Evidence(basis, (Finding(code, "assumed", text), *self._device_findings))
 
     def margin(self, quantity: Quantity, basis: Basis, alpha: float) -> Bound:
         """The 16.16 factor from an estimate to its upper bound, and the level that it reaches."""
@@ -100,23 +104,25 @@ class ErrorBounds:
 
     def _left_out(self, quantity: Quantity, alpha: float) -> list[Bound]:
         residuals = self._calibration.residuals[quantity]
-        pools: tuple[Pool, ...] = ("model",) if self._has_runs else ("model", "device")
-        ours = [conformal_bound(residuals[pool], alpha, self._dispatcher) for pool in pools]
+        pools: tuple[LeftOut, ...] = ("model",) if self._has_runs else ("model", "device")
+        ours = [conformal_bound(residuals[pool], alpha) for pool in pools]
         if not (self._has_team_runs and "team" in residuals):
             return ours
-        team = conformal_bound(residuals["team"], alpha, self._dispatcher)
+        team = conformal_bound(residuals["team"], alpha)
         # Too few residuals of a team's may widen our bound, but not replace it.
         if team.level < ours[0].level:
             return [*ours, Bound(team.residual, ours[0].level)]
         return [team]
 
 
-def _device_notes(device: str, timed: bool, familiar: bool) -> tuple[str, ...]:
+def _device_findings(device: str, timed: bool, familiar: bool) -> tuple[Finding, ...]:
     if familiar:
         return ()
     if timed:
-        return (f"No serving run was on {device} or its class, so the bound is wider.",)
-    return (
+        text = f"No serving run was on {device} or its class, so the bound is wider."
+        return (Finding("device_has_no_runs", "assumed", text),)
+    text = (
         f"Nothing was timed on {device}: its kernels' times are borrowed from other devices, "
-        "and the bound is wider.",
+        "and the bound is wider."
     )
+    return (Finding("device_not_timed", "assumed", text),)

@@ -19,7 +19,7 @@ Factor = Annotated[float, Meta(gt=0, le=1000)]
 Micros = Annotated[float, Meta(gt=0, le=1e9)]
 Quantity = Literal["tpot", "ttft"]
 # What the fit left out to get a pool of residuals: whole models, whole devices, or a team's runs.
-Pool = Literal["model", "device", "team"]
+LeftOut = Literal["model", "device", "team"]
 Ratios = tuple[Annotated[int, Meta(gt=0, le=LARGEST)], ...]  # measured over estimated, in 16.16
 
 
@@ -61,7 +61,7 @@ class ServingCalibration(Struct, frozen=True, forbid_unknown_fields=True):
     source: str
     coverage: Coverage
     engines: dict[str, ServingFit]
-    residuals: dict[Quantity, dict[Pool, Ratios]]
+    residuals: dict[Quantity, dict[LeftOut, Ratios]]
 
     def coefficients(self, engine: str, device: str) -> ServingFit:
         names = (team_key(engine, device), engine, SHARED)

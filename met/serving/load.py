@@ -53,3 +53,15 @@ class Load(Struct, frozen=True):
         for _ in range(self.draft_tokens):
             gained = 1.0 + self.acceptance * gained
         return gained
+
+
+class Targets(Struct, frozen=True):
+    """The most time for each output token, and to the first token. None sets no target."""
+
+    tpot_ms: float | None = None
+    ttft_ms: float | None = None
+
+    def overshoot(self, tpot_ms: float | None, ttft_ms: float | None) -> float:
+        """The worse of two times, as a multiple of its target."""
+        pairs = ((tpot_ms, self.tpot_ms), (ttft_ms, self.ttft_ms))
+        return max(((time or 0) / target for time, target in pairs if target), default=0.0)

@@ -14,7 +14,7 @@ from met.serving.step_pricer import SharedSites, StepPricer
 from met.serving.transfers import fetch_ns, fetched_bytes, send_ns
 from met.serving.work import StepCost
 
-Limit = Literal["cache", "max_num_seqs", "max_num_batched_tokens"]
+BatchLimit = Literal["cache", "max_num_seqs", "max_num_batched_tokens"]
 _PREFILL_APART = ("sglang",)  # these pause decoding for a prompt, where others mix the two
 _BALANCE_RANKS = ("trtllm",)  # as its runs with attention data parallelism show
 
@@ -67,17 +67,17 @@ class Scheduler:
         self._stretch = layout.pp * ceil_div(depth, layout.pp) / depth
         self._mixes = pricer.engine not in _PREFILL_APART
         self._gathered = self.ranks if pricer.engine in _BALANCE_RANKS else 1
-        self._places: dict[tuple[int, ...], tuple[int, Limit]] = {}
+        self._places: dict[tuple[int, ...], tuple[int, BatchLimit]] = {}
         self._packed: dict[tuple[int, int], tuple[Pass, float]] = {}
 
-    def places(self, load: Load) -> tuple[int, Limit]:
+    def places(self, load: Load) -> tuple[int, BatchLimit]:
         """How many requests one rank runs at once, and what stops it there."""
         key = (load.input_tokens, load.output_tokens, load.prefix_tokens, load.draft_tokens)
         if key not in self._places:
             # A request is in the batch for a step of each output token.
             request_rows = load.output_tokens * (1 + load.draft_tokens) + load.prefill_tokens
             budget_rows = self._limits.max_num_batched_tokens * self._stages
-            limits: dict[Limit, float] = {
+            limits: dict[BatchLimit, float] = {
                 "cache": self._cached_requests(load),
                 "max_num_seqs": self._limits.max_num_seqs,
                 "max_num_batched_tokens": budget_rows * load.output_tokens / request_rows,

@@ -1,40 +1,62 @@
 """Find the best deployments and concurrencies of one device, holding targets at the bound."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import product
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from met.checkpoint.model import Model
+from met.circuit.build import has_experts
 from met.cost.fixed import ONE
+from met.engines.settings import Settings
+from met.hardware.device import Device
 from met.serving.bounds import GUESSES, WIDENING
-from met.serving.load import Load
-from met.serving.search_space import concurrencies
+from met.serving.load import Load, Targets
 from met.serving.server import Server, ServingEstimate
 
 # More concurrency never makes a request faster by more than this factor.
 _SLACK = 1.05
 
 
-class Goal(Struct, frozen=True):
-    load: Load  # its concurrency is searched
-    tpot_ms: float | None = None
-    ttft_ms: float | None = None
+AXES = ("tp", "pp", "dp", "expert_parallel", "kv_dtype")
+MOST_STAGES = 8
 
-    def overshoot(self, estimate: ServingEstimate, *, at_bound: bool = False) -> float:
-        """The worse of the two times, as a multiple of its target."""
-        times = (
-            (estimate.tpot_upper_ms, estimate.ttft_upper_ms)
-            if at_bound
-            else (estimate.tpot_ms, estimate.ttft_ms)
+
+def variants(
+    model: Model, device: Device, base: Settings, fixed: frozenset[str], max_gpus: int
+) -> Iterator[Settings]:
+    """`base` in every layout worth trying, fewest GPUs first. Axes in `fixed` keep their value."""
+    routed = has_experts(model)
+    sizes = [1 << power for power in range(max_gpus.bit_length())]
+    usual: dict[str, list[Any]] = {
+        # Tensor parallelism leaves its node only where a node is one GPU, and then only in pairs.
+        "tp": [size for size in sizes if size <= max(min(device.gpus_per_node, 8), 2)],
+        "pp": [size for size in sizes if size <= MOST_STAGES],
+        "dp": sizes if routed else [1],  # ranks of a dense model are just replicas
+        "expert_parallel": [False, True] if routed else [False],
+        "kv_dtype": ["auto"] if model.kv_format == "fp8" else ["auto", "fp8"],
+    }
+    choices = [[getattr(base, axis)] if axis in fixed else usual[axis] for axis in AXES]
+    for values in sorted(product(*choices), key=lambda each: each[0] * each[1] * each[2]):
+        tp, pp, dp, spread, _ = values
+        unusual = (
+            (dp > 1 and pp > 1 and not {"dp", "pp"} <= fixed)
+            or (dp > 1 and routed and not spread and "expert_parallel" not in fixed)
+            or (spread and tp * dp == 1 and "expert_parallel" not in fixed)
         )
-        pairs = zip(times, (self.tpot_ms, self.ttft_ms), strict=True)
-        return max(((time or 0) / target for time, target in pairs if target), default=0.0)
-
-    def at_risk(self, estimate: ServingEstimate) -> bool:
-        return estimate.basis in GUESSES or not estimate.meets(self.tpot_ms, self.ttft_ms)
+        if tp * pp * dp <= max_gpus and not unusual:
+            yield replace(base, **dict(zip(AXES, values, strict=True)))
 
 
-class Found(Struct, frozen=True):
+def concurrencies(most: int, ranks: int) -> list[int]:
+    """For each rank four to an octave (8, 10, 12, 14, 16), then all that it holds."""
+    steps = {size << power for size in (1, 3, 5, 7) for power in range(most.bit_length())}
+    return sorted({step * ranks for step in steps if step * ranks < most} | {most})
+
+
+class OperatingPoint(Struct, frozen=True):
     server: Server
     estimate: ServingEstimate
     at_risk: bool
@@ -52,8 +74,8 @@ class Shortlist:
 
     def __init__(self, most: int) -> None:
         self._most = most
-        self._kept: dict[bool, list[Found]] = {False: [], True: []}
-        self.nearest: Found | None = None
+        self._kept: dict[bool, list[OperatingPoint]] = {False: [], True: []}
+        self.nearest: OperatingPoint | None = None
 
     def to_beat(self, server: Server, *, at_risk: bool) -> float:
         kept = self._kept[at_risk]
@@ -62,21 +84,21 @@ class Shortlist:
             rivals += self._kept[False][:1]
         return max((each.rate for each in rivals), default=0.0)
 
-    def offer(self, found: Found) -> None:
+    def offer(self, found: OperatingPoint) -> None:
         if found.rate > self.to_beat(found.server, at_risk=found.at_risk):
             others = [each for each in self._kept[found.at_risk] if each.server is not found.server]
             ranked = sorted([*others, found], key=lambda each: -each.rate)
             self._kept[found.at_risk] = ranked[: self._most]
 
-    def best(self) -> list[Found]:
+    def best(self) -> list[OperatingPoint]:
         safe = self._kept[False]
         return safe + [each for each in self._kept[True] if not safe or each.rate > safe[0].rate]
 
 
-def search_device(servers: Iterable[Server], goal: Goal, most: int) -> Shortlist:
+def search_device(servers: Iterable[Server], load: Load, targets: Targets, most: int) -> Shortlist:
     shortlist = Shortlist(most)
     for server in servers:
-        _search_server(server, goal, shortlist)
+        _search_server(server, load, targets, shortlist)
     return shortlist
 
 
@@ -89,30 +111,35 @@ def grid(server: Server, load: Load) -> list[int]:
     return concurrencies(most, server.deployment.circuit.layout.dp) if most else []
 
 
-def _search_server(server: Server, goal: Goal, shortlist: Shortlist) -> None:
+def _search_server(server: Server, load: Load, targets: Targets, shortlist: Shortlist) -> None:
     """Branch and bound: a point bounds the times, and so the throughput, of all above it."""
-    counts = grid(server, goal.load)
-    may_hold = not server.extrapolates(goal.load)
+    counts = grid(server, load)
+    may_hold = not server.extrapolates(load)
 
     def visit(index: int) -> ServingEstimate:
-        estimate = server.estimate(replace(goal.load, concurrency=counts[index]))
+        estimate = server.estimate(replace(load, concurrency=counts[index]))
         if estimate.runs:
-            found = Found(server, estimate, goal.at_risk(estimate))
-            missed_by = goal.overshoot(estimate)
+            found = OperatingPoint(
+                server, estimate, estimate.basis in GUESSES or not estimate.meets(targets)
+            )
+            missed_by = estimate.overshoot(targets)
             if missed_by <= 1:
                 shortlist.offer(found)
-            elif not shortlist.nearest or missed_by < goal.overshoot(shortlist.nearest.estimate):
+            elif not shortlist.nearest or missed_by < shortlist.nearest.estimate.overshoot(targets):
                 shortlist.nearest = found
         return estimate
 
     def above(low: int, known: ServingEstimate, high: int) -> None:
         """Search the points after `low`, up to and with `high`."""
-        if high <= low or not known.runs or goal.overshoot(known) > _SLACK:
+        if high <= low or not known.runs or known.overshoot(targets) > _SLACK:
             return
         ceiling = _SLACK * (known.tokens_per_s_per_gpu or 0) * counts[high] / counts[low]
         # A larger batch may spend less of its time in guessed kernels, and so lose their widening.
         widened = WIDENING / ONE if known.basis in GUESSES else 1
-        holds = may_hold and goal.overshoot(known, at_bound=True) <= _SLACK * widened
+        holds = (
+            may_hold
+            and targets.overshoot(known.tpot_upper_ms, known.ttft_upper_ms) <= _SLACK * widened
+        )
         lists = (True, False) if holds else (True,)
         if any(ceiling > shortlist.to_beat(server, at_risk=each) for each in lists):
             middle = (low + high + 1) // 2

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from met.serving.load import Load
-from met.serving.search import Goal, grid
+from met.serving.load import Load, Targets
+from met.serving.search import grid
 from met.serving.server import Phase, Server
 
 
-class Pool(Struct, frozen=True):
+class ServerPool(Struct, frozen=True):
     server: Server
     phase: Phase
     concurrency: int  # of one server
@@ -20,9 +20,9 @@ class Pool(Struct, frozen=True):
         return self.server.deployment.circuit.layout.gpus
 
 
-class Pools(Struct, frozen=True):
-    prefill: Pool
-    decode: Pool
+class PoolPair(Struct, frozen=True):
+    prefill: ServerPool
+    decode: ServerPool
     prefill_servers: int
     decode_servers: int
     transfer_ms: float
@@ -33,55 +33,59 @@ class Pools(Struct, frozen=True):
         return self.prefill_servers * self.prefill.gpus + self.decode_servers * self.decode.gpus
 
 
-def best_pools(servers: Sequence[Server], goal: Goal, max_gpus: int) -> Pools | None:
+def best_pools(
+    servers: Sequence[Server], load: Load, targets: Targets, max_gpus: int
+) -> PoolPair | None:
     """The pair of pools with the most requests for each GPU that holds the targets at the bound."""
     halves = [each for each in servers if each.deployment.circuit.layout.gpus < max_gpus]
-    prefills = [Pool(it, phase, 1) for it in halves if (phase := it.prefill_only(goal.load))]
-    decodes = [pool for each in halves if (pool := _fullest_decode(each, goal))]
+    prefills = [ServerPool(it, phase, 1) for it in halves if (phase := it.prefill_only(load))]
+    decodes = [pool for each in halves if (pool := _fullest_decode(each, load, targets))]
     pairs = (
         pools
         for prefill in prefills
         for decode in decodes
-        for pools in _mixes(prefill, decode, goal, max_gpus)
+        for pools in _mixes(prefill, decode, load, targets, max_gpus)
     )
     return max(pairs, key=lambda each: each.requests_per_s / each.gpus, default=None)
 
 
-def _fullest_decode(server: Server, goal: Goal) -> Pool | None:
-    counts, best = grid(server, goal.load), None
+def _fullest_decode(server: Server, load: Load, targets: Targets) -> ServerPool | None:
+    counts, best = grid(server, load), None
     low, high = 0, len(counts) - 1
     while low <= high:
         middle = (low + high) // 2
-        phase = server.decode_only(replace(goal.load, concurrency=counts[middle]))
-        if phase and (goal.tpot_ms is None or phase.upper_ms <= goal.tpot_ms):
-            best, low = Pool(server, phase, counts[middle]), middle + 1
+        phase = server.decode_only(replace(load, concurrency=counts[middle]))
+        if phase and (targets.tpot_ms is None or phase.upper_ms <= targets.tpot_ms):
+            best, low = ServerPool(server, phase, counts[middle]), middle + 1
         else:
             high = middle - 1
     return best
 
 
-def _mixes(prefill: Pool, decode: Pool, goal: Goal, max_gpus: int) -> Iterator[Pools]:
+def _mixes(
+    prefill: ServerPool, decode: ServerPool, load: Load, targets: Targets, max_gpus: int
+) -> Iterator[PoolPair]:
     sender, receiver = prefill.server.deployment, decode.server.deployment
     if (
         sender.circuit.kv_format != receiver.circuit.kv_format
         or prefill.gpus + decode.gpus > max_gpus
     ):
         return
-    held_bytes = max(_prompt_bytes(each.server, goal.load) for each in (prefill, decode))
+    held_bytes = max(_prompt_bytes(each.server, load) for each in (prefill, decode))
     for senders in range(1, (max_gpus - decode.gpus) // prefill.gpus + 1):
         room = (max_gpus - senders * prefill.gpus) // decode.gpus
         fed = int(senders * prefill.phase.requests_per_s / decode.phase.requests_per_s)
         for receivers in sorted({min(max(count, 1), room) for count in (fed, fed + 1)}):
             gpus = senders * prefill.gpus + receivers * decode.gpus
             transfer_ms = held_bytes / sender.device.peer_gb_per_s(gpus) / 1e6
-            if goal.ttft_ms is None or prefill.phase.upper_ms + transfer_ms <= goal.ttft_ms:
+            if targets.ttft_ms is None or prefill.phase.upper_ms + transfer_ms <= targets.ttft_ms:
                 requests_per_s = min(
                     senders * prefill.phase.requests_per_s,
                     receivers * decode.phase.requests_per_s,
                     senders * sender.circuit.layout.dp * 1e3 / transfer_ms,
                     receivers * receiver.circuit.layout.dp * 1e3 / transfer_ms,
                 )
-                yield Pools(prefill, decode, senders, receivers, transfer_ms, requests_per_s)
+                yield PoolPair(prefill, decode, senders, receivers, transfer_ms, requests_per_s)
 
 
 def _prompt_bytes(server: Server, load: Load) -> int:

@@ -9,17 +9,18 @@ from msgspec import Struct
 from met.cost.fixed import ONE
 from met.cost.kernel_call import Basis
 from met.cost.kernel_pricer import KernelPricer
+from met.findings import Finding, texts_of
 from met.planner.deployment import Deployment
 from met.serving.batching import Latency, latency
 from met.serving.bounds import ErrorBounds
 from met.serving.calibration import Quantity, ServingCalibration
-from met.serving.load import Load
-from met.serving.schedule import Limit, Schedule, Scheduler
+from met.serving.load import Load, Targets
+from met.serving.schedule import BatchLimit, Schedule, Scheduler
 from met.serving.step_pricer import SharedSites
 from met.serving.step_time import time_pass
 from met.serving.work import StepCost, durations
 
-_LIMITS: dict[Limit, str] = {
+_LIMITS: dict[BatchLimit, str] = {
     "cache": "the cache holds",
     "max_num_seqs": "--max-num-seqs allows",
     "max_num_batched_tokens": "--max-num-batched-tokens keeps fed",
@@ -62,17 +63,19 @@ class ServingEstimate(Struct, frozen=True, kw_only=True):
     basis: Basis
     bound_level: float | None = None
     running: int = 0  # requests in the batch; the rest queue
-    limited_by: Limit | None = None  # what makes them queue
+    limited_by: BatchLimit | None = None  # what makes them queue
     tpot_parts_ms: TokenTime | None = None
     ttft_parts_ms: FirstTokenTime | None = None
     notes: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()
 
-    def meets(self, tpot_ms: float | None, ttft_ms: float | None) -> bool:
-        """Whether these targets hold at the bound."""
-        pairs = ((self.tpot_upper_ms, tpot_ms), (self.ttft_upper_ms, ttft_ms))
-        return all(
-            upper is not None and (target is None or upper <= target) for upper, target in pairs
-        )
+    def overshoot(self, targets: Targets) -> float:
+        return targets.overshoot(self.tpot_ms, self.ttft_ms)
+
+    def meets(self, targets: Targets) -> bool:
+        """Whether the server starts, and its upper bounds are within the targets."""
+        starts = self.tpot_upper_ms is not None
+        return starts and targets.overshoot(self.tpot_upper_ms, self.ttft_upper_ms) <= 1
 
 
 class Phase(Struct, frozen=True):
@@ -119,7 +122,7 @@ class Server:
         places, limit = self.scheduler.places(load)
         return self.timed(load, self.scheduler.schedule(load, places), limit)
 
-    def timed(self, load: Load, schedule: Schedule, limit: Limit) -> ServingEstimate:
+    def timed(self, load: Load, schedule: Schedule, limit: BatchLimit) -> ServingEstimate:
         if schedule.decode.work.missing or schedule.chunk.work.missing:
             return self._unserved(load, runs=False)
         times = latency(schedule, self._engine, time_pass)
@@ -131,17 +134,19 @@ class Server:
         requests_per_s = 1e9 * load.concurrency / times.cycle_ns
         gpus = self.deployment.circuit.layout.gpus
         running = min(int(schedule.running) * self.scheduler.replicas, load.concurrency)
-        notes = list(evidence.notes)
+        findings = list(evidence.findings)
         if schedule.decode.eager and (sizes := self.deployment.memory.limits.graph_rows):
-            notes.append(
+            text = (
                 f"At concurrency {load.concurrency:,}, a step has more rows than the largest "
                 f"graph, {sizes[-1]}, so the host launches each kernel; capture larger graphs."
             )
+            findings.append(Finding("batch_exceeds_graphs", "info", text))
         if schedule.queued:
-            notes.append(
+            text = (
                 f"At concurrency {load.concurrency:,}, requests queue: {_LIMITS[limit]} only "
                 f"{running:,}, and the time to the first token counts the wait."
             )
+            findings.append(Finding("requests_queue", "info", text))
         return ServingEstimate(
             concurrency=load.concurrency,
             ttft_ms=_ms(times.ttft_ns),
@@ -160,7 +165,8 @@ class Server:
             ttft_parts_ms=FirstTokenTime(
                 _ms(times.prefill_ns), _ms(times.wait_ns), _ms(times.queue_ns)
             ),
-            notes=tuple(notes),
+            notes=texts_of(findings),
+            findings=tuple(findings),
         )
 
     def prefill_only(self, load: Load) -> Phase | None:

@@ -9,6 +9,7 @@ from met.cost.fixed import scale_ns
 from met.cost.kernel_call import Basis
 from met.cost.kernel_pricer import KernelPricer
 from met.cost.plan_pricing import PricedPlan, PricedSite, timed_host_ns
+from met.findings import Finding
 from met.planner.deployment import Deployment
 from met.serving.bounds import ErrorBounds
 from met.serving.calibration import Quantity, ServingCalibration, ServingFit
@@ -28,7 +29,7 @@ class StepTime(Struct, frozen=True):
     bound_level: float | None
     basis: Basis
     items: list[Item]  # what was scheduled, for the timeline
-    notes: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()
 
 
 def time_plan(
@@ -68,7 +69,13 @@ def time_plan(
     bound = standing.margin(quantity, evidence.basis, DEFAULT_ALPHA)
     upper_ns = scale_ns(estimate_ns, bound.residual)
     return StepTime(
-        time_step(ideal), estimate_ns, upper_ns, bound.level, evidence.basis, items, evidence.notes
+        time_step(ideal),
+        estimate_ns,
+        upper_ns,
+        bound.level,
+        evidence.basis,
+        items,
+        evidence.findings,
     )
 
 

@@ -2,14 +2,11 @@ import random
 
 import pytest
 
-from met.calibrate.dispatch_numpy import NumpyDispatcher
 from met.cost.conformal import Bound, conformal_bound, residuals_by_group
-from met.cost.dispatch import IntegerDispatcher
 from met.cost.fixed import ONE
 from met.errors import MetError
 
 
-@pytest.mark.parametrize("dispatcher", [IntegerDispatcher, NumpyDispatcher])
 @pytest.mark.parametrize(
     ("count", "alpha", "bound"),
     [
@@ -19,10 +16,8 @@ from met.errors import MetError
         (4, 0.1, Bound(4, 0.8)),  # too few: the largest, at the level really reached
     ],
 )
-def test_the_bound_is_the_residual_at_the_conformal_rank(dispatcher, count, alpha, bound):
-    counter = dispatcher()
-    assert conformal_bound(range(1, count + 1), alpha, counter) == bound
-    assert counter.calls == 1
+def test_the_bound_is_the_residual_at_the_conformal_rank(count, alpha, bound):
+    assert conformal_bound(range(1, count + 1), alpha) == bound
 
 
 @pytest.mark.parametrize(
@@ -35,16 +30,7 @@ def test_the_bound_is_the_residual_at_the_conformal_rank(dispatcher, count, alph
 )
 def test_bad_residuals_or_alpha_are_refused(residuals, alpha, words):
     with pytest.raises(MetError, match=f"{words}.*\nFix: "):
-        conformal_bound(residuals, alpha, IntegerDispatcher())
-
-
-def test_a_pick_that_is_no_residual_is_refused():
-    class Broken(IntegerDispatcher):
-        def pick(self, residuals, rank):
-            return 99
-
-    with pytest.raises(MetError, match="malformed"):
-        conformal_bound([1, 2], 0.1, Broken())
+        conformal_bound(residuals, alpha)
 
 
 def test_a_large_group_counts_no_more_than_a_small_one():
@@ -59,8 +45,6 @@ def test_the_bound_covers_new_groups():
         shift = draw.gauss(0, 0.2)
         return [2 ** draw.gauss(shift, 0.02) for _ in range(draw.randint(1, 30))]
 
-    bound = conformal_bound(
-        residuals_by_group(group() for _ in range(400)), 0.1, IntegerDispatcher()
-    )
+    bound = conformal_bound(residuals_by_group(group() for _ in range(400)), 0.1)
     fresh = [group()[0] * ONE <= bound.residual for _ in range(2000)]
     assert 0.87 < sum(fresh) / len(fresh) < 0.93

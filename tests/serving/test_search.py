@@ -8,8 +8,8 @@ from met.commands.estimate.build import settings_for
 from met.commands.search.build import Scope, search_model, servers_of
 from met.engines.launch import read_command
 from met.engines.settings import Settings
-from met.serving.load import Load
-from met.serving.search import Goal, curve
+from met.serving.load import Load, Targets
+from met.serving.search import curve
 from tests.plans import QWEN_27B, workspace
 
 DENSE, ROUTED = "Qwen/Qwen3-32B-FP8", "Qwen/Qwen3-235B-A22B-FP8"
@@ -18,11 +18,11 @@ FLAGS = ("--input-tokens", 1024, "--output-tokens", 256)
 
 
 def search(checkpoint, tpot_ms=None, ttft_ms=None, **scope):
-    goal = Goal(LOAD, tpot_ms, ttft_ms)
-    return search_model(workspace(), checkpoint, Settings(), goal, Scope(**scope))
+    targets = Targets(tpot_ms, ttft_ms)
+    return search_model(workspace(), checkpoint, Settings(), LOAD, targets, Scope(**scope))
 
 
-def brute_force(checkpoint, device, goal, scope):
+def brute_force(checkpoint, device, targets, scope):
     """Each deployment's best rate at the bound, and at risk, from every one of its points."""
     here = workspace()
     model, base = here.model(checkpoint, Settings()), settings_for(Settings(), LOAD)
@@ -30,9 +30,9 @@ def brute_force(checkpoint, device, goal, scope):
     for server in servers_of(here, model, here.registry.device(device), base, scope):
         best = {}
         for it in curve(server, LOAD):
-            means = zip((it.tpot_ms, it.ttft_ms), (goal.tpot_ms, goal.ttft_ms), strict=True)
+            means = zip((it.tpot_ms, it.ttft_ms), (targets.tpot_ms, targets.ttft_ms), strict=True)
             if all(time <= target for time, target in means if target):
-                risky = it.basis == "extrapolated" or not it.meets(goal.tpot_ms, goal.ttft_ms)
+                risky = it.basis == "extrapolated" or not it.meets(targets)
                 best[risky] = max(best.get(risky, 0), it.tokens_per_s_per_gpu)
         for risky, rate in best.items():
             rates[risky].append(rate)
@@ -47,7 +47,7 @@ def brute_force(checkpoint, device, goal, scope):
 def test_the_search_equals_brute_force(checkpoint, device, tpot_ms, ttft_ms):
     scope = {"devices": (device,), "max_gpus": 4}
     found = search(checkpoint, tpot_ms, ttft_ms, **scope).candidates
-    expected = brute_force(checkpoint, device, Goal(LOAD, tpot_ms, ttft_ms), Scope(**scope))
+    expected = brute_force(checkpoint, device, Targets(tpot_ms, ttft_ms), Scope(**scope))
     assert [each.tokens_per_s_per_gpu for each in found] == expected
 
 
@@ -125,12 +125,12 @@ def test_a_teams_tree_may_hold_the_prices(met, tmp_path):
 def test_separate_pools_count_the_cache_transfer_and_say_they_are_not_calibrated():
     here, settings = workspace(), Settings(kv_dtype="bf16")
     scope = Scope(("h100-sxm",), 2, fixed=frozenset({"kv_dtype"}))
-    pools = search_model(here, DENSE, settings, Goal(LOAD, 50), scope).separate_pools
+    pools = search_model(here, DENSE, settings, LOAD, Targets(50), scope).separate_pools
     assert (pools.calibrated, pools.gpus) == (False, 2)
     assert pools.transfer_ms == pytest.approx(1024 * 64 * 2 * 8 * 128 * 2 / 450e6, abs=0.001)
     assert (
         search_model(
-            here, DENSE, settings, Goal(LOAD, 50), replace(scope, max_gpus=1)
+            here, DENSE, settings, LOAD, Targets(50), replace(scope, max_gpus=1)
         ).separate_pools
         is None
     )

@@ -45,7 +45,7 @@ def test_beyond_the_cache_requests_queue_and_throughput_stays():
     assert (over.limited_by, over.running, over.tpot_ms) == ("cache", held, full.tpot_ms)
     assert over.tokens_per_s_per_gpu == pytest.approx(full.tokens_per_s_per_gpu)
     assert over.ttft_ms > 2 * 255 * full.tpot_ms
-    assert "queue" in over.notes[0]
+    assert [each.code for each in over.findings] == ["requests_queue"]
 
 
 def test_max_num_seqs_limits_the_batch():
@@ -117,7 +117,7 @@ def test_a_plan_and_a_server_share_a_basis_and_note_each_widening(device, tokens
     server = serve("Qwen/Qwen3-0.6B", device, load)
     served, planned = server.estimate(load), plan_time(server.deployment, "decode", 1, tokens)
     assert (served.basis, len(served.notes)) == (basis, widenings)
-    assert (planned.basis, planned.notes) == (basis, served.notes)
+    assert (planned.basis, planned.findings) == (basis, served.findings)
     margin = planned.upper_ns / planned.estimate_ns
     assert margin == pytest.approx(served.tpot_upper_ms / served.tpot_ms, rel=0.001)
     assert 1.1 < margin / 1.25**widenings < 1.35

@@ -7,7 +7,6 @@ from met.calibrate.kernel_trials import device_trials, family_trials, run_trials
 from met.calibrate.outcomes import Score, score_of
 from met.cost.calibration import key_of
 from met.cost.conformal import DEFAULT_ALPHA, conformal_bound
-from met.cost.dispatch import IntegerDispatcher
 from met.cost.fixed import ONE
 from met.cost.kernel_library import KernelLibrary
 from met.cost.kernel_model import reference_ns
@@ -153,7 +152,7 @@ def _borrowed(studies: dict[str, Study]) -> str:
             library.table(each.timed.table.name).residuals[pool],
         )
         error = _score(each.timed.times_ns, estimate_ns, estimate_ns).median_error
-        bound = conformal_bound(values, DEFAULT_ALPHA, IntegerDispatcher())
+        bound = conformal_bound(values, DEFAULT_ALPHA)
         return f"{error:.0%}, {bound.residual / ONE:.2f}x"
 
     return markdown_table(

@@ -6,7 +6,6 @@ import numpy as np
 
 from met.calibrate.serving_trials import QUANTITIES, residuals_of
 from met.cost.conformal import DEFAULT_ALPHA, conformal_bound
-from met.cost.dispatch import IntegerDispatcher
 from met.cost.fixed import ONE
 from met.files import write_text
 from met.render.text import markdown_table
@@ -28,7 +27,7 @@ def upper_ns(kind: str) -> np.ndarray:
         for pool in ("model", "device") if kind == "device" else ("model",):
             found = residuals_of(it.runs, left_out(pool), folds != fold)
             for row, name in enumerate(QUANTITIES):
-                bound = conformal_bound(found[name], DEFAULT_ALPHA, IntegerDispatcher())
+                bound = conformal_bound(found[name], DEFAULT_ALPHA)
                 own = factors[row, folds == fold]
                 factors[row, folds == fold] = np.maximum(own, bound.residual / ONE)
     far = np.array([each.estimate.basis in GUESSES for each in it.replays])

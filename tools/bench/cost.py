@@ -8,6 +8,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from met.cost.kernel_call import KernelCall
+from met.cost.kernel_library import KernelLibrary
 from met.cost.kernel_pricer import KernelPricer
 from met.hardware.registry import load_registry
 from met.tree import Tree
@@ -46,7 +47,9 @@ def measure() -> list[Result]:
 
 def _call_us() -> float:
     registry = load_registry(Tree())
-    pricer = KernelPricer(Tree(), registry, registry.device("h100-sxm"), "vllm")
+    pricer = KernelPricer(
+        KernelLibrary.of_tree(Tree(), registry), registry.device("h100-sxm"), "vllm"
+    )
     calls = [KernelCall("gemm", m=rows, n=4096, k=4096) for rows in range(1, 5001)]
     calls += [
         KernelCall("attention_decode", heads=32, kv_heads=8, batch=32, kv_tokens=tokens)

@@ -19,7 +19,6 @@ from met.calibrate.kernel_trials import (
 )
 from met.cost.calibration import SCHEMA, Calibration, calibration_text, file_name
 from met.cost.conformal import DEFAULT_ALPHA, conformal_bound
-from met.cost.dispatch import IntegerDispatcher
 from met.cost.kernel_call import KernelCall
 from met.cost.kernel_tables import TABLES
 from met.cost.physics import generic_ns, rates_of
@@ -106,7 +105,7 @@ def residuals(study: Study, usable: np.ndarray | bool = True) -> dict[str, tuple
             candidates.append(pool_of("device", study.generations == each, len(pools["device"])))
     pools["device"] = max(
         candidates,
-        key=lambda each: conformal_bound(each, DEFAULT_ALPHA, IntegerDispatcher()).residual,
+        key=lambda each: conformal_bound(each, DEFAULT_ALPHA).residual,
     )
     return {name: values for name, values in pools.items() if values}
 

@@ -15,7 +15,7 @@ from met.planner.deployment import Deployment
 from met.planner.notes import deployment_notes
 from met.planner.plan import step_of
 from met.planner.verdicts import no_kernel_words, no_room_words
-from met.serving.load import REQUESTS_PER_CLIENT, Load
+from met.serving.load import REQUESTS_PER_CLIENT, Load, Targets
 from met.serving.server import ServingEstimate
 from met.workspace import Workspace
 
@@ -53,7 +53,7 @@ def estimate_model(
     device: Device,
     settings: Settings,
     loads: Sequence[Load],
-    targets: doc.Targets,
+    targets: Targets,
 ) -> doc.EstimateDocument | doc.SweepDocument:
     """The loads differ only in their concurrency."""
     check_targets(targets.tpot_ms, targets.ttft_ms)
@@ -69,11 +69,7 @@ def estimate_model(
     points = tuple(
         doc.Point(
             **asdict(replace(estimate, notes=tuple(dict.fromkeys((*estimate.notes, *assumed))))),
-            meets_targets=(
-                estimate.meets(targets.tpot_ms, targets.ttft_ms)
-                if targets != doc.Targets()
-                else None
-            ),
+            meets_targets=(estimate.meets(targets) if targets != Targets() else None),
             check_command=check_command(deployment, each),
         )
         for each, estimate in zip(loads, estimates, strict=True)

@@ -81,9 +81,8 @@ def estimate(
         --input-tokens 1024 --output-tokens 256 --concurrency 1,8,32
     """
     from met.commands.estimate.build import acceptance_of, estimate_model
-    from met.commands.estimate.document import Targets
     from met.commands.estimate.text import estimate_csv, estimate_table, points_of
-    from met.serving.load import Load
+    from met.serving.load import Load, Targets
     from met.workspace import Workspace
 
     loads = [

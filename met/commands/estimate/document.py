@@ -5,7 +5,7 @@ from typing import Self
 from msgspec import Struct
 
 from met.circuit.layout import Layout
-from met.serving.load import Load
+from met.serving.load import Load, Targets
 from met.serving.server import ServingEstimate
 
 
@@ -20,11 +20,6 @@ class LoadFacts(Struct, frozen=True):
     @classmethod
     def of(cls, load: Load) -> Self:
         return cls(*(getattr(load, name) for name in cls.__struct_fields__))
-
-
-class Targets(Struct, frozen=True):
-    tpot_ms: float | None = None
-    ttft_ms: float | None = None
 
 
 class Setup(Struct, frozen=True):

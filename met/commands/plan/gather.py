@@ -7,6 +7,7 @@ from met.checkpoint.model import spell_layers
 from met.commands.plan import document as doc
 from met.cost.kernel_pricer import KernelPricer
 from met.cost.plan_pricing import PricedPlan, PricedSite, gap_of
+from met.findings import texts_of
 from met.planner.deployment import Deployment
 from met.planner.notes import deployment_notes
 from met.planner.plan import Arm, Plan, digest
@@ -32,7 +33,7 @@ def plan_document(
     notes = [
         *_verdicts(plan, deployment, memory),
         *deployment_notes(deployment, workspace.overhead),
-        *timed.notes,
+        *texts_of(timed.findings),
         *([f"{target.note[0].upper()}{target.note[1:]}."] if target.note else []),
     ]
     parameters = workspace.circuits(model).whole(model).parameters()

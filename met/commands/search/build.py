@@ -15,9 +15,9 @@ from met.errors import MetError
 from met.hardware.device import Device
 from met.planner.deployment import deploy
 from met.progress import Progress, silent
-from met.serving.search import Found, Goal, curve, search_device
+from met.serving.load import Load, Targets
+from met.serving.search import OperatingPoint, curve, search_device, variants
 from met.serving.search_pools import best_pools
-from met.serving.search_space import variants
 from met.serving.server import Server
 from met.workspace import Workspace
 
@@ -37,12 +37,13 @@ def search_model(
     workspace: Workspace,
     checkpoint: str,
     settings: Settings,
-    goal: Goal,
+    load: Load,
+    targets: Targets,
     scope: Scope,
     revision: str | None = None,
     progress: Progress = silent,
 ) -> SearchDocument:
-    _check(settings, goal, scope)
+    _check(settings, targets, scope)
     prices = _prices(workspace, scope)
     devices = _devices(workspace, scope, prices)
     model = workspace.model(checkpoint, settings, revision)
@@ -50,24 +51,25 @@ def search_model(
         checkpoint=checkpoint,
         revision=revision,
         settings=settings,
-        goal=goal,
+        load=load,
+        targets=targets,
         max_gpus=scope.max_gpus,
         named_devices=bool(scope.devices),
         requests_per_s=scope.requests_per_s,
         prices=prices,
     )
-    base = settings_for(settings, goal.load)
-    found: list[Found] = []
-    misses: list[Found] = []
+    base = settings_for(settings, load)
+    found: list[OperatingPoint] = []
+    misses: list[OperatingPoint] = []
     tried: dict[str, list[Server]] = {}
     for device in devices:
         tried[device.id] = list(servers_of(workspace, model, device, base, scope))
-        shortlist = search_device(tried[device.id], goal, scope.top)
+        shortlist = search_device(tried[device.id], load, targets, scope.top)
         found += shortlist.best()
         misses += [shortlist.nearest] if shortlist.nearest else []
         progress(len(tried), len(devices))
 
-    def rank(each: Found) -> tuple[bool, float, float]:
+    def rank(each: OperatingPoint) -> tuple[bool, float, float]:
         cost = question.cost(each)
         return each.at_risk, float("inf") if cost is None else cost, -each.rate
 
@@ -76,9 +78,9 @@ def search_model(
     if found:
         beside_best = tried[found[0].server.deployment.device.id]
         unstaged = [each for each in beside_best if each.deployment.settings.pp == 1]
-        pools = best_pools(unstaged, goal, scope.max_gpus)
+        pools = best_pools(unstaged, load, targets, scope.max_gpus)
     elif misses:
-        nearest = min(misses, key=lambda each: goal.overshoot(each.estimate))
+        nearest = min(misses, key=lambda each: each.estimate.overshoot(targets))
     leaders = {each.server.deployment.device.id: each for each in reversed(found)}
     leading = [nearest] if nearest else sorted(leaders.values(), key=rank)[:_FRONTIERS]
     answer = Answer(
@@ -88,7 +90,7 @@ def search_model(
         found=found,
         nearest=nearest,
         pools=pools,
-        curves=[(each.server, list(curve(each.server, goal.load))) for each in leading],
+        curves=[(each.server, list(curve(each.server, load))) for each in leading],
     )
     return search_document(question, answer)
 
@@ -120,8 +122,8 @@ def servers_of(
         yield workspace.server(it)
 
 
-def _check(settings: Settings, goal: Goal, scope: Scope) -> None:
-    check_targets(goal.tpot_ms, goal.ttft_ms)
+def _check(settings: Settings, targets: Targets, scope: Scope) -> None:
+    check_targets(targets.tpot_ms, targets.ttft_ms)
     check_positive("--requests-per-s", scope.requests_per_s)
     check_range("--max-gpus", scope.max_gpus, 1, MAX_GPUS)
     check_range("--top", scope.top, 1, 1000)

@@ -71,17 +71,18 @@ def search(
     """
     from met.commands.search.build import Scope, search_model
     from met.commands.search.text import search_csv, search_table
-    from met.serving.load import Load
-    from met.serving.search import Goal
+    from met.serving.load import Load, Targets
     from met.workspace import Workspace
 
     fixed = frozenset(settings.given())
     names = tuple(name.strip() for each in device or () for name in each.split(","))
     scope = Scope(names, max_gpus, _prices(price or []), requests_per_s, top, fixed)
-    goal = Goal(Load(input_tokens, output_tokens, alpha=alpha), tpot_ms, ttft_ms)
+    load, targets = Load(input_tokens, output_tokens, alpha=alpha), Targets(tpot_ms, ttft_ms)
     workspace = Workspace(open_tree(tree), progress)
     with progress("Searching") as update:
-        document = search_model(workspace, checkpoint, settings, goal, scope, revision, update)
+        document = search_model(
+            workspace, checkpoint, settings, load, targets, scope, revision, update
+        )
     renderers = {"table": search_table, "json": record_json, "csv": search_csv, "html": _page}
     emit(renderers[format](document), out)
 

@@ -2,7 +2,8 @@
 
 from msgspec import Struct
 
-from met.commands.estimate.document import LoadFacts, Targets
+from met.commands.estimate.document import LoadFacts
+from met.serving.load import Targets
 from met.serving.server import ServingEstimate
 
 

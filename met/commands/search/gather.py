@@ -7,14 +7,15 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from met.checkpoint.model import Model
-from met.commands.estimate.document import LoadFacts, Targets
+from met.commands.estimate.document import LoadFacts
 from met.commands.search import document as doc
 from met.engines.launchers import launch_command
 from met.engines.settings import Settings
 from met.planner.deployment import Deployment
 from met.planner.notes import device_notes, engine_notes
-from met.serving.search import Found, Goal
-from met.serving.search_pools import Pool, Pools
+from met.serving.load import Load, Targets
+from met.serving.search import OperatingPoint
+from met.serving.search_pools import PoolPair, ServerPool
 from met.serving.server import Server, ServingEstimate
 
 
@@ -22,13 +23,14 @@ class Question(Struct, frozen=True):
     checkpoint: str  # as it was given, which is how the commands name it
     revision: str | None
     settings: Settings
-    goal: Goal
+    load: Load
+    targets: Targets
     max_gpus: int
     named_devices: bool
     requests_per_s: float | None
     prices: Mapping[str, float]  # by device id: those given, over the tree's
 
-    def cost(self, found: Found) -> float | None:
+    def cost(self, found: OperatingPoint) -> float | None:
         """Of a million output tokens."""
         price = self.prices.get(found.server.deployment.device.id)
         return None if price is None else price * 1e6 / (3600 * found.rate)
@@ -38,26 +40,26 @@ class Answer(Struct, frozen=True):
     model: Model
     engine: str
     deployments: int
-    found: list[Found]  # best first
-    nearest: Found | None  # when none was found
-    pools: Pools | None  # on the best one's device
+    found: list[OperatingPoint]  # best first
+    nearest: OperatingPoint | None  # when none was found
+    pools: PoolPair | None  # on the best one's device
     curves: list[tuple[Server, list[ServingEstimate]]]
 
 
 def search_document(question: Question, answer: Answer) -> doc.SearchDocument:
-    goal, found, nearest = question.goal, answer.found, answer.nearest
+    load, found, nearest = question.load, answer.found, answer.nearest
     return doc.SearchDocument(
         checkpoint=answer.model.checkpoint,
         guessed=answer.model.guessed,
         engine=answer.engine,
-        load=LoadFacts.of(goal.load),
-        targets=Targets(goal.tpot_ms, goal.ttft_ms),
+        load=LoadFacts.of(load),
+        targets=question.targets,
         ranked_by="cost_per_million_tokens" if question.prices else "tokens_per_s_per_gpu",
         deployments=answer.deployments,
         candidates=tuple(_candidate(each, question) for each in found),
         nearest=_candidate(nearest, question) if nearest else None,
-        limited_by=_limit(nearest, goal) if nearest else None,
-        separate_pools=_pools(answer.pools, found[0], goal) if answer.pools else None,
+        limited_by=_limit(nearest, question.targets) if nearest else None,
+        separate_pools=_pools(answer.pools, found[0], load) if answer.pools else None,
         frontier=tuple(_frontier(*each) for each in answer.curves),
         notes=tuple(dict.fromkeys((*_notes(question, answer), *_doubts(answer)))),
     )
@@ -74,14 +76,14 @@ def _layout_words(deployment: Deployment) -> str:
     return " ".join(words)
 
 
-def _candidate(found: Found, question: Question) -> doc.Candidate:
-    deployment, estimate, goal = found.server.deployment, found.estimate, question.goal
+def _candidate(found: OperatingPoint, question: Question) -> doc.Candidate:
+    deployment, estimate = found.server.deployment, found.estimate
     settings, limits, cost = deployment.settings, deployment.memory.limits, question.cost(found)
     risk = replicas = None
     if wanted_per_s := question.requests_per_s:
         replicas = ceil(wanted_per_s / (estimate.requests_per_s or 1e-6))
     if found.at_risk:
-        bounded = estimate.meets(goal.tpot_ms, goal.ttft_ms)
+        bounded = estimate.meets(question.targets)
         risk = f"the basis is {estimate.basis}" if bounded else "the bound misses a target"
     return doc.Candidate(
         **asdict(estimate),
@@ -105,9 +107,9 @@ def _candidate(found: Found, question: Question) -> doc.Candidate:
     )
 
 
-def _limit(nearest: Found, goal: Goal) -> str:
+def _limit(nearest: OperatingPoint, targets: Targets) -> str:
     it = nearest.estimate
-    slow_tokens = goal.tpot_ms and goal.overshoot(it) == (it.tpot_ms or 0) / goal.tpot_ms
+    slow_tokens = targets.tpot_ms and it.overshoot(targets) == (it.tpot_ms or 0) / targets.tpot_ms
     name, time_ms, parts = (
         ("TPOT", it.tpot_ms, it.tpot_parts_ms)
         if slow_tokens
@@ -117,8 +119,8 @@ def _limit(nearest: Found, goal: Goal) -> str:
     return f"{name} is {time_ms:,.1f} ms, and {part_ms:,.1f} ms of it is {part.replace('_', ' ')}."
 
 
-def _pools(pools: Pools, best: Found, goal: Goal) -> doc.SeparatePools:
-    def facts(pool: Pool, servers: int) -> doc.PoolFacts:
+def _pools(pools: PoolPair, best: OperatingPoint, load: Load) -> doc.SeparatePools:
+    def facts(pool: ServerPool, servers: int) -> doc.PoolFacts:
         return doc.PoolFacts(servers, pool.gpus, _layout_words(pool.server.deployment))
 
     return doc.SeparatePools(
@@ -131,7 +133,7 @@ def _pools(pools: Pools, best: Found, goal: Goal) -> doc.SeparatePools:
         transfer_ms=round(pools.transfer_ms, 3),
         ttft_ms=round(pools.prefill.phase.time_ms + pools.transfer_ms, 3),
         tpot_ms=pools.decode.phase.time_ms,
-        tokens_per_s_per_gpu=round(pools.requests_per_s * goal.load.output_tokens / pools.gpus, 3),
+        tokens_per_s_per_gpu=round(pools.requests_per_s * load.output_tokens / pools.gpus, 3),
         shared_tokens_per_s_per_gpu=best.rate,
     )
 
@@ -147,7 +149,7 @@ def _frontier(server: Server, curve: list[ServingEstimate]) -> doc.Frontier:
 
 
 def _notes(question: Question, answer: Answer) -> Iterator[str]:
-    settings, goal, max_gpus = question.settings, question.goal, question.max_gpus
+    settings, load, max_gpus = question.settings, question.load, question.max_gpus
     deployments, listed = answer.deployments, [each.server.deployment for each in answer.found]
     if not deployments:
         yield (
@@ -156,7 +158,7 @@ def _notes(question: Question, answer: Answer) -> Iterator[str]:
         )
         return
     yield (
-        f"Times are means in ms, and each bound holds {100 * (1 - goal.load.alpha):g}% of "
+        f"Times are means in ms, and each bound holds {100 * (1 - load.alpha):g}% of "
         f"the time. {deployments:,} deployments of up to {max_gpus} GPUs were compared."
     )
     if question.prices:
@@ -164,10 +166,10 @@ def _notes(question: Question, answer: Answer) -> Iterator[str]:
             "" if question.named_devices else " Only the devices that have a price were searched."
         )
     if settings.max_model_len is None:
-        yield f"Commands allow {goal.load.tokens:,} tokens; --max-model-len allows more."
+        yield f"Commands allow {load.tokens:,} tokens; --max-model-len allows more."
     if any(each.settings.kv_dtype == "fp8" for each in listed):
         yield "An FP8 cache changes the model's output a little; --kv-dtype auto rules it out."
-    if settings.weights or settings.precision == "recipe" or goal.load.draft_tokens:
+    if settings.weights or settings.precision == "recipe" or load.draft_tokens:
         yield "Commands neither quantise the checkpoint nor turn speculation on."
     if any(each.circuit.layout.gpus > each.device.gpus_per_node for each in listed):
         yield "A layout that spans nodes also needs the engine's own multi-node flags."
