@@ -7,17 +7,18 @@ from typing import Any, get_args
 import msgspec
 
 from met.commands.cost.text import FitDocument, PredictionDocument, ScoreDocument
-from met.commands.device.text import DeviceDocument, DevicesDocument
+from met.commands.device import DeviceDocument, DevicesDocument
 from met.commands.diff.text import PlanDiff
 from met.commands.estimate.document import EstimateDocument, SweepDocument
 from met.commands.kernels.text import CheckDocument, ScanDocument
 from met.commands.matrix.text import MatrixDocument
-from met.commands.measure.text import MeasureDocument
-from met.commands.model.text import ModelDocument, ModelsDocument
+from met.commands.measure import MeasureDocument
+from met.commands.model.pins import ModelsDocument
+from met.commands.model.show import ModelDocument
 from met.commands.plan.document import PlanDocument
 from met.commands.run.text import RunDocument
 from met.commands.search.document import SearchDocument
-from met.commands.sim.text import SimDocument
+from met.commands.sim.report import SimDocument
 from met.files import write_text
 from met.render.text import SCHEMA
 
@@ -57,7 +58,7 @@ def schema_text(command: str) -> str:
         "properties": {"schema": {"const": SCHEMA}},
         "required": ["schema"],
         **(references[0] if len(references) == 1 else {"oneOf": references}),
-        "$defs": {name: _as_written(each) for name, each in definitions.items()},
+        "$defs": {name: _as_written(record) for name, record in definitions.items()},
     }
     return json.dumps(schema, indent=2) + "\n"
 
@@ -67,11 +68,11 @@ def _as_written(record: dict[str, Any]) -> dict[str, Any]:
     properties = record["properties"]
     written = {key: value for key, value in record.items() if key != "additionalProperties"}
     written["required"] = [
-        name for name, each in properties.items() if name in record["required"] or "default" in each
+        name for name, spec in properties.items() if name in record["required"] or "default" in spec
     ]
     written["properties"] = {
-        name: {key: value for key, value in each.items() if key != "default"}
-        for name, each in properties.items()
+        name: {key: value for key, value in spec.items() if key != "default"}
+        for name, spec in properties.items()
     }
     return written
 

@@ -66,6 +66,11 @@ def notes_text(notes: Iterable[str]) -> str:
     return "".join(paragraph("Note", note) for note in notes)
 
 
+def sections(*texts: str) -> str:
+    """Texts with a blank line between them. An empty one is left out."""
+    return "\n".join(text for text in texts if text)
+
+
 def facts_text(facts: Mapping[str, str]) -> str:
     """A column of labels beside their texts. A fact with no text is left out."""
     return "".join(paragraph(label, text, 14, 80) for label, text in facts.items() if text)
@@ -118,3 +123,12 @@ def csv_text(header: Sequence[str], rows: Iterable[Row]) -> str:
         [csv_cell(cell) for cell in row] for row in (header, *rows)
     )
     return stream.getvalue()
+
+
+def records_csv(fields: Sequence[str], records: Iterable[object]) -> str:
+    """A row for each record, with these fields as its columns. Spaces join a tuple's items."""
+
+    def cell(value: object) -> object:
+        return " ".join(value) if isinstance(value, tuple) else value
+
+    return csv_text(fields, ([cell(getattr(row, name)) for name in fields] for row in records))

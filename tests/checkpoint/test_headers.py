@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from met.commands.model.build import describe
+from met.commands.model.show import describe
 from met.errors import MetError
 from met.loader.load import load_model
 from met.tree import Tree

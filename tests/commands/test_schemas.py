@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 from jsonschema import Draft202012Validator
 
+from met.commands import measure
 from met.commands.app import COMMANDS
-from met.commands.measure import build as measure
 from tests.kernelsim.dumps import mosaic, start, wait
 from tools.oracles.logits_weights import seeded, write_checkpoint
 from tools.schemas import DOCUMENTS, FOLDER, schema_path, schema_text

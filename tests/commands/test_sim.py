@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from met.commands.sim import build as workflow
+from met.commands.sim import command
 from tests.kernelsim.dumps import SMEM, load, mosaic, start, ttgir, wait
 
 KERNEL = mosaic(
@@ -84,7 +84,7 @@ def test_bad_input_exits_2_with_its_cause(sim, content, options, words):
 
 
 def test_size_limits_hold_for_plain_and_unpacked_text(sim, monkeypatch):
-    monkeypatch.setattr(workflow, "MAX_DUMP_BYTES", 1 << 20)
+    monkeypatch.setattr(command, "MAX_DUMP_BYTES", 1 << 20)
     big = KERNEL.encode() + b"\n" * (1 << 20)
     assert sim(big, *ON_TPU).refused("larger than the limit")
     assert sim(gzip.compress(big), *ON_TPU).refused("unpacks to more")

@@ -126,8 +126,8 @@ def test_measure_prints_an_entry_that_a_tree_accepts(
     met, nvcc, library, setting, monkeypatch, tmp_path, capability, device_class, peaks
 ):
     setting("compute_capability", capability)
-    monkeypatch.setattr("met.commands.measure.build.Gpu", lambda: Gpu(library))
-    monkeypatch.setattr("met.commands.measure.build.peak_tflops", lambda *_: 123.44)
+    monkeypatch.setattr("met.commands.measure.Gpu", lambda: Gpu(library))
+    monkeypatch.setattr("met.commands.measure.peak_tflops", lambda *_: 123.44)
     printed = met("device", "measure").out
     (entry,) = tomllib.loads(printed)["device"]
     assert (entry["id"], entry["class"], entry["memory_mib"]) == ("host-gpu", device_class, 8192)
@@ -143,7 +143,7 @@ def test_without_a_gpu_both_commands_say_so(met, monkeypatch, tmp_path, capsys):
     def absent():
         return Gpu(str(tmp_path / "libcuda.so.1"))
 
-    monkeypatch.setattr("met.commands.measure.build.Gpu", absent)
+    monkeypatch.setattr("met.commands.measure.Gpu", absent)
     monkeypatch.setattr(gpu_check, "Gpu", absent)
     assert met("device", "measure").refused("no NVIDIA GPU")
     assert (gpu_check.main([]), gpu_check.main(["--require-gpu"])) == (0, 2)

@@ -5,7 +5,8 @@ from functools import cache
 
 import pytest
 
-from met.commands.sim.build import read_dump, simulate_dump
+from met.commands.sim.command import read_dump
+from met.hardware.registry import load_registry
 from met.kernelsim.kernel import simulate
 from met.timeline.events import counted
 from met.tree import Tree
@@ -35,7 +36,8 @@ def sample(shared):
     def run(folder, name):
         (path,) = (shared / "kernel-ir" / folder).glob(f"{name}*.mlir*")
         args = {"arg0[0]": 37} if name == "ragged_sum" else {}
-        return simulate_dump(path, "tpu-" + folder.replace("mosaic", "v6e"), Tree(), args)
+        device = load_registry(Tree()).device("tpu-" + folder.replace("mosaic", "v6e"))
+        return simulate(read_dump(path), device, args)
 
     return run
 

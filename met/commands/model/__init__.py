@@ -1,1 +1,1 @@
-"""The `model` command: its flags, its record and its text."""
+"""`met model`: list, show and pin checkpoints."""

@@ -1,1 +1,1 @@
-"""The `sim` command: its flags, its record and its text."""
+"""`met sim`: simulate a kernel's compiler dump."""

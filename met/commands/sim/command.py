@@ -1,27 +1,41 @@
-"""`met sim`."""
+"""`met sim`: read a kernel dump, plain or gzipped, and simulate it on a device."""
 
+import gzip
+import io
 import re
+import zlib
 from math import prod
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
+from met.commands.output import emit, write
 from met.commands.shared import (
     FORMAT,
     DeviceOption,
     OutOption,
     TreeOption,
-    emit,
     open_tree,
     progress,
     say,
 )
+from met.commands.sim import report
 from met.errors import MetError
-from met.render.text import record_json
+from met.files import decode_text, read_bytes
+from met.hardware.registry import load_registry
+from met.kernelsim.kernel import simulate
+from met.render.text import (
+    record_json,
+    sections,
+)
+from met.timeline.text import tree_text
+from met.timeline.trace import trace_text
 
 _WHOLE = r"\d{1,3}(?:[,_]\d{3}){1,5}|\d{1,18}"
 MAX_GRID_STEPS = 10**15
+MAX_DUMP_BYTES = 64 << 20
+_GZIP, _BYTECODE = b"\x1f\x8b", b"ML\xefR"
 
 
 def sim(
@@ -48,31 +62,29 @@ def sim(
 
     Example: met sim matmul.ttgir --device h100-sxm --grid 32,32 --trace matmul.json
     """
-    from met.commands.sim import text as report
-    from met.commands.sim.build import simulate_dump
-    from met.commands.sim.page import sim_page
-    from met.timeline.trace import trace_text
-
     args, sizes = _args(arg or []), None if grid is None else _grid(grid)
     paths = [path.resolve() for path in (file, trace, out) if path and not path.is_char_device()]
     if len(set(paths)) < len(paths):
-        raise MetError(
-            "the dump, --trace and --out must be different files", fix="give each its own name"
-        )
-    kernels = open_tree(tree)
+        cause = "the dump, --trace and --out must be different files"
+        raise MetError(cause, fix="give each its own name")
+    target = load_registry(open_tree(tree)).device(device)
     with progress(f"Simulating {file.name}") as update:
-        result = simulate_dump(file, device, kernels, args, sizes, update)
+        text = read_dump(file)
+        try:
+            result = simulate(text, target, args, sizes, progress=update)
+        except MetError as error:
+            raise error.at(file=file) from None
     if trace is not None:
-        emit(trace_text(result.tree), trace)
+        write(trace_text(result.tree), trace)
         say(f"Wrote {trace}; open it at https://ui.perfetto.dev")
     renderers = {
         "table": report.summary_text,
-        "tree": report.summary_and_tree_text,
+        "tree": lambda result: sections(report.summary_text(result), tree_text(result.tree)),
         "json": lambda result: record_json(report.sim_document(result)),
         "csv": report.stalls_csv,
-        "html": sim_page,
+        "html": report.sim_page,
     }
-    emit(renderers[format](result), out)
+    emit(result, format, out, renderers)
 
 
 def _args(pairs: list[str]) -> dict[str, int]:
@@ -80,11 +92,8 @@ def _args(pairs: list[str]) -> dict[str, int]:
     for pair in pairs:
         found = re.fullmatch(rf"\s*%?([^=\s]+)\s*=\s*([-+]?(?:{_WHOLE})|true|false)\s*", pair, re.I)
         if not found:
-            raise MetError(
-                f"{pair!r} is not a name and a whole number",
-                field="--arg",
-                fix="write it as --arg %0=37",
-            )
+            cause = f"{pair!r} is not a name and a whole number"
+            raise MetError(cause, field="--arg", fix="write it as --arg %0=37")
         number = found[2].lower().replace("true", "1").replace("false", "0")
         value = int(number.replace(",", ""))
         if args.setdefault(found[1], value) != value:
@@ -95,12 +104,32 @@ def _args(pairs: list[str]) -> dict[str, int]:
 def _grid(text: str) -> list[int]:
     parts = re.split(r"\s*[,xX*\u00d7]\s*|\s+", text.strip("()[], "))
     if not all(re.fullmatch(r"[1-9][0-9]{0,15}", part) for part in parts):
-        raise MetError(
-            f"{text!r} is not a list of sizes above zero", field="--grid", fix="write it as 32,32"
-        )
+        cause = f"{text!r} is not a list of sizes above zero"
+        raise MetError(cause, field="--grid", fix="write it as 32,32")
     sizes = [int(part) for part in parts]
     if prod(sizes) > MAX_GRID_STEPS:
-        raise MetError(
-            f"has more than the limit of {MAX_GRID_STEPS:,} steps", field="--grid", fix="shrink it"
-        )
+        cause = f"has more than the limit of {MAX_GRID_STEPS:,} steps"
+        raise MetError(cause, field="--grid", fix="give a smaller grid")
     return sizes
+
+
+def read_dump(path: Path) -> str:
+    data = read_bytes(path, MAX_DUMP_BYTES)
+    if data.startswith(_GZIP):
+        data = _unpacked(data, path)
+    if data.startswith(_BYTECODE):
+        raise MetError("is MLIR bytecode", file=path, fix="give the dump's text form")
+    return decode_text(data, path)
+
+
+def _unpacked(packed: bytes, path: Path) -> bytes:
+    try:
+        with gzip.GzipFile(fileobj=io.BytesIO(packed)) as stream:
+            data = stream.read(MAX_DUMP_BYTES + 1)
+    except (EOFError, OSError, zlib.error):
+        cause = "is a truncated or damaged gzip file"
+        raise MetError(cause, file=path, fix="copy the file again") from None
+    if len(data) > MAX_DUMP_BYTES:
+        cause = f"unpacks to more than the limit of {MAX_DUMP_BYTES >> 20} MiB"
+        raise MetError(cause, file=path, fix="check that this is the right file")
+    return data

@@ -1,1 +1,0 @@
-"""The `device` command: its flags, its record and its text."""

@@ -1,0 +1,27 @@
+"""`met init`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from met.commands.shared import (
+    say,
+)
+from met.files import read_text, write_text
+from met.tree import STARTER
+
+
+def init(folder: Annotated[Path, typer.Argument(help="Your repository's root.")] = Path()) -> None:
+    """Write a small kernel tree and a CI script. Existing files are never overwritten.
+
+    Example: met init
+    """
+    for source in sorted(path for path in STARTER.rglob("*") if path.is_file()):
+        target = folder / source.relative_to(STARTER)
+        if target.exists() or target.is_symlink():
+            say(f"kept  {target}, which exists")
+        else:
+            write_text(target, read_text(source))
+            say(f"wrote {target}")
+    say("Next: run `met circuit matrix`, commit plans/, and have CI run `sh ci/met-check.sh`.")

@@ -1,1 +1,0 @@
-"""The `init` command: its flags, its record and its text."""

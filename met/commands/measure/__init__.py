@@ -1,1 +1,0 @@
-"""The `measure` command: its flags, its record and its text."""
