@@ -1,6 +1,7 @@
 """Read files as people save them, within limits, and write them atomically."""
 
-import codecs
+import gc
+import math
 import os
 import re
 import tomllib
@@ -14,18 +15,16 @@ import msgspec
 from met.errors import MetError, suggest
 
 T = TypeVar("T")
-Source = str | Path
+FileName = str | Path  # what an error calls a file
 
 MAX_TEXT_BYTES = 16 << 20
 MAX_NESTING = 32
 
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+PACKAGE = Path(__file__).resolve().parent
+# A wheel carries the built-in tree inside the package, and a checkout has it beside the package.
+KERNELS = PACKAGE / "_kernels" if (PACKAGE / "_kernels").is_dir() else PACKAGE.parent / "kernels"
+
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 UPGRADE = "upgrade met"
 LFS_POINTER = b"version https://git-lfs"
 
@@ -47,52 +46,51 @@ def unreadable(path: Path, error: OSError) -> MetError:
     return MetError(cause, file=path, fix="check the path and its permissions")
 
 
-def too_large(source: Source, limit_bytes: int) -> MetError:
+def too_large(source: FileName, limit_bytes: int) -> MetError:
     cause = f"is larger than the limit of {limit_bytes / 2**20:g} MiB"
     return MetError(cause, file=source, fix="check that this is the right file")
 
 
-def refuse_lfs_pointer(head: bytes, source: Source) -> None:
+def refuse_lfs_pointer(head: bytes, source: FileName) -> None:
     if head.startswith(LFS_POINTER):
-        raise MetError(
-            "is a Git LFS pointer, not the file itself", file=source, fix="run `git lfs pull`"
-        )
+        cause = "is a Git LFS pointer, not the file itself"
+        raise MetError(cause, file=source, fix="run `git lfs pull`")
 
 
-def decode_text(data: bytes, source: Source) -> str:
+def decode_text(data: bytes, source: FileName) -> str:
     """Decode UTF-8, -16, -32 or Windows-1252, and end every line with a line feed."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and data[:2].count(0) == 1:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    for candidate in (encoding, "cp1252"):
-        try:
-            text = data.decode(candidate)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    raise MetError("is not a text file", file=source, fix="check the path, or save it as UTF-8")
+    from charset_normalizer import from_bytes
+
+    # The default threshold suits prose, and rejects code and tables for their punctuation.
+    # One sample, from the start, keeps symbols further on from counting against valid UTF-8.
+    match = from_bytes(
+        data, steps=1, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if match is None or "\0" in str(match):
+        raise MetError("is not a text file", file=source, fix="check the path, or save it as UTF-8")
+    return str(match).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> str:
-    return decode_text(read_bytes(path, limit_bytes), path)
+    data = read_bytes(path, limit_bytes)
+    # The files that met ships are UTF-8, so a plan from them need not import the decoder.
+    return data.decode() if path.is_relative_to(KERNELS) else decode_text(data, path)
 
 
-def parse_json(text: str, source: Source) -> Any:
-    # The standard parser, because Python's own writer emits Infinity and NaN into configs.
+def parse_json(text: str, source: FileName) -> Any:
+    # Python's own writer puts Infinity and NaN into configs, and only its parser reads them.
     import json
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         table: dict[str, Any] = {}
         for key, value in pairs:
             if table.setdefault(key, value) is not value and table[key] != value:
-                raise MetError(
-                    "is given twice, with different values", file=source, field=key, fix="keep one"
-                )
+                cause = "is given twice, with different values"
+                raise MetError(cause, file=source, field=key, fix="keep one")
         return table
 
     try:
-        return _within_nesting(json.loads(text, object_pairs_hook=unique), source)
+        return within_nesting(json.loads(text, object_pairs_hook=unique))
     except json.JSONDecodeError as error:
         cause = f"{error.msg}, column {error.colno}" if text.strip() else "the file is empty"
         raise MetError(
@@ -101,10 +99,8 @@ def parse_json(text: str, source: Source) -> Any:
             line=error.lineno,
             fix="mend that line, or download the file again",
         ) from None
-    except ValueError:
-        raise _number_too_long(source) from None
-    except RecursionError:
-        raise _too_deep(source) from None
+    except (ValueError, RecursionError) as error:
+        raise _past_a_limit(error, source) from None
 
 
 def read_json(path: Path) -> Any:
@@ -113,7 +109,7 @@ def read_json(path: Path) -> Any:
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return _within_nesting(tomllib.loads(read_text(path)), path)
+        return within_nesting(tomllib.loads(read_text(path)))
     except tomllib.TOMLDecodeError as error:
         line = re.search(r"at line (\d+)", str(error))
         raise MetError(
@@ -122,10 +118,8 @@ def read_toml(path: Path) -> dict[str, Any]:
             line=int(line[1]) if line else None,
             fix='mend that line; text takes straight "quotes", and numbers no commas or units',
         ) from None
-    except ValueError:
-        raise _number_too_long(path) from None
-    except RecursionError:
-        raise _too_deep(path) from None
+    except (ValueError, RecursionError) as error:
+        raise _past_a_limit(error, path) from None
 
 
 def read_versioned_toml(path: Path, schema: int = 1) -> dict[str, Any]:
@@ -136,24 +130,21 @@ def read_versioned_toml(path: Path, schema: int = 1) -> dict[str, Any]:
     return table
 
 
-def check_schema(table: dict[str, Any], source: Source, schema: int) -> None:
+def check_schema(table: dict[str, Any], source: FileName, schema: int) -> None:
     refuse_other_case(table, "schema", source)
     found = table.get("schema")
     if type(found) is not int:
         cause = "is missing" if found is None else f"is {found!r:.40}, not a whole number"
-        raise MetError(
-            cause, file=source, field="schema", fix=f"make `schema = {schema}` the first line"
-        )
-    if found != schema:
-        raise MetError(
-            f"is {found!r:.40}, and this met reads {schema}",
-            file=source,
-            field="schema",
-            fix=UPGRADE if found > schema else f"set `schema = {schema}`",
-        )
+        fix = f"make `schema = {schema}` the first line"
+    elif found != schema:
+        cause = f"is {found!r:.40}, and this met reads {schema}"
+        fix = UPGRADE if found > schema else f"set `schema = {schema}`"
+    else:
+        return
+    raise MetError(cause, file=source, field="schema", fix=fix)
 
 
-def refuse_other_case(table: dict[str, Any], key: str, source: Source) -> None:
+def refuse_other_case(table: dict[str, Any], key: str, source: FileName) -> None:
     """Say so if a required key is there with capitals, rather than call it missing."""
     for written in table:
         if written != key and written.lower() == key:
@@ -161,7 +152,7 @@ def refuse_other_case(table: dict[str, Any], key: str, source: Source) -> None:
             raise MetError(cause, file=source, field=written, fix=f"write it as `{key}`")
 
 
-def convert(data: Any, record: type[T], source: Source, where: str = "") -> T:
+def convert(data: Any, record: type[T], source: FileName, where: str = "") -> T:
     """Check parsed data against a record's types. `where` names the data within its file."""
     try:
         return msgspec.convert(data, record)
@@ -181,7 +172,7 @@ def convert(data: Any, record: type[T], source: Source, where: str = "") -> T:
 
 
 def line_of(path: Path, text: str) -> int | None:
-    """The first line of a file that holds `text`, to point an error at it."""
+    """Find the first line of a file that holds `text`, so that an error can point at it."""
     head, found, _ = read_text(path).partition(text)
     return head.count("\n") + 1 if found else None
 
@@ -209,11 +200,8 @@ def atomic_writer(path: Path) -> Iterator[BinaryIO]:
             if not in_place:
                 draft.unlink(missing_ok=True)
     except OSError as error:
-        raise MetError(
-            f"cannot be written ({error.strerror})",
-            file=path,
-            fix="choose a file in a folder that you can write to",
-        ) from None
+        fix = "choose a file in a folder that you can write to"
+        raise MetError(f"cannot be written ({error.strerror})", file=path, fix=fix) from None
 
 
 def write_text(path: Path, text: str) -> None:
@@ -221,29 +209,20 @@ def write_text(path: Path, text: str) -> None:
         stream.write(text.encode("utf-8", "backslashreplace"))
 
 
-def _within_nesting(data: T, source: Source) -> T:
+def within_nesting(data: T) -> T:
+    """Return parsed data, or raise `RecursionError`, as its parser would, if it is too deep."""
     level: list[Any] = [data]
     for _ in range(MAX_NESTING + 1):
-        level = [
-            child
-            for item in level
-            if isinstance(item, dict | list)
-            for child in (item.values() if isinstance(item, dict) else item)
-        ]
-        if not level:
-            return data
-    raise _too_deep(source)
+        level = gc.get_referents(*level)  # lists the items of every container, at C's speed
+    if level:
+        raise RecursionError
+    return data
 
 
-def _too_deep(source: Source) -> MetError:
-    return MetError(
-        f"is nested deeper than the limit of {MAX_NESTING} levels",
-        file=source,
-        fix="check that this is the right file",
-    )
-
-
-def _number_too_long(source: Source) -> MetError:
+def _past_a_limit(error: Exception, source: FileName) -> MetError:
+    if isinstance(error, RecursionError):
+        cause = f"is nested deeper than the limit of {MAX_NESTING} levels"
+        return MetError(cause, file=source, fix="check that this is the right file")
     return MetError("holds a number with thousands of digits", file=source, fix="mend that number")
 
 

@@ -7,14 +7,10 @@ from typing import Any
 from msgspec import Struct
 
 from met.errors import MetError
-from met.files import error_at, read_toml, refuse_other_case
+from met.files import KERNELS, PACKAGE, error_at, read_toml, refuse_other_case
 
-_PACKAGE = Path(__file__).resolve().parent
-# A wheel carries the tree inside the package; a source checkout has it beside the package.
-BUILT_IN = (
-    _PACKAGE / "_kernels" if (_PACKAGE / "_kernels").is_dir() else _PACKAGE.parent / "kernels"
-)
-STARTER = _PACKAGE / "starter"  # the files that `met init` copies
+BUILT_IN = KERNELS
+STARTER = PACKAGE / "starter"  # the files that `met init` copies
 
 
 class Tree(Struct, frozen=True):
@@ -22,7 +18,7 @@ class Tree(Struct, frozen=True):
 
     @property
     def roots(self) -> tuple[Path, ...]:
-        """Built-in first, so that a later root overrides an earlier one."""
+        """The built-in root comes first, because a later root overrides an earlier one."""
         overlaid = self.team is not None and self.team.resolve() != BUILT_IN
         return (BUILT_IN, self.top) if overlaid else (self.top,)
 
@@ -46,11 +42,8 @@ def find_tree(given: Path | None, start: Path) -> Tree:
         for root in (given, given / "kernels"):
             if (root / "DEVICES.toml").is_file():
                 return Tree(root)
-        raise MetError(
-            "holds no DEVICES.toml",
-            file=given,
-            fix="give --tree a kernels folder, or make one with `met init`",
-        )
+        fix = "give --tree a kernels folder, or make one with `met init`"
+        raise MetError("holds no DEVICES.toml", file=given, fix=fix)
     for folder in (start, *start.parents):
         registry = folder / "kernels" / "DEVICES.toml"
         if registry.is_file() and _is_ours(registry):
@@ -78,32 +71,19 @@ def overlay_by_id(
     """Merge each file's `[[kind]]` entries by id, keeping the last file that touched each."""
     merged: dict[str, tuple[Path, dict[str, Any]]] = {}
     for path, entries in layers:
-        if not isinstance(entries, list) or not all(isinstance(each, dict) for each in entries):
-            raise MetError(
-                "is not a list of tables",
-                file=path,
-                field=kind,
-                fix=f"begin each entry with [[{kind}]], in double brackets",
-            )
+        if not isinstance(entries, list) or not all(isinstance(item, dict) for item in entries):
+            fix = f"begin each entry with [[{kind}]], in double brackets"
+            raise MetError("is not a list of tables", file=path, field=kind, fix=fix)
         seen: set[str] = set()
         for index, entry in enumerate(entries):
             refuse_other_case(entry, "id", path)
-            name = entry.get("id")
+            name, field = entry.get("id"), f"{kind}[{index}].id"
             if not isinstance(name, str) or not name:
-                raise MetError(
-                    "is missing or is not text",
-                    file=path,
-                    field=f"{kind}[{index}].id",
-                    fix='add `id = "..."`',
-                )
+                fix = 'add `id = "..."`'
+                raise MetError("is missing or is not text", file=path, field=field, fix=fix)
             if name in seen:
-                raise error_at(
-                    path,
-                    f"{kind}[{index}].id",
-                    f"{name!r} is defined twice",
-                    fix="rename or remove one of the two",
-                    near=f'"{name}"',
-                )
+                fix = "rename or remove one of the two"
+                raise error_at(path, field, f"{name!r} is defined twice", fix=fix, near=f'"{name}"')
             seen.add(name)
             merged[name] = (path, overlay(merged[name][1], entry) if name in merged else entry)
     return merged

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from met.errors import MetError
@@ -10,6 +13,45 @@ from met.files import MAX_NESTING, atomic_writer, read_json, read_text, read_tom
 def test_every_usual_encoding_reads_alike(tmp_path, encoding):
     (tmp_path / "a").write_bytes("a = 'é'\r\nb = 2\r".encode(encoding))
     assert read_text(tmp_path / "a") == "a = 'é'\nb = 2\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "model,time (µs)\nllama,1.5\n",
+        '[[device]]\nid = "a"\nnote = "from Müller, São Paulo, at 70 °C"\n',
+        "// coding: latin-1 © Café\n#if (A && !B) || (C >= 900)\n{{{[[[;;;]]]}}}\n#endif\n",
+    ],
+)
+def test_tables_and_code_keep_their_accents(tmp_path, text, encoding):
+    (tmp_path / "a").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "a") == text
+
+
+def test_symbols_do_not_turn_utf8_into_another_encoding(tmp_path):
+    text = "A plan goes one way.\n" * 30 + "config ─► Model ─► Circuit ─► plan\n" * 30
+    (tmp_path / "a").write_bytes(text.encode())
+    assert read_text(tmp_path / "a") == text
+
+
+def test_a_binary_file_is_refused(tmp_path):
+    (tmp_path / "a").write_bytes(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(range(256)))
+    with pytest.raises(MetError, match="is not a text file"):
+        read_text(tmp_path / "a")
+
+
+def test_only_a_users_file_loads_the_decoder(tmp_path):
+    (tmp_path / "a").write_text("a")
+    script = (
+        "import sys, pathlib, met, met.files\n"
+        "met.plan('Qwen/Qwen3-0.6B', 'h100-sxm')\n"
+        "assert 'charset_normalizer' not in sys.modules\n"
+        "met.files.read_text(pathlib.Path(sys.argv[1]))\n"
+        "assert 'charset_normalizer' in sys.modules\n"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path / "a"], check=True)
 
 
 def test_nesting_is_refused_only_past_the_limit(tmp_path):

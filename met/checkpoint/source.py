@@ -1,6 +1,5 @@
 """Where a checkpoint's files are, and whether they are a model that can be planned."""
 
-import gc
 import os
 import re
 from contextlib import suppress
@@ -12,16 +11,17 @@ from msgspec import Struct
 
 from met.errors import MetError
 from met.files import (
-    MAX_NESTING,
     decode_text,
     parse_json,
     read_bytes,
     refuse_lfs_pointer,
     too_large,
     unreadable,
+    within_nesting,
 )
 
 CONFIG = "config.json"
+QUANT_CONFIG = "hf_quant_config.json"
 _CACHED_REPOSITORY = "models--"  # how the Hub's cache names a repository's folder
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth")
 
@@ -58,36 +58,35 @@ class Folder(Struct, frozen=True):
 
 
 def open_folder(path: Path) -> Folder:
-    """A folder's files. One repository of the Hub's cache stands for its main branch."""
+    """List a folder's files. A repository in the Hub's cache stands for its main branch."""
     with suppress(OSError, ValueError):
         if path.name.startswith(_CACHED_REPOSITORY):
             snapshot = path / "snapshots" / (path / "refs" / "main").read_text().strip()
             path = snapshot if snapshot.is_dir() else path
     try:
-        files = sorted(each for each in path.iterdir() if each.is_file())
-        return Folder(folder_name(path), path, {each.name: each.stat().st_size for each in files})
+        files = sorted(file for file in path.iterdir() if file.is_file())
+        return Folder(folder_name(path), path, {file.name: file.stat().st_size for file in files})
     except OSError as error:
         raise unreadable(path, error) from None
 
 
 def lone_config(path: Path) -> Folder:
-    """A config and the quantisation file beside it, without the weights that may be there."""
+    """Open a config and the quantisation file beside it, and leave any weights unread."""
     if path.suffix.lower() == ".gguf":
         raise _gguf_error(str(path))
+    fix = "give the folder that it is in"
     if path.suffix.lower() in _WEIGHTS:
-        raise MetError(
-            "holds weights, not a config", file=path, fix="give the folder that it is in"
-        )
-    if path.name == "hf_quant_config.json":
-        raise MetError("is not the model's config", file=path, fix="give the folder that it is in")
-    side = path.with_name("hf_quant_config.json")
+        raise MetError("holds weights, not a config", file=path, fix=fix)
+    if path.name == QUANT_CONFIG:
+        raise MetError("is not the model's config", file=path, fix=fix)
+    side = path.with_name(QUANT_CONFIG)
     name = folder_name(path.parent) if path.name.lower() == CONFIG else path.stem
     return Folder(_as_id(name), path.parent, {side.name: 0} if side.is_file() else {})
 
 
 def folder_name(path: Path) -> str:
-    """What reports call a folder's checkpoint: nothing of where the folder is kept."""
-    whole = Path(os.path.normpath(path.absolute()))  # links stay, and keep the user's own name
+    """Name a folder's checkpoint for reports, without saying where the folder is kept."""
+    whole = Path(os.path.normpath(path.absolute()))  # a link keeps the name that the user gave
     repository = whole.parent.parent.name
     cached = whole.parent.name == "snapshots" and repository.startswith(_CACHED_REPOSITORY)
     name = repository.removeprefix(_CACHED_REPOSITORY) if cached else whole.name
@@ -99,7 +98,7 @@ def _as_id(name: str) -> str:
 
 
 def read_table(source: Source, file: str, limit_bytes: int) -> Any:
-    """One of its JSON files. Errors name it as the user does, not by its place in a cache."""
+    """Read one JSON file. Errors name it as the user does, not by its place in a cache."""
     label = source.label(file)
     if source.sizes.get(file, 0) > limit_bytes:
         raise too_large(label, limit_bytes)
@@ -107,8 +106,7 @@ def read_table(source: Source, file: str, limit_bytes: int) -> Any:
     try:
         data = read_bytes(path, limit_bytes)
     except MetError as error:
-        error.file = label
-        raise
+        raise error.at(file=label) from None
     if (table := _parse_quickly(data)) is not None:
         return table
     text = decode_text(data, label)
@@ -117,18 +115,13 @@ def read_table(source: Source, file: str, limit_bytes: int) -> Any:
 
 
 def _parse_quickly(data: bytes) -> Any:
-    """Strict and shallow JSON with no key twice, else None. Some configs run to megabytes."""
+    """Parse flawless JSON at speed, as some configs run to megabytes. Anything else gives None."""
     try:
-        table = msgspec.json.decode(data)
+        table = within_nesting(msgspec.json.decode(data))
     except (ValueError, RecursionError):
         return None
-    # A key that is given twice loses its colon.
-    if msgspec.json.encode(table).count(b":") != data.count(b":"):
-        return None
-    level = [table]
-    for _ in range(MAX_NESTING):
-        level = gc.get_referents(*level)  # each container's items, at C's speed
-    return None if level else table
+    # A key that is given twice is written back once, so a colon goes missing.
+    return table if msgspec.json.encode(table).count(b":") == data.count(b":") else None
 
 
 def refuse_unless_model(source: Source) -> None:
@@ -164,22 +157,15 @@ def _base_model(source: Source) -> str:
 
 
 def lora_error(file: str, base: str) -> MetError:
-    return MetError(
-        "is a LoRA adapter, not a whole model",
-        file=file,
-        fix=f"plan its base model{f', {base!r}' if base else ''}; adapter slots are not counted",
-    )
+    fix = f"plan its base model{f', {base!r}' if base else ''}; adapter slots are not counted"
+    return MetError("is a LoRA adapter, not a whole model", file=file, fix=fix)
 
 
 def diffusion_error(file: str) -> MetError:
-    return MetError(
-        "is a diffusion model", file=file, fix="give a language model: met plans text generation"
-    )
+    fix = "give a language model: met plans text generation"
+    return MetError("is a diffusion model", file=file, fix=fix)
 
 
 def _gguf_error(file: str) -> MetError:
-    return MetError(
-        "has only GGUF weights, which met does not plan",
-        file=file,
-        fix="give the checkpoint that it was converted from; --weights int4 comes close in size",
-    )
+    fix = "give the checkpoint that it was converted from; --weights int4 comes close in size"
+    return MetError("has only GGUF weights, which met does not plan", file=file, fix=fix)
