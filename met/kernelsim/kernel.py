@@ -11,27 +11,24 @@ from msgspec.structs import replace
 from met.errors import MetError
 from met.formats import ceil_div
 from met.hardware.device import Device
-from met.kernelsim.frontends.functions import Function, functions
-from met.kernelsim.frontends.gpu import Share
+from met.kernelsim.frontends.builder import KernelJob
 from met.kernelsim.frontends.llo import Llo
 from met.kernelsim.frontends.lowering import Lowering
-from met.kernelsim.frontends.mlir import DUMP_AGAIN, Module, parse
+from met.kernelsim.frontends.mlir import DUMP_AGAIN, MlirFunction, functions, parse
 from met.kernelsim.frontends.mosaic import Mosaic
-from met.kernelsim.frontends.triton import Triton
+from met.kernelsim.frontends.triton import Occupancy, Triton
 from met.kernelsim.frontends.windows import lower_tpu_kernel
-from met.kernelsim.program import Program
+from met.kernelsim.program import KernelIr
 from met.kernelsim.resolver import resolve
-from met.kernelsim.reuse import dram_shares
-from met.kernelsim.thread_blocks import BLOCK, deal
+from met.kernelsim.thread_blocks import BLOCK, deal, dram_shares
 from met.progress import Progress, silent
 from met.timeline.analysis import Analysis, analyze
-from met.timeline.events import Span
-from met.timeline.folding import fold_runs
+from met.timeline.events import Span, fold_runs
 from met.timeline.scheduler import schedule
 from met.timeline.stream import COMPUTE, DMA, TENSOR
 
 Dialect = Literal["mosaic", "llo", "ttgir"]
-# A stream that is busy for this share of the run is what limits it.
+# A stream that is busy for this share of the run is named as its bottleneck. It is assumed.
 _SATURATED = 0.85
 
 
@@ -78,11 +75,11 @@ def simulate(
             fix=f"pass a {kind}, such as --device {example}",
         )
     progress(1, 3)
-    run = _Run(module, found, dialect, device, args or {}, extrapolate, progress)
+    run = _Simulator(KernelJob(module, found, args or {}, device), dialect, extrapolate, progress)
     return run.on_gpu(grid, text) if dialect == "ttgir" else run.on_tpu(grid)
 
 
-def _dialect(kernel: Function, text: str) -> Dialect:
+def _dialect(kernel: MlirFunction, text: str) -> Dialect:
     if kernel.op.name == "tt.func":
         if "ttg." in text:
             return "ttgir"
@@ -90,9 +87,8 @@ def _dialect(kernel: Function, text: str) -> Dialect:
             "is Triton IR from before the ttg dialect, so its copies are not laid out",
             fix='give `kernel.asm["ttgir"]`, from Triton 3.2 or later',
         )
-    if any("llo.type" in each for each in kernel.arguments.values()) or re.search(
-        r'[ "]llo\.', text
-    ):
+    takes_llo = any("llo.type" in argument for argument in kernel.arguments.values())
+    if takes_llo or re.search(r'[ "]llo\.', text):
         return "llo"
     if "#tpu." in text:
         return "mosaic"
@@ -101,25 +97,14 @@ def _dialect(kernel: Function, text: str) -> Dialect:
     )
 
 
-class _Run(Struct, frozen=True):
-    module: Module
-    functions: dict[str, Function]
+class _Simulator(Struct, frozen=True):
+    job: KernelJob
     dialect: Dialect
-    device: Device
-    args: dict[str, int]
     extrapolate: bool
     progress: Progress
 
     def on_tpu(self, grid: Sequence[int] | None) -> Simulation:
-        if self.device.tensor_core is None:
-            raise MetError(
-                f"{self.device.id} has no simulator costs",
-                fix="add a [device.tensor_core] table to it, as the built-in TPUs have",
-            )
-        dialect = Llo if self.dialect == "llo" else Mosaic
-        lowering = dialect(
-            self.module, self.functions, self.args, self.device, self.device.tensor_core
-        )
+        lowering = (Llo if self.dialect == "llo" else Mosaic)(self.job)
         try:
             program = lower_tpu_kernel(lowering, grid)
         except ValueError:
@@ -137,7 +122,7 @@ class _Run(Struct, frozen=True):
             notes.append("LLO hides padding within a register; the Mosaic dump has exact FLOPs.")
         if resolved.unawaited:
             notes.append(f"Copies that nothing waits for: {resolved.unawaited:,}.")
-        memory_ns = analysis.dma_bytes / self.device.roofline.dram_gb_per_s
+        memory_ns = analysis.dma_bytes / lowering.device.roofline.dram_gb_per_s
         return self._result(lowering, tree, analysis, memory_ns, notes)
 
     def on_gpu(self, given: Sequence[int] | None, text: str) -> Simulation:
@@ -147,57 +132,42 @@ class _Run(Struct, frozen=True):
                 fix="pass it, for example --grid 32,32",
             )
         grid, blocks = (*given, 1, 1)[:3], prod(given)
-        # Lowered twice: what a load costs depends on which blocks share it.
-        share = Share(min(self.device.sms, blocks))
-        lowering, program = self._thread_block(grid, share)
+        # The kernel is lowered twice, because a load's cost depends on which blocks share it.
+        share = Occupancy(min(self.job.device.sms, blocks))
+        lowering = Triton(self.job, grid, share)
+        program = KernelIr(lowering.registers, lowering.lower_block())
         warps = re.search(r'num-warps" = ([1-9]\d{0,3})', text)
         limits = (
             (lowering.sm.shared_kib << 10) // max(lowering.shared_bytes, 1),
             lowering.sm.warps // (int(warps[1]) if warps else 4),
-            ceil_div(blocks, self.device.sms),
+            ceil_div(blocks, lowering.device.sms),
         )
         resident = max(min(limits), 1)
         running = share.active_sms * resident
         from_dram = dram_shares(
             program, lowering.loads, lowering.block_ids, lowering.arguments, grid, running
         )
-        lowering, program = self._thread_block(grid, Share(share.active_sms, resident, from_dram))
+        lowering = Triton(self.job, grid, Occupancy(share.active_sms, resident, from_dram))
+        body = lowering.lower_block()
         self.progress(2, 3)
 
-        body = list(program.body)
-        for axis, trip in enumerate((BLOCK, "row", "plane")):
-            body = [
-                lowering.counting("grid", lowering.block_ids[axis], lowering.grid[axis], body, trip)
-            ]
-        resolved = resolve(Program(lowering.registers, body), extrapolate=self.extrapolate)
-        dealt = deal(resolved.items, self.device.sms)
+        axes = zip(lowering.block_ids, lowering.grid, (BLOCK, "row", "plane"), strict=True)
+        for index, bound, trip in axes:
+            body = [lowering.counting("grid", index, bound, body, trip)]
+        resolved = resolve(KernelIr(lowering.registers, body), extrapolate=self.extrapolate)
+        dealt = deal(resolved.items, lowering.device.sms)
         tree = schedule(dealt.last_sm, lowering.kernel.name, extrapolate=self.extrapolate)
-        each = [(analyze(schedule([block], ""), overlap=False), n) for block, n in dealt.kinds]
+        kinds = [(analyze(schedule([block], ""), overlap=False), n) for block, n in dealt.kinds]
         totals = {
-            field: sum(getattr(one, field) * count for one, count in each)
+            field: sum(getattr(one, field) * count for one, count in kinds)
             for field in ("flops", "padded_flops", "loaded_bytes", "stored_bytes")
         }
         # A GPU's threads write their own results, so only its loads count as copies.
         analysis = replace(analyze(tree, overlap=False), dma_bytes=totals["loaded_bytes"], **totals)
-        dram_ns = sum(u.busy_ns * n for one, n in each for u in one.units if u.unit == "dram")
-        notes = [*resolved.notes, *self._gpu_notes(text)]
+        dram_ns = sum(u.busy_ns * n for one, n in kinds for u in one.units if u.unit == "dram")
+        notes = [*resolved.notes, *_gpu_notes(lowering.device, text)]
         result = self._result(lowering, tree, analysis, dram_ns / share.active_sms, notes)
         return replace(result, spread=Spread(blocks, share.active_sms, resident))
-
-    def _thread_block(self, grid: Sequence[int], share: Share) -> tuple[Triton, Program]:
-        lowering = Triton(self.module, self.functions, self.args, self.device, share)
-        for register, size in zip(lowering.grid, grid, strict=True):
-            lowering.registers[register] = size
-        return lowering, Program(lowering.registers, lowering.lower_block())
-
-    def _gpu_notes(self, text: str) -> list[str]:
-        notes = ["A tile that is partly masked counts whole, and the launch itself is not timed."]
-        if self.device.multiprocessor is None:
-            notes.append("The clock, L2 rate and latencies are assumed, not measured on this GPU.")
-        target = re.search(r'ttg\.target = "\w+:(\w+)"', text)
-        if target and not re.fullmatch(rf"(sm_)?{target[1]}[af]?", self.device.arch):
-            notes.append(f"It was compiled for {target[1]}, and the device is {self.device.arch}.")
-        return notes
 
     def _result(
         self, lowering: Lowering, tree: Span, analysis: Analysis, memory_ns: float, notes: list[str]
@@ -206,7 +176,7 @@ class _Run(Struct, frozen=True):
         return Simulation(
             kernel=lowering.kernel.name,
             dialect=self.dialect,
-            device=self.device.id,
+            device=lowering.device.id,
             tree=fold_runs(tree),
             analysis=analysis,
             roofline_ns=ceil(max(matrix_ns, memory_ns)),
@@ -214,6 +184,16 @@ class _Run(Struct, frozen=True):
             unknown_ops=dict(sorted(lowering.unknown_ops.items())),
             notes=(*notes, *lowering.notes),
         )
+
+
+def _gpu_notes(device: Device, text: str) -> list[str]:
+    notes = ["A tile that is partly masked counts whole, and the launch itself is not timed."]
+    if device.multiprocessor is None:
+        notes.append("The clock, L2 rate and latencies are assumed, not measured on this GPU.")
+    target = re.search(r'ttg\.target = "\w+:(\w+)"', text)
+    if target and not re.fullmatch(rf"(sm_)?{target[1]}[af]?", device.arch):
+        notes.append(f"It was compiled for {target[1]}, and the device is {device.arch}.")
+    return notes
 
 
 def _bound_by(analysis: Analysis) -> str:

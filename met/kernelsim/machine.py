@@ -1,39 +1,94 @@
 """Run a program's scalars, and write down the tasks that it issues. It knows no time."""
 
+from collections import deque
 from collections.abc import Callable
+from itertools import count
 
 from msgspec.structs import replace
 
 from met.errors import MetError
-from met.kernelsim.channels import Channels
 from met.kernelsim.program import (
     Assume,
     Body,
     Branch,
-    Load,
+    KernelIr,
     Loop,
     Moves,
-    Program,
-    Run,
+    Priced,
     Scalar,
+    ScalarLoad,
+    ScalarStore,
     Select,
     Start,
-    Store,
     Wait,
     walk,
 )
-from met.kernelsim.scalars import OPERATIONS, Guards, Value
-from met.timeline.stream import COMPUTE, Group, Item, Task
+from met.kernelsim.scalars import OPERATIONS, Contents, Guards, Number
+from met.render.text import plural
+from met.timeline.stream import COMPUTE, Item, Task, TaskGroup
 
 MAX_INSTRUCTIONS = 4_000_000
-WAIT_NS = 1
-# What a task waits for so as not to start before the compute stream has reached it.
+# A deeper queue is assumed to be still filling, so no stretch of its loop can repeat.
+MAX_PERIODIC_DEPTH = 128
+WAIT_NS = 1  # the assumed cost of a wait whose copy has already arrived
+# A task waits for this marker so that it cannot start before the compute stream reaches it.
 ISSUE = Task("issue", COMPUTE, 0)
+
+
+class Channels:
+    """Pairs waits with copies. A queue holds (task, amount left to signal), oldest first."""
+
+    def __init__(self) -> None:
+        self.queues: dict[int, deque[tuple[str, int]]] = {}
+        self.in_flight = 0
+        self._unique = count(MAX_PERIODIC_DEPTH)
+
+    def start(self, channel: int, signal: int) -> str:
+        """Queue work, and name its task. Names are reused, so that a loop's trips are alike."""
+        queue = self.queues.setdefault(channel, deque())
+        if len(queue) < MAX_PERIODIC_DEPTH:
+            taken = {name for name, _ in queue}
+            name = next(n for slot in count() if (n := f"{channel:x}/{slot}") not in taken)
+        else:
+            name = f"{channel:x}/{next(self._unique)}"
+        queue.append((name, signal))
+        self.in_flight += 1
+        return name
+
+    def take(self, channel: int, amount: int) -> tuple[str, ...] | None:
+        """The tasks that signal the next `amount`; None if they have not all been started."""
+        names = []
+        while amount > 0:
+            if channel not in self.queues:
+                return None
+            name, signal = self.queues[channel][0]
+            names.append(name)
+            if signal > amount:
+                self.queues[channel][0] = (name, signal - amount)
+            else:
+                self._finish(channel)
+            amount -= signal
+        return tuple(names)
+
+    def drain(self, channel: int, keep: int) -> tuple[str, ...]:
+        """The tasks to wait for so that only the newest `keep` remain."""
+        excess = len(self.queues.get(channel, ())) - max(keep, 0)
+        return tuple(self._finish(channel) for _ in range(excess))
+
+    def snapshot(self) -> tuple[object, ...]:
+        return tuple((channel, *self.queues[channel]) for channel in sorted(self.queues))
+
+    def _finish(self, channel: int) -> str:
+        name, _ = self.queues[channel].popleft()
+        if not self.queues[channel]:
+            del self.queues[channel]
+        self.in_flight -= 1
+        return name
 
 
 class Machine:
     def __init__(
-        self, program: Program, run_loop: Callable[["Machine", Loop], tuple[int, list[Item]]]
+        self, program: KernelIr, run_loop: Callable[["Machine", Loop], tuple[int, list[Item]]]
     ) -> None:
         self.registers = list(program.registers)
         self.memory = {buffer: dict(cells) for buffer, cells in program.memory.items()}
@@ -54,65 +109,66 @@ class Machine:
                 fix="give it fewer trips with --arg, or a smaller --grid",
             )
         registers = self.registers
-        for each in body:
-            if type(each) is Scalar:
-                left, right = registers[each.left], registers[each.right]
+        for step in body:
+            if type(step) is Scalar:
+                left, right = registers[step.left], registers[step.right]
                 if isinstance(left, str) or isinstance(right, str):
-                    absorbed = each.operation in ("and", "mul") and 0 in (left, right)
+                    absorbed = step.operation in ("and", "mul") and 0 in (left, right)
                     unknown = left if isinstance(left, str) else right
-                    registers[each.result] = 0 if absorbed else unknown
+                    registers[step.result] = 0 if absorbed else unknown
                 else:
-                    registers[each.result] = OPERATIONS[each.operation](self.guards, left, right)
-            elif type(each) is Run:
-                items += each.items
-            elif type(each) is Select:
-                registers[each.result] = self._select(each)
-            elif type(each) is Start:
-                self._start(each, items)
-            elif type(each) is Wait:
-                self._wait(each, items)
-            elif type(each) is Branch:
-                self._branch(each, items)
-            elif type(each) is Assume:
-                value = registers[each.value]
+                    registers[step.result] = OPERATIONS[step.operation](self.guards, left, right)
+            elif type(step) is Priced:
+                items += step.items
+            elif type(step) is Select:
+                registers[step.result] = self._select(step)
+            elif type(step) is Start:
+                self._start(step, items)
+            elif type(step) is Wait:
+                self._wait(step, items)
+            elif type(step) is Branch:
+                self._branch(step, items)
+            elif type(step) is Assume:
+                value = registers[step.value]
                 if isinstance(value, str):
-                    self.notes[each.note.replace("{}", value)] = None
-                    value = registers[each.fallback]
-                registers[each.result] = value
-            elif type(each) is Load:
-                registers[each.result] = self._load(each)
-            elif type(each) is Store:
-                self._store(each)
-            elif type(each) is Loop:
-                self.move(each.first)
-                trips, inside = self._run_loop(self, each)
-                name = f"{each.name}, {trips:,} {each.trip}{'' if trips == 1 else 's'}"
-                items.append(Group(name, tuple(inside), "loop", each.line))
+                    self.notes[step.note.replace("{}", value)] = None
+                    value = registers[step.fallback]
+                registers[step.result] = value
+            elif type(step) is ScalarLoad:
+                registers[step.result] = self._load(step)
+            elif type(step) is ScalarStore:
+                self._store(step)
+            elif type(step) is Loop:
+                self.move(step.first)
+                trips, inside = self._run_loop(self, step)
+                name = f"{step.name}, {plural(trips, step.trip)}"
+                items.append(TaskGroup(name, tuple(inside), "loop", step.line))
 
     def move(self, moves: Moves) -> None:
         for to, value in [(to, self.registers[source]) for to, source in moves]:
             self.registers[to] = value
 
     def holds(self, register: int, what: str, line: int) -> bool:
-        value = self.registers[register]
-        if isinstance(value, str):
-            raise _needs_arg(value, what, line)
-        return bool(self.guards.differ(value, 0))
+        return bool(self.guards.differ(self._number(register, what, line), 0))
 
     def _known(self, register: int, what: str, line: int) -> int:
+        return self.guards.pin(self._number(register, what, line))
+
+    def _number(self, register: int, what: str, line: int) -> Number:
         value = self.registers[register]
         if isinstance(value, str):
-            raise _needs_arg(value, what, line)
-        return self.guards.pin(value)
+            cause = f"{what} depends on {value}, which is known only at run time"
+            raise MetError(cause, line=line, fix=f"pass --arg {value}=N")
+        return value
 
-    def _select(self, select: Select) -> Value:
+    def _select(self, select: Select) -> Contents:
         condition = self.registers[select.condition]
         chosen, otherwise = self.registers[select.chosen], self.registers[select.otherwise]
         if isinstance(condition, str):
             return chosen if chosen == otherwise else condition
         return chosen if self.guards.differ(condition, 0) else otherwise
 
-    def _load(self, load: Load) -> Value:
+    def _load(self, load: ScalarLoad) -> Contents:
         cells, address = self.memory.get(load.buffer), self.registers[load.address]
         if not cells:
             return self.registers[load.default]
@@ -120,7 +176,7 @@ class Machine:
             return address
         return cells.get(self.guards.pin(address), self.registers[load.default])
 
-    def _store(self, store: Store) -> None:
+    def _store(self, store: ScalarStore) -> None:
         cells, address = self.memory.setdefault(store.buffer, {}), self.registers[store.address]
         if isinstance(address, str):
             cells.update(dict.fromkeys(cells, address))  # any of them may have been overwritten
@@ -130,9 +186,8 @@ class Machine:
     def _start(self, start: Start, items: list[Item]) -> None:
         if not self.holds(start.when, "whether this copy is made", start.line):
             return
-        size, signal = (
-            self._known(each, "this copy's size", start.line) for each in (start.size, start.signal)
-        )
+        size = self._known(start.size, "this copy's size", start.line)
+        signal = self._known(start.signal, "this copy's size", start.line)
         if size < 0:
             raise MetError(
                 f"this copy has a size of {size}", line=start.line, fix="check each --arg"
@@ -171,7 +226,7 @@ class Machine:
         self.run(branch.arms[arm], inside)
         self.move(branch.moves[arm])
         if inside:
-            items.append(Group(("if", "else")[arm], tuple(inside), "branch", branch.line))
+            items.append(TaskGroup(("if", "else")[arm], tuple(inside), "branch", branch.line))
 
     def _longer_arm(self, branch: Branch) -> int:
         if id(branch) not in self._longer_arms:
@@ -181,7 +236,7 @@ class Machine:
 
 
 def _length(body: Body) -> tuple[int, int]:
-    """How many loops, copies and waits it has, and then how long its other work is."""
+    """Ranks an arm by its loops, copies and waits, and then by the time of its other work."""
 
     def time_ns(item: Item) -> int:
         if isinstance(item, Task):
@@ -189,13 +244,5 @@ def _length(body: Body) -> tuple[int, int]:
         return sum(map(time_ns, item.body))
 
     inside = list(walk(body))
-    work = [item for each in inside if isinstance(each, Run) for item in each.items]
+    work = [item for each in inside if isinstance(each, Priced) for item in each.items]
     return sum(isinstance(each, Loop | Start | Wait) for each in inside), sum(map(time_ns, work))
-
-
-def _needs_arg(name: str, what: str, line: int) -> MetError:
-    return MetError(
-        f"{what} depends on {name}, which is known only at run time",
-        line=line,
-        fix=f"pass --arg {name}=N",
-    )

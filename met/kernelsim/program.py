@@ -10,11 +10,11 @@ from typing import TypeAlias
 from msgspec import Struct
 from msgspec.structs import replace
 
-from met.kernelsim.scalars import Value
+from met.kernelsim.scalars import Contents
 from met.timeline.stream import Item, Task, Work
 
 Moves: TypeAlias = tuple[tuple[int, int], ...]  # (to, from), all made at once
-Body: TypeAlias = Sequence["Instruction"]
+Body: TypeAlias = Sequence["KernelOp"]
 
 
 class Scalar(Struct, frozen=True):
@@ -40,7 +40,7 @@ class Assume(Struct, frozen=True):
     note: str
 
 
-class Load(Struct, frozen=True):
+class ScalarLoad(Struct, frozen=True):
     """Read scalar memory. `default` stands for whatever nothing has written."""
 
     result: int
@@ -49,13 +49,13 @@ class Load(Struct, frozen=True):
     default: int
 
 
-class Store(Struct, frozen=True):
+class ScalarStore(Struct, frozen=True):
     buffer: int
     address: int
     value: int
 
 
-class Run(Struct, frozen=True):
+class Priced(Struct, frozen=True):
     items: tuple[Item, ...]
 
 
@@ -101,47 +101,47 @@ class Loop(Struct, frozen=True):
     results: tuple[int, ...] = ()  # set by `head` and read after the loop
 
 
-Instruction: TypeAlias = (
-    Scalar | Select | Assume | Load | Store | Run | Start | Wait | Branch | Loop
+KernelOp: TypeAlias = (
+    Scalar | Select | Assume | ScalarLoad | ScalarStore | Priced | Start | Wait | Branch | Loop
 )
 
 
-class Program(Struct, frozen=True):
-    registers: Sequence[Value]  # what each holds at the start
+class KernelIr(Struct, frozen=True):
+    registers: Sequence[Contents]  # what each holds at the start
     body: Body
-    memory: dict[int, dict[int, Value]] = {}  # by buffer, then by address
+    memory: dict[int, dict[int, Contents]] = {}  # by buffer, then by address
 
 
-def walk(body: Body) -> Iterator[Instruction]:
-    for each in body:
-        yield each
-        if isinstance(each, Branch):
-            yield from walk([*each.arms[0], *each.arms[1]])
-        elif isinstance(each, Loop):
-            yield from walk([*each.head, *each.body])
+def walk(body: Body) -> Iterator[KernelOp]:
+    for step in body:
+        yield step
+        if isinstance(step, Branch):
+            yield from walk([*step.arms[0], *step.arms[1]])
+        elif isinstance(step, Loop):
+            yield from walk([*step.head, *step.body])
 
 
 def sources(body: Body) -> dict[int, list[int]]:
     """For each register, or buffer, the registers that its value is made from."""
     made_from: defaultdict[int, list[int]] = defaultdict(list)
-    for each in walk(body):
+    for step in walk(body):
         moves: Moves = ()
-        match each:
+        match step:
             case Scalar():
-                made_from[each.result] += (each.left, each.right)
+                made_from[step.result] += (step.left, step.right)
             case Select():
-                made_from[each.result] += (each.condition, each.chosen, each.otherwise)
+                made_from[step.result] += (step.condition, step.chosen, step.otherwise)
             case Assume():
-                made_from[each.result] += (each.value, each.fallback)
-            case Load():
-                made_from[each.result] += (each.address, ~each.buffer)
-            case Store():
-                made_from[~each.buffer] += (each.address, each.value)
+                made_from[step.result] += (step.value, step.fallback)
+            case ScalarLoad():
+                made_from[step.result] += (step.address, ~step.buffer)
+            case ScalarStore():
+                made_from[~step.buffer] += (step.address, step.value)
             case Branch():
-                moves = each.moves[0] + each.moves[1]
-                moves += tuple((to, each.condition) for to, _ in each.moves[0])
+                moves = step.moves[0] + step.moves[1]
+                moves += tuple((to, step.condition) for to, _ in step.moves[0])
             case Loop():
-                moves = each.first + each.carry
+                moves = step.first + step.carry
         for to, source in moves:
             made_from[to].append(source)
     return made_from
@@ -156,39 +156,39 @@ def reachable(roots: Sequence[int], made_from: dict[int, list[int]]) -> set[int]
     return found
 
 
-def prune(program: Program) -> Program:
+def prune(program: KernelIr) -> KernelIr:
     """Drop the scalars that steer nothing: they would only hide a loop's period."""
     roots: list[int] = []
-    for each in walk(program.body):
-        match each:
+    for step in walk(program.body):
+        match step:
             case Start():
-                roots += (each.channel, each.size, each.signal, each.when)
+                roots += (step.channel, step.size, step.signal, step.when)
             case Wait():
-                roots += (each.channel, each.amount, each.when)
+                roots += (step.channel, step.amount, step.when)
             case Branch() | Loop():
-                roots.append(each.condition)
+                roots.append(step.condition)
     return replace(program, body=_kept(program.body, reachable(roots, sources(program.body))))
 
 
-def _kept(body: Body, live: set[int]) -> list[Instruction]:
+def _kept(body: Body, live: set[int]) -> list[KernelOp]:
     def moves(pairs: Moves) -> Moves:
         return tuple(pair for pair in pairs if pair[0] in live)
 
-    kept: list[Instruction] = []
-    for each in body:
-        match each:
-            case Scalar() | Select() | Assume() | Load() if each.result not in live:
+    kept: list[KernelOp] = []
+    for step in body:
+        match step:
+            case Scalar() | Select() | Assume() | ScalarLoad() if step.result not in live:
                 pass
-            case Store() if ~each.buffer not in live:
+            case ScalarStore() if ~step.buffer not in live:
                 pass
             case Branch(arms=(then, otherwise), moves=(from_then, from_otherwise)):
                 arms = (_kept(then, live), _kept(otherwise, live))
                 pairs = (moves(from_then), moves(from_otherwise))
-                kept.append(replace(each, arms=arms, moves=pairs))
+                kept.append(replace(step, arms=arms, moves=pairs))
             case Loop():
-                head, inside = _kept(each.head, live), _kept(each.body, live)
-                first, carry = moves(each.first), moves(each.carry)
-                kept.append(replace(each, first=first, head=head, body=inside, carry=carry))
+                head, inside = _kept(step.head, live), _kept(step.body, live)
+                first, carry = moves(step.first), moves(step.carry)
+                kept.append(replace(step, first=first, head=head, body=inside, carry=carry))
             case _:
-                kept.append(each)
+                kept.append(step)
     return kept

@@ -12,11 +12,10 @@ from itertools import zip_longest
 from msgspec import Struct
 
 from met.errors import MetError
-from met.kernelsim.channels import MAX_PERIODIC_DEPTH
-from met.kernelsim.machine import Machine
-from met.kernelsim.program import Loop, Program, prune
-from met.kernelsim.scalars import Guards, Value, add, drifting, later, now
-from met.timeline.stream import Group, Item, Repeat
+from met.kernelsim.machine import MAX_PERIODIC_DEPTH, Machine
+from met.kernelsim.program import KernelIr, Loop, prune
+from met.kernelsim.scalars import Contents, Guards, add, drifting, later, now
+from met.timeline.stream import Item, Repeat, TaskGroup
 
 MAX_PERIOD_STRETCHES = 64
 MAX_TRIPS = 1 << 63
@@ -28,7 +27,7 @@ class Resolved(Struct, frozen=True):
     unawaited: int  # copies still in flight at the end
 
 
-def resolve(program: Program, *, extrapolate: bool = True) -> Resolved:
+def resolve(program: KernelIr, *, extrapolate: bool = True) -> Resolved:
     pruned = prune(program)
     machine = Machine(pruned, partial(_run_loop, extrapolate=extrapolate))
     items: list[Item] = []
@@ -45,12 +44,12 @@ def _run_loop(machine: Machine, loop: Loop, *, extrapolate: bool) -> tuple[int, 
     return run.trips, items
 
 
-class _Mark(Struct, frozen=True):
+class _Stretch(Struct, frozen=True):
     """The state after a stretch: one trip, or one skip."""
 
     looks: int  # a hash of what the stretch did, and of the state's shape
     trips: int
-    values: list[Value]
+    values: list[Contents]
 
 
 class _LoopRun:
@@ -59,10 +58,10 @@ class _LoopRun:
         self.trips = 0
         self.ended = False
 
-    def advance(self, trips: int, items: list[Item]) -> list[_Mark]:
+    def advance(self, trips: int, items: list[Item]) -> list[_Stretch]:
         """Run that many trips, or to the loop's end, and return the latest marks."""
         stop = self.trips + trips
-        marks: list[_Mark] = []
+        marks: list[_Stretch] = []
         failures: Counter[int] = Counter()
         self._mark(marks, self.trips, self.machine.executed)
         while self.trips < stop and not self.ended:
@@ -90,10 +89,10 @@ class _LoopRun:
             return
         machine.run(loop.body, inside)
         machine.move(loop.carry)
-        items.append(Group(loop.trip, tuple(inside), loop.trip))
+        items.append(TaskGroup(loop.trip, tuple(inside), loop.trip))
         self.trips += 1
 
-    def _probe(self, past: _Mark, stop: int, items: list[Item]) -> list[_Mark] | None:
+    def _probe(self, past: _Stretch, stop: int, items: list[Item]) -> list[_Stretch] | None:
         """Run one period with drifting scalars, and skip as many more as provably repeat it.
 
         If none do, its trips were ordinary ones after all, and their marks are returned.
@@ -102,8 +101,8 @@ class _LoopRun:
         level = machine.probes = machine.probes + 1
         outer, machine.guards = machine.guards, Guards()
         shape = self._shape()
-        start: list[Value] = []
-        expected: list[Value] = []
+        start: list[Contents] = []
+        expected: list[Contents] = []
         for value, before in zip_longest(self._values(), past.values, fillvalue=""):
             if isinstance(value, str) or isinstance(before, str):
                 start.append(value)
@@ -146,24 +145,24 @@ class _LoopRun:
             if not isinstance(value := registers[register], str):
                 registers[register] = later(value, level, 0)
 
-    def _mark(self, marks: list[_Mark], began: int, executed: int) -> None:
+    def _mark(self, marks: list[_Stretch], began: int, executed: int) -> None:
         cells = sum(map(len, self.machine.memory.values()))
         if not self.extrapolate or self.machine.channels.in_flight + cells > MAX_PERIODIC_DEPTH:
             marks.clear()
             return
         looks = hash((self.trips - began, self.machine.executed - executed, self._shape()))
-        marks.append(_Mark(looks, self.trips, self._values()))
+        marks.append(_Stretch(looks, self.trips, self._values()))
 
     def _shape(self) -> tuple[object, ...]:
         addresses = (tuple(cells) for cells in self.machine.memory.values())
         return (self.machine.channels.snapshot(), *addresses)
 
-    def _values(self) -> list[Value]:
+    def _values(self) -> list[Contents]:
         """Every scalar that outlives a trip."""
         carried = [self.machine.registers[to] for to, _ in self.loop.carry]
         return carried + [v for cells in self.machine.memory.values() for v in cells.values()]
 
-    def _restore(self, values: list[Value]) -> None:
+    def _restore(self, values: list[Contents]) -> None:
         remaining = iter(values)
         for to, _ in self.loop.carry:
             self.machine.registers[to] = next(remaining)
@@ -171,7 +170,7 @@ class _LoopRun:
             cells.update(zip(cells, remaining, strict=False))
 
 
-def _likely_period(marks: list[_Mark], failures: Counter[int]) -> int:
+def _likely_period(marks: list[_Stretch], failures: Counter[int]) -> int:
     """How many of the latest stretches look like those before them; 0 if none do.
 
     The candidate that has failed least goes first, and then the longest, so that neither a false

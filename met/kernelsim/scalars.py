@@ -13,14 +13,14 @@ from msgspec import Struct
 Slopes: TypeAlias = tuple[tuple[int, int], ...]  # (probe level, slope), by level; no slope is 0
 
 
-class Drift(Struct, frozen=True):
+class Drifting(Struct, frozen=True):
     now: int
     slopes: Slopes
 
 
-Number: TypeAlias = int | Drift
-# Text stands for a value that is known only at run time: it is the `--arg` that would supply it.
-Value: TypeAlias = int | Drift | str
+Number: TypeAlias = int | Drifting
+# What a register holds. Text names the `--arg` for a value that is known only at run time.
+Contents: TypeAlias = int | Drifting | str
 
 _WORD = 1 << 64
 
@@ -34,7 +34,7 @@ def add(left: Number, right: Number, times: int = 1) -> Number:
     if isinstance(right, int):
         if isinstance(left, int):
             return left + times * right
-        return Drift(left.now + times * right, left.slopes)
+        return Drifting(left.now + times * right, left.slopes)
     slopes = {} if isinstance(left, int) else dict(left.slopes)
     for level, slope in right.slopes:
         slopes[level] = slopes.get(level, 0) + times * slope
@@ -43,7 +43,7 @@ def add(left: Number, right: Number, times: int = 1) -> Number:
 
 
 def drifting(number: Number, level: int, slope: int) -> Number:
-    return add(number, Drift(0, ((level, 1),)), slope)
+    return add(number, Drifting(0, ((level, 1),)), slope)
 
 
 def later(number: Number, level: int, periods: int) -> Number:
@@ -54,7 +54,7 @@ def later(number: Number, level: int, periods: int) -> Number:
 
 
 def _number(value: int, slopes: Slopes) -> Number:
-    return Drift(value, slopes) if slopes else value
+    return Drifting(value, slopes) if slopes else value
 
 
 class Guards:
@@ -64,7 +64,7 @@ class Guards:
         self.margins: dict[Slopes, int] = {}
 
     def require(self, number: Number) -> None:
-        if isinstance(number, Drift):
+        if isinstance(number, Drifting):
             self.margins[number.slopes] = min(
                 number.now, self.margins.get(number.slopes, number.now)
             )
@@ -77,7 +77,9 @@ class Guards:
     def absorb(self, inner: "Guards", level: int, periods: int) -> None:
         """Take over an inner probe's guards, each at its tightest over the skipped periods."""
         for slopes, margin in inner.margins.items():
-            self.require(later(Drift(margin, slopes), level, periods if slopes[-1][1] < 0 else 0))
+            self.require(
+                later(Drifting(margin, slopes), level, periods if slopes[-1][1] < 0 else 0)
+            )
 
     def pin(self, number: Number) -> int:
         """The plain value, for a use that cannot drift."""

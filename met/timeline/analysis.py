@@ -7,7 +7,7 @@ from msgspec import Struct
 from met.timeline.events import STALLS, Span, counted, unrolled
 from met.timeline.stream import is_compute
 
-# Overlap needs every event laid out. A planned step has far fewer than this.
+# Measuring overlap unrolls every event, so it has a limit. A planned step stays far below it.
 MAX_OVERLAP_EVENTS = 200_000
 
 
@@ -131,14 +131,14 @@ def _exposed_ns(tree: Span) -> dict[str, int]:
     edges: list[tuple[int, int, str]] = []
     for event, start_ns in unrolled(tree) if exposed else ():
         if event.kind not in STALLS:
-            who = event.stream if event.stream in exposed else ""
-            edges += [(start_ns, 1, who), (start_ns + event.duration_ns, -1, who)]
+            owner = event.stream if event.stream in exposed else ""
+            edges += [(start_ns, 1, owner), (start_ns + event.duration_ns, -1, owner)]
     running: Counter[str] = Counter()
     last_ns = 0
-    for time_ns, change, who in sorted(edges):
+    for time_ns, change, owner in sorted(edges):
         if time_ns > last_ns and not running[""]:
             for stream in exposed:
                 exposed[stream] += running[stream] * (time_ns - last_ns)
-        running[who] += change
+        running[owner] += change
         last_ns = time_ns
     return exposed

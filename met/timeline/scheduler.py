@@ -10,39 +10,38 @@ from collections.abc import Iterator, Sequence
 from operator import sub
 
 from met.errors import MetError
-from met.timeline.events import Event, Kind, Node, Span, fold, span
-from met.timeline.folding import fold_runs
+from met.timeline.events import Event, EventNode, Span, fold, fold_runs, span
 from met.timeline.stream import (
     TENSOR,
-    Group,
     Item,
     Repeat,
     Task,
+    TaskGroup,
     is_compute,
     is_transfer,
 )
 
 MAX_PERIOD_TRIPS = 64
 MAX_SCHEDULED_ITEMS = 3_000_000
-# Finding and proving a period takes this many trips anyway.
+# Finding and proving a period takes this many trips, so shorter repeats are run in full.
 _SHORT_TRIPS = 4
 
 
 def time_step(items: Sequence[Item]) -> int:
     """The time in ns at which the last stream falls idle. For speed, it checks nothing."""
-    scheduler = _Scheduler(extrapolate=True)
+    scheduler = _StreamScheduler(extrapolate=True)
     scheduler.run(items, None)
     return max(scheduler.clocks.values(), default=0)
 
 
 def schedule(items: Sequence[Item], name: str, *, extrapolate: bool = True) -> Span:
     """The event tree. It ends at `time_step(items)`."""
-    nodes: list[Node] = []
-    _Scheduler(extrapolate).run(items, nodes)
+    nodes: list[EventNode] = []
+    _StreamScheduler(extrapolate).run(items, nodes)
     return span("root", name, nodes)
 
 
-class _Scheduler:
+class _StreamScheduler:
     __slots__ = ("budget", "clocks", "extrapolate", "producers", "ready")
 
     def __init__(self, extrapolate: bool) -> None:
@@ -52,7 +51,7 @@ class _Scheduler:
         self.producers: dict[str, Task] = {}
         self.budget = MAX_SCHEDULED_ITEMS
 
-    def run(self, items: Sequence[Item], nodes: list[Node] | None) -> None:
+    def run(self, items: Sequence[Item], nodes: list[EventNode] | None) -> None:
         """Schedule `items`, and append their events to `nodes` if it is given."""
         self.budget -= len(items)
         if self.budget < 0:
@@ -74,16 +73,15 @@ class _Scheduler:
                 ready[item.name] = end + item.latency_ns
             elif type(item) is Repeat:
                 self._repeat(item, nodes)
-            elif type(item) is Group:
-                children: list[Node] | None = None if nodes is None else []
+            elif type(item) is TaskGroup:
+                children: list[EventNode] | None = None if nodes is None else []
                 self.run(item.body, children)
                 if nodes is not None and children:
                     nodes.append(span(item.kind, item.name, children, item.line))
 
-    def _record(self, task: Task, start: int, nodes: list[Node]) -> None:
+    def _record(self, task: Task, start: int, nodes: list[EventNode]) -> None:
         stream, free = task.stream, self.clocks.get(task.stream, 0)
         computes = is_compute(stream)
-        kind: Kind
         # A matrix unit with nothing issued to it is idle, not stalled.
         stalls = computes and stream != TENSOR
         if stalls and start > free:
@@ -98,7 +96,7 @@ class _Scheduler:
             nodes.append(Event(kind, name, stream, start, task.duration_ns, task.work))
         self.producers[task.name] = task
 
-    def _repeat(self, repeat: Repeat, nodes: list[Node] | None) -> None:
+    def _repeat(self, repeat: Repeat, nodes: list[EventNode] | None) -> None:
         left, body = repeat.count, repeat.body
         # After each trip since the last skip: the state, its sum, and how many nodes there were.
         states: list[list[int]] = []
@@ -179,8 +177,8 @@ def _as_loops(item: Item) -> Item:
     """Give each repeat and each of its trips a container, as a kernel's loops have."""
     if isinstance(item, Task):
         return item
-    body = [_as_loops(each) for each in item.body]
-    if isinstance(item, Group):
-        return Group(item.name, body, item.kind, item.line)
-    trips = Repeat(item.count, [Group("trip", body, "trip")])
-    return Group(f"{item.name}, {item.count:,} trips", [trips], "loop")
+    body = [_as_loops(child) for child in item.body]
+    if isinstance(item, TaskGroup):
+        return TaskGroup(item.name, body, item.kind, item.line)
+    trips = Repeat(item.count, [TaskGroup("trip", body, "trip")])
+    return TaskGroup(f"{item.name}, {item.count:,} trips", [trips], "loop")

@@ -67,7 +67,7 @@ class Repeat(Struct, frozen=True):
     name: str = "repeat"
 
 
-class Group(Struct, frozen=True):
+class TaskGroup(Struct, frozen=True):
     """A container in the event tree. It takes no time of its own, and waits for nothing."""
 
     name: str
@@ -76,4 +76,4 @@ class Group(Struct, frozen=True):
     line: int = 0
 
 
-Item: TypeAlias = Task | Repeat | Group
+Item: TypeAlias = Task | Repeat | TaskGroup

@@ -6,7 +6,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from met.render.text import duration, plain, text_table
 from met.timeline.analysis import Analysis
-from met.timeline.events import FOLD, Event, Node, Span
+from met.timeline.events import FOLD, Event, EventNode, Span
 
 SHOWN_STALLS = 8
 
@@ -31,16 +31,16 @@ class TreeNode(Struct, frozen=True):
 
 
 def streams_text(analysis: Analysis) -> str:
-    overlap = any(each.exposed_ns is not None for each in analysis.streams)
+    overlap = any(use.exposed_ns is not None for use in analysis.streams)
     header = ["Stream", "Busy", "Idle", "Used", *(["Exposed", "Hidden"] if overlap else [])]
     rows = (
         [
-            each.stream,
-            *map(duration, (each.busy_ns, each.idle_ns)),
-            f"{each.utilisation:.0%}",
-            *map(duration, (each.exposed_ns, each.hidden_ns) if overlap else ()),
+            use.stream,
+            *map(duration, (use.busy_ns, use.idle_ns)),
+            f"{use.utilisation:.0%}",
+            *map(duration, (use.exposed_ns, use.hidden_ns) if overlap else ()),
         ]
-        for each in analysis.streams
+        for use in analysis.streams
     )
     return text_table(header, rows)
 
@@ -68,11 +68,11 @@ def stalls_text(analysis: Analysis) -> str:
 
 
 def tree_text(tree: Span) -> str:
-    """One line a node. A fold shows its first copy, and how many there are."""
+    """One line for each node. A fold shows its first copy, and how many there are."""
     return text_table(["Start", "Length", "Stream", "Event"], _rows(tree, 0))
 
 
-def _rows(node: Node, depth: int) -> Iterator[list[str]]:
+def _rows(node: EventNode, depth: int) -> Iterator[list[str]]:
     indent = "  " * depth
     if isinstance(node, Event):
         label = f"{node.kind} on {node.name}" if node.cause else node.name
@@ -94,7 +94,7 @@ def _at(line: int, source: str) -> str:
     return f" ({source or f'line {line}'})" if line else ""
 
 
-def tree_node(node: Node) -> TreeNode:
+def tree_node(node: EventNode) -> TreeNode:
     head = (node.kind, node.name, node.start_ns)
     if isinstance(node, Event):
         return TreeNode(

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from met.errors import MetError
 from met.kernelsim import machine
 from met.kernelsim.kernel import simulate
-from met.kernelsim.scalars import OPERATIONS, Drift, Guards, later, now
+from met.kernelsim.scalars import OPERATIONS, Drifting, Guards, later, now
 from met.timeline.events import counted, unrolled
 from tests.kernelsim.dumps import SEM, SEMS, SMEM, loop, matmul, mosaic, run, start, toy, wait, work
 
@@ -40,7 +40,7 @@ REFERENCE = {
     "uge": lambda a, b: a % 2**32 >= b % 2**32,
 }
 numbers = st.integers(-9, 9) | st.builds(
-    lambda value, slope: Drift(value, ((1, slope),)),
+    lambda value, slope: Drifting(value, ((1, slope),)),
     st.integers(-50, 50),
     st.integers(-8, 8).filter(bool),
 )

@@ -4,8 +4,7 @@ import pytest
 
 from met.errors import MetError
 from met.timeline.analysis import analyze
-from met.timeline.events import FOLD
-from met.timeline.folding import fold_runs
+from met.timeline.events import FOLD, fold_runs
 from met.timeline.scheduler import schedule
 from met.timeline.stream import COMPUTE, DMA, Task
 from tests.kernelsim.dumps import events, loop, matmul, run, start, wait, work

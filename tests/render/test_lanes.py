@@ -1,8 +1,7 @@
 import pytest
 
 from met.timeline.events import Event, fold, span
-from met.timeline.html import timeline
-from met.timeline.lanes import Lane
+from met.timeline.html import Lane, timeline
 from tests.kernelsim.dumps import loop, run, start, wait, work
 
 

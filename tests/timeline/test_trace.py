@@ -7,8 +7,7 @@ import pytest
 
 from met.timeline.scheduler import step_tree
 from met.timeline.stream import COMPUTE, HOST, LAUNCH, Repeat, Task
-from met.timeline.trace import trace_text
-from met.timeline.tracks import MAX_SLICES
+from met.timeline.trace import MAX_SLICES, trace_text
 from tests.kernelsim.dumps import loop, matmul, run, start, wait
 
 

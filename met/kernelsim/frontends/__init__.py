@@ -1,1 +1,1 @@
-"""Read a compiler dump, and lower it to a `Program`."""
+"""Read a compiler dump, and lower it to a `KernelIr`."""

@@ -1,38 +1,91 @@
-"""Build a `Program`: bind names to registers, charge work to blocks, emit instructions."""
+"""Build a `KernelIr`: bind names to registers, charge work to blocks, and emit instructions."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from math import ceil
+
+from msgspec import Struct
 
 from met.errors import MetError
-from met.kernelsim.frontends.block import StraightLine
-from met.kernelsim.frontends.functions import Function
-from met.kernelsim.frontends.mlir import Module, Op
+from met.hardware.device import Device
+from met.kernelsim.frontends.mlir import MlirFunction, MlirModule, MlirOp, ShapedType
 from met.kernelsim.frontends.overrides import Overrides, gives_scalars
-from met.kernelsim.program import Instruction, Loop, Scalar, Select
-from met.kernelsim.scalars import Value
-from met.timeline.stream import Work
+from met.kernelsim.program import KernelOp, Loop, Priced, Scalar, Select
+from met.kernelsim.scalars import Contents
+from met.timeline.stream import COMPUTE, Task, TaskGroup, Work
+
+_MATRIX_UNITS = ("mxu", "tensor")
 
 
-class Builder:
-    def __init__(self, module: Module, functions: dict[str, Function], args: dict[str, int]):
-        self.module, self.functions = module, functions
-        self.kernel = next(iter(functions.values()))
-        self.overrides = Overrides(self.kernel, args)
-        self.registers: list[Value] = []
+class KernelJob(Struct, frozen=True):
+    """A parsed dump, with what it is to be simulated for."""
+
+    module: MlirModule
+    functions: dict[str, MlirFunction]  # the kernel comes first
+    args: dict[str, int]  # from --arg
+    device: Device
+
+
+class StraightLine:
+    """Code with no branch. It takes as long as its busiest unit, plus its longest latency.
+
+    A TPU issues to all its units at once, and a GPU's warps keep theirs busy side by side. The
+    order within a dump's block is not the order of issue, as the compiler has yet to schedule it.
+    """
+
+    def __init__(self) -> None:
+        self.busy_ns: defaultdict[str, float] = defaultdict(float)
+        self.flops = self.padded_flops = 0
+        self.place: Work | None = None  # its first matmul, else its first op
+        self._latency_ns: dict[int, float] = {}  # by register: along its longest chain
+
+    def chain(self, operands: Iterable[int], results: Iterable[int], latency_ns: float) -> None:
+        """Note that `results` come `latency_ns` after the last of `operands`."""
+        known = self._latency_ns
+        if known:
+            latency_ns += max([0.0, *(known[each] for each in operands if each in known)])
+        if latency_ns:
+            known.update(dict.fromkeys(results, latency_ns))
+
+    def forget(self, register: int) -> None:
+        self._latency_ns.pop(register, None)
+
+    def priced(self) -> Priced | None:
+        if self.place is None or not any(self.busy_ns.values()):
+            return None
+        busiest = max(self.busy_ns, key=self.busy_ns.__getitem__)
+        line, source = self.place.line, self.place.source
+        units = tuple((unit, ns) for unit, ns in self.busy_ns.items() if ns)
+        work = Work(f"{busiest} ops", line, source, self.flops, self.padded_flops, unit_ns=units)
+        latency_ns = round(max(self._latency_ns.values(), default=0))
+        tasks = [Task("block", COMPUTE, ceil(self.busy_ns[busiest]), (), latency_ns, work)]
+        if latency_ns:
+            tasks.append(Task("drain", COMPUTE, 0, ("block",), work=self.place))
+        if any(self.busy_ns.get(unit) for unit in _MATRIX_UNITS):
+            return Priced((TaskGroup("matmul", tuple(tasks), "matmul", line),))
+        return Priced(tuple(tasks))
+
+
+class ProgramBuilder:
+    def __init__(self, job: KernelJob) -> None:
+        self.module, self.functions, self.device = job.module, job.functions, job.device
+        self.kernel = next(iter(job.functions.values()))
+        self.overrides = Overrides(self.kernel, job.args)
+        self.registers: list[Contents] = []
         self.scope: dict[str, int] = {}
-        self.out: list[Instruction] = []
+        self.out: list[KernelOp] = []
         self.block = StraightLine()
         self.unknown_ops: Counter[str] = Counter()
         self.notes: dict[str, None] = {}
         self.peak_tflops = 0.0  # the fastest rate that any of its matmuls runs at
         self.zero, self.one = self.register(0), self.register(1)
 
-    def register(self, value: Value) -> int:
+    def register(self, value: Contents) -> int:
         self.registers.append(value)
         return len(self.registers) - 1
 
-    def read(self, op: Op, names: Sequence[str] | None = None) -> list[int]:
+    def read(self, op: MlirOp, names: Sequence[str] | None = None) -> list[int]:
         try:
             return [self.scope[name] for name in (op.operands if names is None else names)]
         except KeyError as error:
@@ -42,10 +95,10 @@ class Builder:
                 fix="dump or copy the file again: lines are missing",
             ) from None
 
-    def define(self, op: Op, registers: Sequence[int] | None = None) -> list[int]:
+    def define(self, op: MlirOp, registers: Sequence[int] | None = None) -> list[int]:
         """Bind an op's results: to `registers`, or as values known only at run time."""
         if registers is None and len(op.results) == 1 and not gives_scalars(op):
-            # Nearly every op of a large dump: one vector, which no --arg can name.
+            # This is the fast path: nearly every op gives one vector, which no --arg can name.
             self.scope[op.results[0]] = register = self.register(op.results[0])
             return [register]
         if registers is None:
@@ -59,7 +112,7 @@ class Builder:
             self.scope[name] = register if given is None else self.register(given)
         return list(registers)
 
-    def bind(self, op: Op, register: int) -> None:
+    def bind(self, op: MlirOp, register: int) -> None:
         self.define(op, [register])
 
     def scalar(self, operation: str, left: int, right: int) -> int:
@@ -70,20 +123,26 @@ class Builder:
         self.out.append(Select(result := self.register(0), condition, chosen, otherwise))
         return result
 
-    def place(self, op: Op, label: str = "") -> Work:
+    def place(self, op: MlirOp, label: str = "") -> Work:
         return Work(label, op.line, self.module.source(op))
 
-    def charge(self, op: Op, unit: str, time_ns: float) -> None:
+    def charge(self, op: MlirOp, unit: str, time_ns: float) -> None:
         self.block.place = self.block.place or self.place(op)
         self.block.busy_ns[unit] += time_ns
 
-    def charge_flops(self, op: Op, flops: int, padded_flops: int) -> None:
+    def matmul_tflops(self, peak: str, operand: ShapedType) -> float:
+        """The device's peak rate. Operands of 32 bits run at half of it, on a TPU and as TF32."""
+        tflops = self.device.roofline.tflops(peak) / (2 if operand.bits > 16 else 1)
+        self.peak_tflops = max(self.peak_tflops, tflops)
+        return tflops
+
+    def charge_flops(self, op: MlirOp, flops: int, padded_flops: int) -> None:
         if not self.block.padded_flops:
             self.block.place = self.place(op)
         self.block.flops += flops
         self.block.padded_flops += padded_flops
 
-    def emit(self, *instructions: Instruction) -> None:
+    def emit(self, *instructions: KernelOp) -> None:
         """End the straight-line block, and add instructions after it."""
         if run := self.block.priced():
             self.out.append(run)
@@ -91,7 +150,7 @@ class Builder:
         self.out += instructions
 
     @contextmanager
-    def nested(self) -> Iterator[list[Instruction]]:
+    def nested(self) -> Iterator[list[KernelOp]]:
         """Collect what is emitted meanwhile, as the body of a loop or branch."""
         self.emit()
         outer, self.out = self.out, []
@@ -100,7 +159,7 @@ class Builder:
         self.out = outer
 
     def counting(
-        self, name: str, index: int, bound: int, body: list[Instruction], trip: str = "step"
+        self, name: str, index: int, bound: int, body: list[KernelOp], trip: str = "step"
     ) -> Loop:
         """A loop that takes `index` from 0 up to `bound`."""
         more, following = self.register(0), self.register(0)

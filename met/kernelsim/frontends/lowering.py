@@ -5,33 +5,27 @@ from collections.abc import Callable, Sequence
 
 from met.errors import MetError
 from met.files import MAX_NESTING
-from met.kernelsim.frontends.builder import Builder
-from met.kernelsim.frontends.functions import Function
-from met.kernelsim.frontends.mlir import DUMP_AGAIN, Block, Module, Op
+from met.kernelsim.frontends.builder import KernelJob, ProgramBuilder
+from met.kernelsim.frontends.mlir import DUMP_AGAIN, MlirBlock, MlirFunction, MlirOp
 from met.kernelsim.program import Branch, Loop
 
 MAX_LOWERED_OPS = 2_000_000
-Handler = Callable[[Op], None]
+Handler = Callable[[MlirOp], None]
+# The ops of the arith dialect that take one vector op for each element.
+ELEMENTWISE = (
+    r"arith\.((add|sub|mul|div|rem|neg|cmp|ext|trunc|max|min)(i|f|si|ui|imumf|numf)"
+    r"|andi|ori|xori|shli|shr[su]i|select|[su]itofp|fpto[su]i|(floor|ceil)div[su]i)"
+)
 
+# The scalar operation of each integer op of the arith dialect, signed or unsigned.
 _ARITHMETIC = {
-    f"arith.{spelling}": operation
-    for operation, spellings in {
-        "add": "addi",
-        "sub": "subi",
-        "mul": "muli",
-        "div": "divsi divui",
-        "floordiv": "floordivsi",
-        "ceildiv": "ceildivsi ceildivui",
-        "rem": "remsi remui",
-        "min": "minsi minui",
-        "max": "maxsi maxui",
-        "and": "andi",
-        "or": "ori",
-        "xor": "xori",
-        "shl": "shli",
-        "shr": "shrsi shrui",
-    }.items()
-    for spelling in spellings.split()
+    **{f"arith.{name}i": name for name in ("add", "sub", "mul", "and", "or", "xor", "shl")},
+    **{
+        f"arith.{name}{sign}i": name
+        for name in ("div", "ceildiv", "rem", "min", "max", "shr")
+        for sign in "su"
+    },
+    "arith.floordivsi": "floordiv",
 }
 _CASTS = ("index_cast", "index_castui", "extsi", "extui", "trunci")
 # In the order of MLIR's CmpIPredicate, which the generic form prints as a number.
@@ -40,11 +34,11 @@ _TERMINATORS = ("return", ".return", ".yield", "scf.condition")
 _CONSTANT = re.compile(r"(?:value = |^\s*)(?:dense<)?(true|false|-?\d+)\b(?![.x])")
 
 
-class Lowering(Builder):
+class Lowering(ProgramBuilder):
     """Turns ops into instructions. A dialect adds `handlers`, and prices the rest in `cost`."""
 
-    def __init__(self, module: Module, functions: dict[str, Function], args: dict[str, int]):
-        super().__init__(module, functions, args)
+    def __init__(self, job: KernelJob) -> None:
+        super().__init__(job)
         self._depth = self._lowered = 0
         self.handlers: dict[str, Handler] = {
             "arith.constant": self.constant,
@@ -58,21 +52,19 @@ class Lowering(Builder):
             **{f"arith.{name}": self._cast for name in _CASTS},
         }
 
-    def prepare(self) -> None:
-        """Add the dialect's handlers and state, before any op is lowered."""
-        raise NotImplementedError
-
     def handle(self, groups: dict[str, Handler]) -> None:
-        self.handlers |= {name: each for names, each in groups.items() for name in names.split()}
+        """Add handlers. Each key lists the names of ops, with spaces between them."""
+        for names, handler in groups.items():
+            self.handlers |= dict.fromkeys(names.split(), handler)
 
-    def cost(self, op: Op) -> bool:
+    def cost(self, op: MlirOp) -> bool:
         """Charge an op to the current block; False if this dialect does not know it."""
         raise NotImplementedError
 
-    def cost_unknown(self, op: Op) -> None:
+    def cost_unknown(self, op: MlirOp) -> None:
         raise NotImplementedError
 
-    def region(self, blocks: list[Block], index: int = 0) -> list[int]:
+    def region(self, blocks: list[MlirBlock], index: int = 0) -> list[int]:
         """Lower a region in place, and return what it yields."""
         self._depth += 1
         self._lowered += len(blocks[index].ops) + 1
@@ -100,13 +92,13 @@ class Lowering(Builder):
         self._depth -= 1
         return yielded
 
-    def inline(self, function: Function, arguments: Sequence[int]) -> list[int]:
+    def inline(self, function: MlirFunction, arguments: Sequence[int]) -> list[int]:
         outer, self.scope = self.scope, dict(zip(function.arguments, arguments, strict=True))
         results = self.region(function.blocks)
         self.scope = outer
         return results
 
-    def opaque(self, op: Op) -> None:
+    def opaque(self, op: MlirOp) -> None:
         """An op whose result the resolver cannot work out."""
         if not self.cost(op):
             self.unknown_ops[op.name] += 1
@@ -115,15 +107,15 @@ class Lowering(Builder):
                 self.scope |= {name: self.register(name) for name in blocks[0].arguments}
                 self.region(blocks)
 
-    def alias(self, op: Op) -> None:
+    def alias(self, op: MlirOp) -> None:
         """An op that only renames its first operand."""
         self.define(op, self.read(op)[:1])
 
-    def scoped(self, op: Op) -> None:
+    def scoped(self, op: MlirOp) -> None:
         """An op that only wraps its region."""
         self.define(op, self.region(op.regions[0]))
 
-    def constant(self, op: Op) -> None:
+    def constant(self, op: MlirOp) -> None:
         found = _CONSTANT.search(op.text)
         if found:
             value = {"true": 1, "false": 0}.get(found[1])
@@ -131,46 +123,46 @@ class Lowering(Builder):
         else:
             self.define(op)
 
-    def evaluates(self, op: Op) -> bool:
+    def evaluates(self, op: MlirOp) -> bool:
         """Whether the resolver follows this op's values, beyond charging for it."""
         return "vector<" not in op.text
 
-    def arithmetic(self, op: Op, operation: str) -> None:
+    def arithmetic(self, op: MlirOp, operation: str) -> None:
         left, right = self.read(op)
         self.cost(op)
         if self.evaluates(op):
             self.bind(op, self.scalar(operation, left, right))
 
-    def select(self, op: Op) -> None:
+    def select(self, op: MlirOp) -> None:
         condition, chosen, otherwise = self.read(op)
         self.cost(op)
         if self.evaluates(op):
             self.bind(op, self.choose(condition, chosen, otherwise))
 
-    def _cast(self, op: Op) -> None:
+    def _cast(self, op: MlirOp) -> None:
         if self.evaluates(op):
             self.alias(op)
         else:
             self.cost(op)
 
-    def _compare(self, op: Op) -> None:
+    def _compare(self, op: MlirOp) -> None:
         number = op.attribute("predicate")
         if number is None:
             number = _PREDICATES.index(op.text.partition(",")[0].strip().removeprefix("s"))
         self.arithmetic(op, _PREDICATES[number])
 
-    def _call(self, op: Op) -> None:
+    def _call(self, op: MlirOp) -> None:
         callee = self.functions[re.findall(r'@"?([^"(},>]*)', op.text)[0]]
         self.define(op, self.inline(callee, self.read(op)))
 
-    def _carried(self, op: Op, first: int) -> tuple[list[str], list[int]]:
+    def _carried(self, op: MlirOp, first: int) -> tuple[list[str], list[int]]:
         """The names and first values of what a loop carries, from its operands after `first`."""
         names, entry = op.operands[first:], op.regions[0][0]
         if entry.header:
             return entry.arguments, self.read(op, names)
         return names[::2], self.read(op, names[1::2])
 
-    def _for(self, op: Op) -> None:
+    def _for(self, op: MlirOp) -> None:
         generic = bool(op.regions[0][0].header)
         low, high, step = self.read(op, op.operands[:3] if generic else op.operands[1:4])
         names, initial = self._carried(op, 3 if generic else 4)
@@ -187,7 +179,7 @@ class Lowering(Builder):
         self.emit(Loop("for", first, head, more, body, carry, op.line))
         self.define(op, carried[1:])
 
-    def _while(self, op: Op) -> None:
+    def _while(self, op: MlirOp) -> None:
         names, initial = self._carried(op, 0)
         carried = [self.register(0) for _ in names]
         self.scope |= zip(names, carried, strict=True)
@@ -200,7 +192,7 @@ class Lowering(Builder):
         self.emit(Loop("while", first, head, more, body, carry, op.line, results=tuple(results)))
         self.define(op, results)
 
-    def _if(self, op: Op) -> None:
+    def _if(self, op: MlirOp) -> None:
         condition = self.read(op)[0]
         results = [self.register(0) for _ in op.results]
         with self.nested() as then:
@@ -211,7 +203,7 @@ class Lowering(Builder):
         self.emit(Branch(condition, (then, otherwise), moves, op.line))
         self.define(op, results)
 
-    def _jump(self, op: Op, blocks: list[Block]) -> None:
+    def _jump(self, op: MlirOp, blocks: list[MlirBlock]) -> None:
         """An early return is a branch whose arms each run to the function's end."""
         labels = [block.label for block in blocks]
         arms = []

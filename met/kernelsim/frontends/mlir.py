@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from met.errors import MetError
 from met.files import MAX_NESTING
+from met.formats import ceil_div
 
 MAX_RESULTS = 100_000
 DUMP_AGAIN = "dump the kernel again, and give the file unedited"
@@ -28,27 +29,28 @@ _SHAPED = re.compile(
 )
 _AS_ROUND = bytes.maketrans(b"{[", b"((")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"(){}[]"))
+_ARGUMENT = re.compile(r"(%[\w$.-]+):")
 _PLACE = re.compile(r'"([^"]*)":(\d+)')
 
 
-class Block(Struct):
+class MlirBlock(Struct):
     label: str
     header: str  # its arguments, as text
-    ops: list["Op"]
+    ops: list["MlirOp"]
 
     @property
     def arguments(self) -> list[str]:
         return values(self.header)
 
 
-class Op(Struct, gc=False):
+class MlirOp(Struct, gc=False):
     name: str
     results: list[str]
     operands: list[str]  # every value that its first line names
     text: str  # all that follows the name, apart from regions and the location
     line: int
     location: str
-    regions: tuple[list[Block], ...] = ()
+    regions: tuple[list[MlirBlock], ...] = ()
 
     def attribute(self, key: str) -> int | None:
         found = re.search(rf'\b{re.escape(key)}"? = (-?\d+)', self.text)
@@ -63,7 +65,7 @@ class Op(Struct, gc=False):
         return [int(each) for each in re.findall(r"-?\d+", found[1])] if found else []
 
 
-class Shape(Struct, frozen=True):
+class ShapedType(Struct, frozen=True):
     kind: str
     dims: tuple[int, ...]  # -1 for one that is known only at run time
     element: str  # of a tensor of pointers, what they point at
@@ -74,18 +76,19 @@ class Shape(Struct, frozen=True):
 
     @property
     def bits(self) -> int:
-        return element_bits(self.element)
+        width = re.match(r"(?:bf|f|[su]?i)([1-9]\d{0,2})", self.element)
+        return int(width[1]) if width else 32
 
     @property
     def bytes(self) -> int:
-        return -(-self.elements * self.bits // 8)
+        return ceil_div(self.elements * self.bits, 8)
 
 
-class Module(Struct, frozen=True):
-    ops: list[Op]
+class MlirModule(Struct, frozen=True):
+    ops: list[MlirOp]
     aliases: dict[str, str]
 
-    def source(self, op: Op) -> str:
+    def source(self, op: MlirOp) -> str:
         """`file.py:line`, through any chain of location aliases."""
         text = op.location
         for _ in range(MAX_NESTING):
@@ -102,24 +105,19 @@ def values(text: str) -> list[str]:
     return _VALUE.findall(_STRING.sub("", text) if '"' in text else text)
 
 
-def shapes(text: str) -> list[Shape]:
+def shapes(text: str) -> list[ShapedType]:
     return [_shape(*found) for found in _SHAPED.findall(text)]
 
 
 @lru_cache(maxsize=1024)
-def _shape(kind: str, dims: str, element: str) -> Shape:
+def _shape(kind: str, dims: str, element: str) -> ShapedType:
     sizes = tuple(-1 if dim == "?" else int(dim) for dim in dims.split("x")[:-1])
     if len(sizes) > MAX_NESTING or abs(prod(sizes)) >= 1 << 60:
         raise ValueError("no machine holds that shape")
-    return Shape(kind, sizes, element)
+    return ShapedType(kind, sizes, element)
 
 
-def element_bits(element: str) -> int:
-    width = re.match(r"(?:bf|f|[su]?i)([1-9]\d{0,2})", element)
-    return int(width[1]) if width else 32
-
-
-def every_op(ops: list[Op]) -> Iterator[Op]:
+def every_op(ops: list[MlirOp]) -> Iterator[MlirOp]:
     for op in ops:
         yield op
         for region in op.regions:
@@ -127,9 +125,9 @@ def every_op(ops: list[Op]) -> Iterator[Op]:
                 yield from every_op(block.ops)
 
 
-def parse(text: str) -> Module:
-    module = Module([], {})
-    around: list[tuple[Op, list[Op]]] = []  # each open op, and the list that holds it
+def parse(text: str) -> MlirModule:
+    module = MlirModule([], {})
+    around: list[tuple[MlirOp, list[MlirOp]]] = []  # each open op, and the list that holds it
     ops, results = module.ops, 0
     for line, statement in _statements(text):
         opens = statement[-1] == "{"
@@ -149,7 +147,7 @@ def parse(text: str) -> Module:
         else:
             ops.append(op := _op(statement, line))
             results += len(op.results)
-            if results > len(text):  # each has its type printed, so a true dump is longer
+            if results > len(text):  # a real dump prints a type for each result
                 raise _unreadable(statement, line)
         if opens:
             around.append((op, ops))
@@ -160,32 +158,32 @@ def parse(text: str) -> Module:
                     fix="check that this is the right file",
                 )
             ops = []
-            op.regions += ([Block("", "", ops)],)
+            op.regions += ([MlirBlock("", "", ops)],)
     if around:
         raise _truncated(f"{around[-1][0].name} on line {around[-1][0].line}")
     return module
 
 
-def _begin_block(region: list[Block], statement: str) -> list[Op]:
+def _begin_block(region: list[MlirBlock], statement: str) -> list[MlirOp]:
     if not region[0].label and not region[0].ops:
         region.clear()  # the label belongs to the entry block
     label, _, header = statement.rstrip(":").partition("(")
-    region.append(Block(label.strip(), header, []))
+    region.append(MlirBlock(label.strip(), header, []))
     return region[-1].ops
 
 
-def _op(statement: str, line: int) -> Op:
+def _op(statement: str, line: int) -> MlirOp:
     head = _HEAD.match(statement)
     if not head:
         raise _unreadable(statement, line)
     results: list[str] = []
-    for each in head[1].split(",") if head[1] else ():
-        name, _, count = each.strip().partition(":")
+    for result in head[1].split(",") if head[1] else ():
+        name, _, count = result.strip().partition(":")
         if count and not (count.isdecimal() and len(count) < 9 and int(count) <= MAX_RESULTS):
             raise _unreadable(statement, line)
         results += [f"{name}#{index}" for index in range(int(count))] if count else [name]
     text, location = _split_location(statement[head.end() :])
-    return Op(head[3], results, values(text), text, line, location)
+    return MlirOp(head[3], results, values(text), text, line, location)
 
 
 def _split_location(text: str) -> tuple[str, str]:
@@ -246,3 +244,42 @@ def _unreadable(statement: str, line: int) -> MetError:
 
 def _truncated(what: str) -> MetError:
     return MetError(f"is truncated: it ends inside {what}", fix="dump or copy the file again")
+
+
+class MlirFunction(Struct, frozen=True):
+    name: str
+    arguments: dict[str, str]  # by name: its type and attributes, as text
+    blocks: list[MlirBlock]
+    op: MlirOp
+
+
+def functions(module: MlirModule) -> dict[str, MlirFunction]:
+    """A module's functions by name, the kernel first. It may be in custom or generic form."""
+    found = [_function(op) for op in _function_ops(module.ops)]
+    if not found:
+        raise MetError("holds no function", fix="give a Mosaic, LLO or TTGIR dump of one kernel")
+    found.sort(key=lambda each: each.op.text.lstrip().startswith("private"))
+    by_name = {each.name: each for each in found}
+    if len(by_name) < len(found):
+        raise MetError("holds more than one dump", fix="keep one module in the file")
+    return by_name
+
+
+def _function_ops(ops: list[MlirOp]) -> list[MlirOp]:
+    modules = [op for op in ops if op.name in ("module", "builtin.module") and op.regions]
+    if len(modules) > 1:
+        raise MetError(
+            "holds more than one dump", line=modules[1].line, fix="keep one module in the file"
+        )
+    if modules:
+        return _function_ops(modules[0].regions[0][0].ops)
+    return [op for op in ops if op.name.endswith(".func") and op.regions]
+
+
+def _function(op: MlirOp) -> MlirFunction:
+    blocks = op.regions[0]
+    name = re.search(r'sym_name = "([^"]*)"', op.text) or re.search(r'@"?([^"(]*)', op.text)
+    header = blocks[0].header or re.split(r"\)\s+(?:attributes|->)", op.text)[0]
+    pieces = _ARGUMENT.split(header)
+    arguments = dict(zip(pieces[1::2], pieces[2::2], strict=True))
+    return MlirFunction(name[1] if name else "kernel", arguments, blocks, op)

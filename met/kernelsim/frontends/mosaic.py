@@ -4,11 +4,18 @@ import re
 from math import prod
 
 from met.formats import ceil_div, round_up
-from met.kernelsim.frontends.lowering import Handler
-from met.kernelsim.frontends.mlir import Op, Shape, every_op, shapes
-from met.kernelsim.frontends.tpu import LANES, SUBLANES, WORD_BYTES, TpuLowering, remote_copy
+from met.kernelsim.frontends.builder import KernelJob
+from met.kernelsim.frontends.lowering import ELEMENTWISE, Handler
+from met.kernelsim.frontends.mlir import MlirOp, ShapedType, every_op, shapes
+from met.kernelsim.frontends.tpu import (
+    LANES,
+    SUBLANES,
+    TRANSCENDENTAL,
+    WORD_BYTES,
+    TpuLowering,
+    remote_copy,
+)
 
-_TRANSCENDENTAL = {"vector": 1, "eup": 1, "pop": 1}
 # Ops for each register of the tile, by unit. The first pattern that matches the name wins.
 _COSTS: tuple[tuple[str, dict[str, int]], ...] = (
     (r"vector\.(shape_cast|bitcast|broadcast|splat|(extract|insert)_strided_slice)", {}),
@@ -16,14 +23,10 @@ _COSTS: tuple[tuple[str, dict[str, int]], ...] = (
     (r"vector\.load|tpu\.(load|vector_load|strided_load)", {"load": 1}),
     (r"vector\.store|tpu\.(store|vector_store|strided_store)", {"store": 1}),
     (r"(vector|tpu)\.transpose|tpu\.(rotate|dynamic_rotate|dynamic_gather)", {"xlu": 1, "pop": 1}),
-    (r"math\.(exp2?|expm1|log|log1p|log2|tanh|tan|sin|cos|erf|r?sqrt|powf)", _TRANSCENDENTAL),
-    (r"arith\.divf|tpu\.reciprocal", _TRANSCENDENTAL),
-    (
-        r"arith\.((add|sub|mul|div|rem|neg|cmp|ext|trunc|max|min)(i|f|si|ui|imumf|numf))",
-        {"vector": 1},
-    ),
-    (r"arith\.(andi|ori|xori|shli|shr[su]i|select|[su]itofp|fpto[su]i)", {"vector": 1}),
-    (r"arith\.(index_cast(ui)?|(floor|ceil)div[su]i)|vector\.(extract|create_mask)", {"vector": 1}),
+    (r"math\.(exp2?|expm1|log|log1p|log2|tanh|tan|sin|cos|erf|r?sqrt|powf)", TRANSCENDENTAL),
+    (r"arith\.divf|tpu\.reciprocal", TRANSCENDENTAL),
+    (ELEMENTWISE, {"vector": 1}),
+    (r"arith\.index_cast(ui)?|vector\.(extract|create_mask)", {"vector": 1}),
     (r"math\.(abs[fi]|floor|ceil|round|roundeven|ctlz|ctpop|copysign)", {"vector": 1}),
     (r"tpu\.(iota|truncf|extf|[su]itofp|fpto[su]i|weird|reshape)", {"vector": 1}),
 )
@@ -31,20 +34,21 @@ _COSTS: tuple[tuple[str, dict[str, int]], ...] = (
 _EXACT_F32_PASSES = 6
 
 
-def registers(shape: Shape) -> int:
+def registers(shape: ShapedType) -> int:
     """Vector registers that a tile fills."""
     *outer, rows, columns = (1, 1, *shape.dims)
     return prod(outer) * ceil_div(rows, _register_rows(shape)) * ceil_div(columns, LANES)
 
 
-def _register_rows(shape: Shape) -> int:
+def _register_rows(shape: ShapedType) -> int:
     return SUBLANES * (32 // shape.bits if 1 < shape.bits < 32 else 1)
 
 
 class Mosaic(TpuLowering):
-    def prepare(self) -> None:
+    def __init__(self, job: KernelJob) -> None:
+        super().__init__(job)
         self._sizes: dict[int, list[int]] = {}  # by view: its dimensions set at run time
-        self._broadcast_from: dict[int, Shape] = {}
+        self._broadcast_from: dict[int, ShapedType] = {}
         self._used = {name for op in every_op(self.module.ops) for name in op.operands}
         groups: dict[str, Handler] = {
             "tpu.matmul": self._matmul,
@@ -63,35 +67,38 @@ class Mosaic(TpuLowering):
         }
         self.handle(groups)
 
-    def cost(self, op: Op) -> bool:
-        each = next((costs for name, costs in _COSTS if re.fullmatch(name, op.name)), None)
-        if each is None:
+    def cost(self, op: MlirOp) -> bool:
+        per_register = next((costs for name, costs in _COSTS if re.fullmatch(name, op.name)), None)
+        if per_register is None:
             return False
         tile = self._tile(op)
-        if "store" in each:
+        if "store" in per_register:
             for address in self.read(op):
                 self.writes(address)
-        if "load" in each and not self._used.intersection(op.results):
-            each = {}  # JAX loads what a store overwrites, and the compiler drops the load
-        counts = {unit: count * tile for unit, count in each.items()}
+        if "load" in per_register and not self._used.intersection(op.results):
+            per_register = {}  # JAX loads what a store overwrites, and the compiler drops the load
+        counts = {unit: count * tile for unit, count in per_register.items()}
         if op.name == "arith.divf" and (divisor := self._broadcast_from.get(self.read(op)[1])):
             counts["eup"] = counts["pop"] = registers(divisor)
-        self.issue(op, counts if tile or not each else {"scalar": 1})
+        self.issue(op, counts if tile or not per_register else {"scalar": 1})
         return True
 
-    def cost_unknown(self, op: Op) -> None:
+    def cost_unknown(self, op: MlirOp) -> None:
         tile = self._tile(op)
         self.issue(op, {"vector": tile} if tile else {"scalar": 1})
 
-    def _tile(self, op: Op) -> int:
+    def _tile(self, op: MlirOp) -> int:
         return max((registers(s) for s in shapes(op.text) if s.kind == "vector"), default=0)
 
-    def _broadcast(self, op: Op) -> None:
+    def _broadcast(self, op: MlirOp) -> None:
         self.cost(op)
         *source, _ = shapes(op.text)
-        self._broadcast_from[self.scope[op.results[0]]] = (*source, Shape("vector", (), "f32"))[0]
+        self._broadcast_from[self.scope[op.results[0]]] = (
+            *source,
+            ShapedType("vector", (), "f32"),
+        )[0]
 
-    def _matmul(self, op: Op) -> None:
+    def _matmul(self, op: MlirOp) -> None:
         left, *_, result = shapes(op.text)
         contracting = re.search(r"dot_dimension_numbers<\[([\d, ]*)\]", op.text)
         axes = [int(axis) for axis in contracting[1].split(",")] if contracting else [-1]
@@ -102,7 +109,7 @@ class Mosaic(TpuLowering):
         passes = _EXACT_F32_PASSES if "contract_precision<fp32>" in op.text else 1
         tiles = passes * prod(batch) * inner_tiles * ceil_div(columns, width)
         padded = 2 * round_up(rows, register_rows) * tiles * width * width
-        self.multiply(op, left.element, 2 * result.elements * inner, padded)
+        self.multiply(op, left, 2 * result.elements * inner, padded)
         counts = {
             "latch": tiles * width // register_rows,
             "pop": registers(result) * inner_tiles * passes,
@@ -110,40 +117,40 @@ class Mosaic(TpuLowering):
         }
         self.issue(op, counts, self.matmul_latency_ns)
 
-    def _reduce(self, op: Op) -> None:
+    def _reduce(self, op: MlirOp) -> None:
         source = shapes(op.text)[0]
         listed = re.search(r"(?:\[|array<i64:|axis = )([\d, ]+)", op.text)
         axes = [int(axis) for axis in listed[1].split(",")] if listed else []
         counts = {"vector": registers(source)}
         if len(source.dims) - 1 in axes:
-            rows = registers(Shape("vector", (*source.dims[:-1], 1), source.element))
+            rows = registers(ShapedType("vector", (*source.dims[:-1], 1), source.element))
             counts |= {"xlu": rows, "pop": rows}
         self.issue(op, counts)
 
-    def _element(self, op: Op, operands: list[int]) -> int:
+    def _element(self, op: MlirOp, operands: list[int]) -> int:
         """The address of `base[indices]`. Only semaphores and scalars need one, a word each."""
         address, dims = operands[0], shapes(op.text)[0].dims
         for axis, index in enumerate(operands[1 : 1 + len(dims)]):
             address = self.offset(address, index, WORD_BYTES * abs(prod(dims[axis + 1 :])))
         return address
 
-    def _slice(self, op: Op) -> None:
+    def _slice(self, op: MlirOp) -> None:
         operands = self.read(op)
         view = self.offset(self._element(op, operands), self.zero, 0)
         self._sizes[view] = operands[1 + len(shapes(op.text)[0].dims) :]
         self.define(op, [view])
 
-    def _store(self, op: Op) -> None:
+    def _store(self, op: MlirOp) -> None:
         value, *place = self.read(op)
         self.store_scalar(op, self._element(op, place), value)
 
-    def _bytes(self, view: int, shape: Shape) -> int:
+    def _bytes(self, view: int, shape: ShapedType) -> int:
         size, dynamic = self.register(shape.bytes), self._sizes.get(view, [])
         for index in range(shape.dims.count(-1)):
             size = self.scalar("mul", size, dynamic[index])
         return size
 
-    def _enqueue(self, op: Op) -> None:
+    def _enqueue(self, op: MlirOp) -> None:
         operands = self.read(op)
         if len(operands) > 3:
             raise remote_copy(op)
@@ -151,7 +158,7 @@ class Mosaic(TpuLowering):
         size = self._bytes(source, shapes(op.text)[0])
         self.start_dma(op, [source, target], semaphore, size, size)
 
-    def _wait(self, op: Op) -> None:
+    def _wait(self, op: MlirOp) -> None:
         semaphore, *ends = self.read(op)[:3]
         size = self._bytes(ends[-1], shapes(op.text)[len(ends)])
         self.wait_dma(op, semaphore, size)

@@ -4,21 +4,20 @@ import re
 from collections import defaultdict
 
 from met.errors import MetError, suggest
-from met.kernelsim.frontends.functions import Function
-from met.kernelsim.frontends.mlir import Op, every_op
+from met.kernelsim.frontends.mlir import MlirFunction, MlirOp, every_op
 
 _READS = ("memref.load", "llo.sld", "tt.load")
 _SPELLING = re.compile(r"%?([\w$.#-]+)(?:@(\d{1,12})|\[(\d{1,12})\])?")
 
 
 class Overrides:
-    def __init__(self, kernel: Function, given: dict[str, int]) -> None:
+    def __init__(self, kernel: MlirFunction, given: dict[str, int]) -> None:
         self.results: dict[tuple[int, str], int] = {}  # by line and name
         self.arguments: dict[str, int] = {}  # a scalar, or every element of a buffer
         self.elements: defaultdict[str, dict[int, int]] = defaultdict(dict)
         self._kernel, self._last_line = kernel, 0
-        self._definitions: defaultdict[str, list[Op]] = defaultdict(list)
-        self._reads: defaultdict[str, list[Op]] = defaultdict(list)
+        self._definitions: defaultdict[str, list[MlirOp]] = defaultdict(list)
+        self._reads: defaultdict[str, list[MlirOp]] = defaultdict(list)
         for op in every_op([op for block in kernel.blocks for op in block.ops]):
             self._last_line = op.line
             if op.results and gives_scalars(op):
@@ -29,16 +28,16 @@ class Overrides:
         for spelling, value in given.items():
             self._match(spelling, value)
 
-    def spelling(self, op: Op, name: str) -> str:
+    def spelling(self, op: MlirOp, name: str) -> str:
         """What to write after `--arg` for one result. Names are reused from region to region."""
         meant = self._meant(name)
         return name if len(meant) == 1 and meant[0] is op else f"{name}@{op.line}"
 
-    def defines(self, op: Op) -> bool:
+    def defines(self, op: MlirOp) -> bool:
         """Whether the op is the kernel's own, and not in a function that it calls."""
         return self._kernel.op.line < op.line <= self._last_line
 
-    def _meant(self, name: str) -> list[Op]:
+    def _meant(self, name: str) -> list[MlirOp]:
         """A name alone means the read from memory, where it has one."""
         return self._reads.get(name) or self._definitions.get(name, [])
 
@@ -70,7 +69,7 @@ class Overrides:
         self.results[ops[0].line, name] = value
 
 
-def gives_scalars(op: Op) -> bool:
+def gives_scalars(op: MlirOp) -> bool:
     if op.name == "memref.load" or op.name.startswith("scf."):
         return True
     if op.name == "vector.extract":

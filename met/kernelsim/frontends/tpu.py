@@ -9,18 +9,18 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from met.errors import MetError
-from met.hardware.cores import TensorCore
-from met.hardware.device import Device
-from met.kernelsim.frontends.functions import Function
+from met.kernelsim.frontends.builder import KernelJob
 from met.kernelsim.frontends.lowering import Lowering
-from met.kernelsim.frontends.mlir import Module, Op, Shape, element_bits, shapes
+from met.kernelsim.frontends.mlir import MlirOp, ShapedType, shapes
 from met.kernelsim.machine import ISSUE
-from met.kernelsim.program import Load, Start, Store, Wait
-from met.kernelsim.scalars import Value
+from met.kernelsim.program import ScalarLoad, ScalarStore, Start, Wait
+from met.kernelsim.scalars import Contents
 from met.timeline.stream import DMA, Task, Work
 
-LANES, SUBLANES = 128, 8
+LANES, SUBLANES = 128, 8  # the shape of a vector register, in 32-bit words
 WORD_BYTES = 4
+# What one register's worth of such an op issues, by unit.
+TRANSCENDENTAL = {"vector": 1, "eup": 1, "pop": 1}
 # Buffers get addresses this far apart, so that no two overlap.
 _BUFFER_BYTES = 1 << 60
 
@@ -29,7 +29,7 @@ class Buffer(Struct, frozen=True):
     name: str
     address: int  # a register
     space: str
-    shape: Shape
+    shape: ShapedType
     unwritten: int  # a register: what scalar memory holds until it is stored to
 
     @property
@@ -42,19 +42,17 @@ class Buffer(Struct, frozen=True):
 
 
 class TpuLowering(Lowering):
-    def __init__(
-        self,
-        module: Module,
-        functions: dict[str, Function],
-        args: dict[str, int],
-        device: Device,
-        core: TensorCore,
-    ) -> None:
-        super().__init__(module, functions, args)
-        self.device, self.core = device, core
+    def __init__(self, job: KernelJob) -> None:
+        if (core := job.device.tensor_core) is None:
+            raise MetError(
+                f"{job.device.id} has no simulator costs",
+                fix="add a [device.tensor_core] table to it, as the built-in TPUs have",
+            )
+        super().__init__(job)
+        self.core = core
         self.buffers: dict[int, Buffer] = {}  # by any register that points into it
         self.written: set[int] = set()  # buffers, by address
-        self.memory: dict[int, dict[int, Value]] = {}
+        self.memory: dict[int, dict[int, Contents]] = {}
         self.grid: list[int] = []
         cycle_ns = self.cycle_ns = 1 / core.clock_ghz
         self._op_ns = {
@@ -75,24 +73,23 @@ class TpuLowering(Lowering):
         first_latch_cycles = core.latch_cycles * core.mxu_width / (2 * SUBLANES)
         self.matmul_latency_ns = cycle_ns * (first_latch_cycles + core.mxu_latency_cycles)
 
-    def issue(self, op: Op, counts: dict[str, int], latency_ns: float = 0) -> None:
-        """Charge so many ops to each unit, and define the results."""
+    def issue(self, op: MlirOp, counts: dict[str, int], latency_ns: float = 0) -> None:
+        """Charge `counts` ops to each unit, and define the results."""
         for unit, count in counts.items():
             self.charge(op, unit, count * self._op_ns[unit])
             latency_ns += self._latency_ns.get(unit, 0) if count else 0
         self.block.chain(self.read(op), self.define(op), latency_ns)
 
-    def multiply(self, op: Op, element: str, flops: int, padded_flops: int) -> None:
-        """Charge the MXUs at the device's peak. They take 32-bit rows at half the bf16 rate."""
-        peak = {"i8": "int8", "i4": "int8", "f8": "fp8"}.get(element.lstrip("su")[:2], "bf16")
-        tflops = self.device.roofline.tflops(peak) / (2 if element_bits(element) > 16 else 1)
-        self.peak_tflops = max(self.peak_tflops, tflops)
+    def multiply(self, op: MlirOp, operand: ShapedType, flops: int, padded_flops: int) -> None:
+        """Charge a matmul to the MXUs, at the device's peak."""
+        element = operand.element.lstrip("su")[:2]
+        peak = {"i8": "int8", "i4": "int8", "f8": "fp8"}.get(element, "bf16")
         self.charge_flops(op, flops, padded_flops)
-        self.charge(op, "mxu", padded_flops / tflops / 1e3)
+        self.charge(op, "mxu", padded_flops / self.matmul_tflops(peak, operand) / 1e3)
 
     def buffer(self, name: str, type_text: str) -> Buffer:
         space = re.search(r"memory_space<(\w+)", type_text)
-        shape = next(iter(shapes(type_text)), Shape("memref", (), "i32"))
+        shape = next(iter(shapes(type_text)), ShapedType("memref", (), "i32"))
         address = self.register(len(self.registers) * _BUFFER_BYTES)
         unwritten = self.register(name)
         self.buffers[address] = Buffer(
@@ -100,7 +97,7 @@ class TpuLowering(Lowering):
         )
         return self.buffers[address]
 
-    def allocate(self, op: Op) -> None:
+    def allocate(self, op: MlirOp) -> None:
         self.define(op, [self.buffer(op.results[0], op.text).address])
 
     def offset(self, address: int, index: int, stride: int) -> int:
@@ -113,7 +110,7 @@ class TpuLowering(Lowering):
         if address in self.buffers:
             self.written.add(self.buffers[address].address)
 
-    def load_scalar(self, op: Op, address: int) -> None:
+    def load_scalar(self, op: MlirOp, address: int) -> None:
         self.issue(op, {"scalar": 1})
         buffer = self.buffers.get(address)
         if buffer is None:
@@ -122,19 +119,21 @@ class TpuLowering(Lowering):
         # An index map's results cannot be named, so it asks for the buffer.
         if isinstance(self.registers[unwritten], str) and self.overrides.defines(op):
             unwritten = self.scope[op.results[0]]
-        self.out.append(Load(result := self.register(0), buffer.address, address, unwritten))
+        self.out.append(ScalarLoad(result := self.register(0), buffer.address, address, unwritten))
         self.define(op, [result])
 
-    def store_scalar(self, op: Op, address: int, value: int) -> None:
+    def store_scalar(self, op: MlirOp, address: int, value: int) -> None:
         self.issue(op, {"scalar": 1})
         self.writes(address)
         if address in self.buffers:
-            self.out.append(Store(self.buffers[address].address, address, value))
+            self.out.append(ScalarStore(self.buffers[address].address, address, value))
 
-    def iteration_bound(self, op: Op) -> None:
+    def iteration_bound(self, op: MlirOp) -> None:
         self.define(op, [self.grid[int(re.findall(r"\d+", op.text)[0])]])
 
-    def start_dma(self, op: Op, ends: list[int], semaphore: int, size: int, signal: int) -> None:
+    def start_dma(
+        self, op: MlirOp, ends: list[int], semaphore: int, size: int, signal: int
+    ) -> None:
         source, target = (self.buffers.get(each) for each in ends)
         self.writes(ends[1])
         stores = target is not None and target.in_hbm
@@ -142,7 +141,7 @@ class TpuLowering(Lowering):
         work = self.place(op, f"copy {'to' if stores else 'from'} {far.name}" if far else "copy")
         self.emit(Start(semaphore, size, signal, self.dma_price(work, stores), self.one, op.line))
 
-    def wait_dma(self, op: Op, semaphore: int, amount: int) -> None:
+    def wait_dma(self, op: MlirOp, semaphore: int, amount: int) -> None:
         self.emit(Wait(semaphore, amount, False, self.one, self.place(op, "wait")))
 
     def dma_price(self, work: Work, stores: bool) -> Callable[[int], Task]:
@@ -162,7 +161,7 @@ class TpuLowering(Lowering):
         return price
 
 
-def remote_copy(op: Op) -> MetError:
+def remote_copy(op: MlirOp) -> MetError:
     return MetError(
         "this copy goes to another core, and met sim models one TensorCore",
         line=op.line,

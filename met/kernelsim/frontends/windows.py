@@ -11,10 +11,9 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from met.errors import MetError
-from met.kernelsim.frontends.functions import Function
-from met.kernelsim.frontends.mlir import DUMP_AGAIN
+from met.kernelsim.frontends.mlir import DUMP_AGAIN, MlirFunction
 from met.kernelsim.frontends.tpu import WORD_BYTES, Buffer, TpuLowering
-from met.kernelsim.program import Assume, Instruction, Program, Start, Wait, reachable, sources
+from met.kernelsim.program import Assume, KernelIr, KernelOp, Start, Wait, reachable, sources
 from met.timeline.stream import Work
 
 MAX_GRID_AXES = 16
@@ -23,13 +22,12 @@ _ON_CHIP = ("vmem", "smem")
 
 class _Window(Struct, frozen=True):
     buffer: Buffer
-    index_map: Function | None  # none: one block, copied once
+    index_map: MlirFunction | None  # None for a single block, which is copied once
     buffers: int
     output: bool
 
 
-def lower_tpu_kernel(lowering: TpuLowering, grid: Sequence[int] | None) -> Program:
-    lowering.prepare()
+def lower_tpu_kernel(lowering: TpuLowering, grid: Sequence[int] | None) -> KernelIr:
     kernel = lowering.kernel
     bounds = _bounds(kernel, grid)
     lowering.grid = [lowering.register(bound) for bound in bounds]
@@ -48,10 +46,10 @@ def lower_tpu_kernel(lowering: TpuLowering, grid: Sequence[int] | None) -> Progr
         step = [lowering.counting(f"grid axis {axis}", indices[axis], lowering.grid[axis], step)]
     lowering.emit(*step)
     pipeline.drain()
-    return Program(lowering.registers, lowering.out, lowering.memory)
+    return KernelIr(lowering.registers, lowering.out, lowering.memory)
 
 
-def _bounds(kernel: Function, grid: Sequence[int] | None) -> Sequence[int]:
+def _bounds(kernel: MlirFunction, grid: Sequence[int] | None) -> Sequence[int]:
     bounds = kernel.op.array("iteration_bounds")
     if len(bounds) > MAX_GRID_AXES:
         raise MetError(f"its grid has more than the limit of {MAX_GRID_AXES} axes", fix=DUMP_AGAIN)
@@ -117,26 +115,25 @@ def _windows(lowering: TpuLowering, buffers: list[Buffer], prefetched: int) -> l
 
 def _check_vmem(lowering: TpuLowering, buffers: list[Buffer], windows: list[_Window]) -> None:
     counts = {window.buffer.address: window.buffers for window in windows}
-    held = [
-        each.shape.bytes * counts.get(each.address, 1) for each in buffers if each.space == "vmem"
-    ]
-    if sum(held) > lowering.core.vmem_mib << 20:
+    in_vmem = [buffer for buffer in buffers if buffer.space == "vmem"]
+    used_bytes = sum(buffer.shape.bytes * counts.get(buffer.address, 1) for buffer in in_vmem)
+    if used_bytes > lowering.core.vmem_mib << 20:
         lowering.notes[
-            f"Its buffers take {sum(held) / 2**20:.1f} MiB, and {lowering.device.id} has "
+            f"Its buffers take {used_bytes / 2**20:.1f} MiB, and {lowering.device.id} has "
             f"{lowering.core.vmem_mib} MiB of VMEM: this kernel would not compile there."
         ] = None
 
 
 class _Pipeline:
     def __init__(
-        self, lowering: TpuLowering, windows: list[_Window], here: list[int], prefetched: list[int]
+        self,
+        lowering: TpuLowering,
+        windows: list[_Window],
+        indices: list[int],
+        prefetched: list[int],
     ) -> None:
-        self.lowering, self.windows, self.here, self.prefetched = (
-            lowering,
-            windows,
-            here,
-            prefetched,
-        )
+        self.lowering, self.windows = lowering, windows
+        self.indices, self.prefetched = indices, prefetched
         self.line = lowering.kernel.op.line
 
     def fill(self) -> None:
@@ -154,7 +151,7 @@ class _Pipeline:
         for window in outputs:
             self._wait(window, self.lowering.zero)
 
-    def step(self, body: list[Instruction]) -> list[Instruction]:
+    def step(self, body: list[KernelOp]) -> list[KernelOp]:
         lowering = self.lowering
         with lowering.nested() as step:
             following, more = self._following()
@@ -184,20 +181,20 @@ class _Pipeline:
         """The next step's grid indices, and whether there is a next step."""
         lowering = self.lowering
         following, carry = [], lowering.one
-        for index, bound in zip(self.here[::-1], lowering.grid[::-1], strict=True):
+        for index, bound in zip(self.indices[::-1], lowering.grid[::-1], strict=True):
             moved = lowering.scalar("add", index, carry)
             carry = lowering.scalar("ge", moved, bound)
             following.append(lowering.choose(carry, lowering.zero, moved))
         return following[::-1], lowering.scalar("eq", carry, lowering.zero)
 
-    def _changes(self, index_map: Function, following: list[int]) -> int:
+    def _changes(self, index_map: MlirFunction, following: list[int]) -> int:
         """Whether the next step's block is another one."""
         lowering, begin = self.lowering, len(self.lowering.out)
-        block = lowering.inline(index_map, [*self.here, *self.prefetched])
+        block = lowering.inline(index_map, [*self.indices, *self.prefetched])
         made_from = reachable(block, sources(lowering.out[begin:]))
         changes = self._differ(block, lowering.inline(index_map, [*following, *self.prefetched]))
-        axes = [axis for axis, index in enumerate(self.here) if index in made_from]
-        fallback = self._differ([self.here[a] for a in axes], [following[a] for a in axes])
+        axes = [axis for axis, index in enumerate(self.indices) if index in made_from]
+        fallback = self._differ([self.indices[a] for a in axes], [following[a] for a in axes])
         note = (
             f"@{index_map.name} reads {{}} at run time, so its block was taken to change whenever "
             "a grid index that it uses does. Give the values with --arg '{}[I]=N'."
