@@ -22,7 +22,7 @@ from met.planner.sharding import explain_refusal, layout_of
 from met.progress import Progress, silent
 from met.serving.calibration import ServingCalibration, load_calibration
 from met.serving.server import Server
-from met.serving.step_pricer import SharedSites
+from met.serving.site_groups import SharedSites
 from met.tree import Tree
 
 ShowProgress = Callable[[str], AbstractContextManager[Progress]]  # given a title

@@ -13,12 +13,9 @@ from msgspec import Struct
 from msgspec.structs import astuple
 from numpy.typing import NDArray
 
-from met.cost.physics import most
-from met.serving.batching import latency
 from met.serving.calibration import SHARED, ServingFit
-from met.serving.schedule import Pass, Schedule
-from met.serving.step_time import stream_times
-from met.serving.work import StepCost
+from met.serving.closed_form import SteadyState, latency
+from met.serving.step_cost import StepCost
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -28,13 +25,12 @@ Engines = dict[str, ServingFit]
 _NOISE = np.array([[0.08], [0.15]])
 _SHARED_SPREAD, _ENGINE_SPREAD = 0.35, 0.3
 _ROUNDS, _NUDGE, _SETTLED = 25, 1e-4, 1e-3
-_IDLE = Pass(StepCost(), 0, 0, 0, 0, 0)
 
 
 class Runs(Struct, frozen=True):
     """Measured runs, with each number of their schedules in one array."""
 
-    schedule: Schedule
+    schedule: SteadyState
     engines: NDArray[np.str_]
     groups: NDArray[np.int64]  # runs of one model, device, engine and precision err together
     measured_ns: Floats  # TPOT, then TTFT; NaN where it was not measured
@@ -44,7 +40,7 @@ Fit = Callable[[Runs, Mask, Engines], Engines]
 
 
 def runs_of(
-    schedules: Sequence[Schedule],
+    schedules: Sequence[SteadyState],
     engines: Sequence[str],
     groups: Sequence[Hashable],
     measured_ns: Floats,
@@ -149,21 +145,15 @@ def left_out_ns(
     return estimates
 
 
-def _predict(schedule: Schedule, values: Floats) -> Floats:
-    times = latency(schedule, ServingFit(*values), _time_passes)
+def _predict(schedule: SteadyState, values: Floats) -> Floats:
+    times = latency(schedule, ServingFit(*values), rounded=np.asarray)
     return np.array([times.tpot_ns, times.ttft_ns])
 
 
-def _time_passes(step: Pass, engine: ServingFit) -> Any:
-    """What `time_pass` schedules, for arrays of steps."""
-    launch_ns, fetch_ns, kernels_ns, link_ns, host_ns = stream_times(step, engine)
-    return most(most(launch_ns, fetch_ns), kernels_ns + link_ns) + host_ns * (step.rows > 0)
-
-
 def _stacked(records: Sequence[Any]) -> Any:
-    records = [_IDLE if each is None else each for each in records]
     if isinstance(records[0], StepCost):
         return StepCost(*np.array(records, float).T)
     if isinstance(records[0], Struct):
-        return type(records[0])(*map(_stacked, zip(*map(astuple, records), strict=True)))
+        columns = map(_stacked, zip(*map(astuple, records), strict=True))
+        return type(records[0])(**dict(zip(records[0].__struct_fields__, columns, strict=True)))
     return np.array(records, float)

@@ -18,8 +18,8 @@ from met.formats import parse_format
 from met.hardware.device import Device
 from met.planner.deployment import Deployment, load
 from met.progress import silent
+from met.serving.closed_form import SteadyState
 from met.serving.load import Load
-from met.serving.schedule import Schedule
 from met.serving.server import Server, ServingEstimate
 from met.workspace import Workspace
 
@@ -72,7 +72,7 @@ class Replay(Struct, frozen=True):
 
     run: Run
     server: Server
-    schedule: Schedule
+    schedule: SteadyState
     estimate: ServingEstimate
 
 
@@ -87,10 +87,10 @@ class Replayer:
         if (key := (run.setup, run.load.draft_tokens)) not in self._servers:
             self._servers[key] = self._workspace.server(self._deployment(*key))
         server = self._servers[key]
-        places, limit = server.scheduler.places(run.load)
+        places, limit = server.closed_form.max_running_requests(run.load)
         if server.deployment.memory.concurrency(run.load.tokens) < 1:
             places = run.load.concurrency
-        schedule = server.scheduler.schedule(run.load, places)
+        schedule = server.closed_form.steady_state(run.load, places)
         estimate = server.timed(run.load, schedule, limit)
         if not estimate.runs:
             raise MetError(

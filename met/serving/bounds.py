@@ -3,8 +3,6 @@
 A plan's step and a server's request are judged by the one rule here.
 """
 
-from msgspec import Struct
-
 from met.cost.conformal import Bound, conformal_bound
 from met.cost.fixed import ONE
 from met.cost.kernel_call import Basis
@@ -19,13 +17,6 @@ WIDENING = ONE * 5 // 4
 GUESSES: tuple[Basis, ...] = ("roofline", "extrapolated")
 _WEAKEST_FIRST: tuple[Basis, ...] = (*GUESSES, "borrowed", "measured")
 _EXTRAPOLATED = "The time is extrapolated, with a wider bound"
-
-
-class Evidence(Struct, frozen=True):
-    """What a time rests on."""
-
-    basis: Basis
-    findings: tuple[Finding, ...]
 
 
 class ErrorBounds:
@@ -74,12 +65,14 @@ class ErrorBounds:
             outside += ("speculative decoding",)
         return outside
 
-    def evidence(self, outside: tuple[str, ...], *kernels: Basis) -> Evidence:
+    def evidence(
+        self, outside: tuple[str, ...], *kernels: Basis
+    ) -> tuple[Basis, tuple[Finding, ...]]:
         """The kernels' basis, unless no run was like this one. Every widening has its note."""
         bases: tuple[Basis, ...] = (*kernels, "extrapolated") if outside else kernels
         basis = min(bases, key=_WEAKEST_FIRST.index)
         if basis not in GUESSES:
-            return Evidence(basis, self._device_findings)
+            return basis, self._device_findings
         if basis == "roofline":
             code = "time_is_roofline"
             text = "The main kernels have no timings, so this is a roofline with a wider bound."
@@ -89,7 +82,7 @@ class ErrorBounds:
         else:
             code = "shapes_extrapolated"
             text = f"{_EXTRAPOLATED}: some kernels' shapes are far from any that were timed."
-        return Evidence(basis, (Finding(code, "assumed", text), *self._device_findings))
+        return basis, (Finding(code, "assumed", text), *self._device_findings)
 
     def margin(self, quantity: Quantity, basis: Basis, alpha: float) -> Bound:
         """The 16.16 factor from an estimate to its upper bound, and the level that it reaches."""

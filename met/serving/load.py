@@ -46,11 +46,10 @@ class Load(Struct, frozen=True):
         """A prompt's last token is always computed, for its logits."""
         return max(self.input_tokens - self.prefix_tokens, 1)
 
-    @property
-    def tokens_per_step(self) -> float:
+    def tokens_per_step(self, draft_tokens: int) -> float:
         """What one sequence gains from a step: its own token, and the drafts that are kept."""
         gained = 1.0
-        for _ in range(self.draft_tokens):
+        for _ in range(draft_tokens):
             gained = 1.0 + self.acceptance * gained
         return gained
 

@@ -11,14 +11,13 @@ from met.cost.kernel_call import Basis
 from met.cost.kernel_pricer import KernelPricer
 from met.findings import Finding, texts_of
 from met.planner.deployment import Deployment
-from met.serving.batching import Latency, latency
 from met.serving.bounds import ErrorBounds
 from met.serving.calibration import Quantity, ServingCalibration
+from met.serving.closed_form import BatchLimit, ClosedForm, Latency, SteadyState, latency
 from met.serving.load import Load, Targets
-from met.serving.schedule import BatchLimit, Schedule, Scheduler
-from met.serving.step_pricer import SharedSites
-from met.serving.step_time import time_pass
-from met.serving.work import StepCost, durations
+from met.serving.site_groups import SharedSites
+from met.serving.step_cost import StepCost, kind_times_ns
+from met.serving.step_timer import StepShape, StepTimer, step_ns
 
 _LIMITS: dict[BatchLimit, str] = {
     "cache": "the cache holds",
@@ -98,14 +97,14 @@ class Server:
     ) -> None:
         """Pass one `shared` to many servers, and those with like sites price them once."""
         self.deployment = deployment
-        self.scheduler = Scheduler(deployment, pricer, {} if shared is None else shared)
-        self._engine = calibration.coefficients(pricer.engine, pricer.device.id)
-        self._standing = ErrorBounds(deployment, pricer, calibration)
-        self._fits = deployment.memory.fits
+        timer, draft_timer = StepTimer(deployment, pricer, calibration, shared), None
+        if deployment.settings.draft_tokens and deployment.circuit.model.draft:
+            draft_timer = StepTimer(deployment, pricer, calibration, shared, draft=True)
+        self.timer, self.closed_form = timer, ClosedForm(deployment, timer, draft_timer)
+        self._bounds = ErrorBounds(deployment, pricer, calibration)
 
     def serves(self, load: Load) -> bool:
-        it = self.deployment
-        return self._fits and it.runs and load.tokens <= it.memory.limits.max_model_len
+        return self.deployment.runs and self._holds(load)
 
     def extrapolates(self, load: Load) -> bool:
         """Whether this load is outside the calibrated runs, at any concurrency."""
@@ -113,35 +112,34 @@ class Server:
 
     def most_concurrency(self, load: Load) -> int:
         """Beyond this, requests only queue. The load's own concurrency is ignored."""
-        places = self.scheduler.places(load)[0] if self.serves(load) else 0
-        return places * self.deployment.circuit.layout.dp
+        max_running = self.closed_form.max_running_requests(load)[0] if self.serves(load) else 0
+        return max_running * self.deployment.circuit.layout.dp
 
     def estimate(self, load: Load) -> ServingEstimate:
         if not self.serves(load):
             return self._unserved(load, runs=self.deployment.runs)
-        places, limit = self.scheduler.places(load)
-        return self.timed(load, self.scheduler.schedule(load, places), limit)
+        max_running, limit = self.closed_form.max_running_requests(load)
+        return self.timed(load, self.closed_form.steady_state(load, max_running), limit)
 
-    def timed(self, load: Load, schedule: Schedule, limit: BatchLimit) -> ServingEstimate:
-        if schedule.decode.work.missing or schedule.chunk.work.missing:
+    def timed(self, load: Load, state: SteadyState, limit: BatchLimit) -> ServingEstimate:
+        if state.decode.cost.missing or state.chunk.cost.missing:
             return self._unserved(load, runs=False)
-        times = latency(schedule, self._engine, time_pass)
-        kernels = schedule.decode.work.basis, schedule.chunk.work.basis
-        evidence = self._standing.evidence(self._outside(load), *kernels)
-        basis = evidence.basis
+        times = latency(state, self.timer.fit)
+        kernels = state.decode.cost.basis, state.chunk.cost.basis
+        basis, widenings = self._bounds.evidence(self._outside(load), *kernels)
         tpot_upper_ms, tpot_level = self._upper("tpot", times.tpot_ns, basis, load)
         ttft_upper_ms, ttft_level = self._upper("ttft", times.ttft_ns, basis, load)
         requests_per_s = 1e9 * load.concurrency / times.cycle_ns
         gpus = self.deployment.circuit.layout.gpus
-        running = min(int(schedule.running) * self.scheduler.replicas, load.concurrency)
-        findings = list(evidence.findings)
-        if schedule.decode.eager and (sizes := self.deployment.memory.limits.graph_rows):
+        running = min(int(state.running) * self.closed_form.replicas, load.concurrency)
+        findings = list(widenings)
+        if state.decode.eager and (sizes := self.deployment.memory.limits.graph_rows):
             text = (
                 f"At concurrency {load.concurrency:,}, a step has more rows than the largest "
                 f"graph, {sizes[-1]}, so the host launches each kernel; capture larger graphs."
             )
             findings.append(Finding("batch_exceeds_graphs", "info", text))
-        if schedule.queued:
+        if state.queued:
             text = (
                 f"At concurrency {load.concurrency:,}, requests queue: {_LIMITS[limit]} only "
                 f"{running:,}, and the time to the first token counts the wait."
@@ -155,13 +153,13 @@ class Server:
             tpot_upper_ms=tpot_upper_ms,
             tokens_per_s_per_gpu=_rate(requests_per_s * load.output_tokens / gpus),
             requests_per_s=_rate(requests_per_s),
-            fits=self._fits,
+            fits=self.deployment.memory.fits,
             runs=True,
             basis=basis,
             bound_level=min(tpot_level, ttft_level),
             running=running,
-            limited_by=limit if schedule.queued else None,
-            tpot_parts_ms=self._token_time(schedule, times),
+            limited_by=limit if state.queued else None,
+            tpot_parts_ms=self._token_time(state, times),
             ttft_parts_ms=FirstTokenTime(
                 _ms(times.prefill_ns), _ms(times.wait_ns), _ms(times.queue_ns)
             ),
@@ -171,57 +169,59 @@ class Server:
 
     def prefill_only(self, load: Load) -> Phase | None:
         """One prompt on an idle server, and how many a second a busy one gets through."""
-        chunks, chunk = self.scheduler.chunk(load)
-        if not self.serves(load) or chunk.work.missing:
+        chunks, chunk = self.closed_form.chunk(load, StepShape())
+        if not self.serves(load) or chunk.cost.missing:
             return None
-        packed, prompts = self.scheduler.packed(load)
-        time_ns = chunks * time_pass(chunk, self._engine)
-        rate = 1e9 * self.scheduler.replicas * prompts / time_pass(packed, self._engine)
-        return self._phase("ttft", time_ns, rate, chunk.work, load)
+        packed, prompts = self.closed_form.packed(load)
+        time_ns = chunks * step_ns(chunk, self.timer.fit)
+        rate = 1e9 * self.closed_form.replicas * prompts / step_ns(packed, self.timer.fit)
+        return self._phase("ttft", time_ns, rate, chunk.cost, load)
 
     def decode_only(self, load: Load) -> Phase | None:
-        """A token's time with no prompt in the way, for as many requests as have a place."""
+        """A token's time with no prompt in the way, for as many requests as the batch holds."""
         if not self.serves(load):
             return None
-        schedule = self.scheduler.schedule(load, self.scheduler.places(load)[0])
-        time_ns = latency(schedule, self._engine, time_pass).decode_ns
-        running = min(schedule.running * self.scheduler.replicas, load.concurrency)
+        state = self.closed_form.steady_state(load, self.closed_form.max_running_requests(load)[0])
+        time_ns = latency(state, self.timer.fit).decode_ns
+        running = min(state.running * self.closed_form.replicas, load.concurrency)
         rate = 1e9 * running / (time_ns * max(load.output_tokens - 1, 1))
-        return self._phase("tpot", time_ns, rate, schedule.decode.work, load)
+        return self._phase("tpot", time_ns, rate, state.decode.cost, load)
+
+    def _holds(self, load: Load) -> bool:
+        memory = self.deployment.memory
+        return memory.fits and load.tokens <= memory.limits.max_model_len
 
     def _unserved(self, load: Load, *, runs: bool) -> ServingEstimate:
-        fits = self._fits and load.tokens <= self.deployment.memory.limits.max_model_len
+        fits = self._holds(load)
         return ServingEstimate(concurrency=load.concurrency, fits=fits, runs=runs, basis="roofline")
 
     def _outside(self, load: Load) -> tuple[str, ...]:
-        return self._standing.outside(
+        return self._bounds.outside(
             max(load.input_tokens, load.output_tokens),
             prefix=load.prefix_tokens > 0,
-            drafts=load.draft_tokens > 0,
+            drafts=self.deployment.settings.draft_tokens > 0,
         )
 
     def _upper(
         self, quantity: Quantity, time_ns: float, basis: Basis, load: Load
     ) -> tuple[float, float]:
-        bound = self._standing.margin(quantity, basis, load.alpha)
+        bound = self._bounds.margin(quantity, basis, load.alpha)
         return _ms(time_ns * bound.residual / ONE), bound.level
 
     def _phase(
-        self, quantity: Quantity, time_ns: float, rate: float, work: StepCost, load: Load
+        self, quantity: Quantity, time_ns: float, rate: float, cost: StepCost, load: Load
     ) -> Phase:
-        basis = self._standing.evidence(self._outside(load), work.basis).basis
+        basis = self._bounds.evidence(self._outside(load), cost.basis)[0]
         upper_ms, level = self._upper(quantity, time_ns, basis, load)
         return Phase(_ms(time_ns), upper_ms, _rate(rate), basis, level)
 
-    def _token_time(self, schedule: Schedule, times: Latency) -> TokenTime:
-        gain, step = schedule.tokens_per_step, schedule.decode
-        kernels = [each / gain for each in durations(step.work, self._engine, step.eager)]
-        draft_ns = 0.0
-        if schedule.draft:
-            draft_ns = schedule.drafts * time_pass(schedule.draft, self._engine) / gain
+    def _token_time(self, state: SteadyState, times: Latency) -> TokenTime:
+        gain, step = state.tokens_per_step, state.decode
+        kernels = [each / gain for each in kind_times_ns(step.cost, self.timer.fit, step.eager)]
+        draft_ns = state.drafts * step_ns(state.draft, self.timer.fit) / gain
         host_ns = times.decode_ns - draft_ns
-        for each in kernels:
-            host_ns -= each
+        for kind_ns in kernels:
+            host_ns -= kind_ns
         return TokenTime(*map(_ms, (*kernels, max(host_ns, 0), draft_ns, times.stall_ns)))
 
 

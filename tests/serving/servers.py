@@ -5,7 +5,7 @@ from met.cost.plan_pricing import price_plan
 from met.engines.settings import Settings
 from met.planner.plan import step_of
 from met.serving.load import Load
-from met.serving.step_time import time_plan
+from met.serving.plan_step import time_plan
 from met.tree import Tree
 from met.workspace import Workspace
 

@@ -13,7 +13,7 @@ from met.formats import Mode
 from met.hardware.device import Device
 from met.planner.deployment import Deployment
 from met.planner.plan import DEFAULT_CONTEXT_TOKENS, DEFAULT_ROWS, route_arms, step_of
-from met.serving.step_time import time_plan
+from met.serving.plan_step import time_plan
 from met.timeline.events import Span
 from met.timeline.scheduler import step_tree
 from met.timeline.stream import Item

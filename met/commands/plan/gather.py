@@ -12,7 +12,7 @@ from met.planner.deployment import Deployment
 from met.planner.notes import deployment_notes
 from met.planner.plan import Arm, Plan, digest
 from met.planner.verdicts import no_kernel_words, no_room_words
-from met.serving.step_time import StepTime
+from met.serving.plan_step import StepTime
 from met.timeline.analysis import analyze
 from met.timeline.scheduler import step_tree
 from met.timeline.stream import Item
