@@ -8,10 +8,10 @@ import msgspec
 
 from met.commands.cost.text import FitDocument, PredictionDocument, ScoreDocument
 from met.commands.device import DeviceDocument, DevicesDocument
-from met.commands.diff.text import PlanDiff
+from met.commands.diff import PlanDiff
 from met.commands.estimate.document import EstimateDocument, SweepDocument
 from met.commands.kernels.text import CheckDocument, ScanDocument
-from met.commands.matrix.text import MatrixDocument
+from met.commands.matrix.command import MatrixDocument
 from met.commands.measure import MeasureDocument
 from met.commands.model.pins import ModelsDocument
 from met.commands.model.show import ModelDocument

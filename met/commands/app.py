@@ -20,7 +20,7 @@ _TABLE = {
     "circuit estimate": ("estimate.command:estimate", "Predict latency and throughput."),
     "circuit search": ("search.command:search", "Find the cheapest deployment for a target."),
     "circuit matrix": ("matrix.command:matrix", "Write every golden plan, or check them."),
-    "circuit diff": ("diff.command:diff", "Say what moved between two saved plans."),
+    "circuit diff": ("diff:diff", "Say what moved between two saved plans."),
     "circuit run": ("run.command:run", "Run a small model on the CPU, in any format."),
     "sim": ("sim.command:sim", "Simulate a kernel's compiler dump, and say where it waits."),
     "init": ("init:init", "Write a small kernel tree and a CI script."),

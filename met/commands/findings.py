@@ -14,6 +14,10 @@ def verdict_word(verdict: Verdict | None) -> str:
     return "NO" if verdict == "no" else verdict or "-"
 
 
+def yes_or_no(holds: bool) -> str:
+    return "yes" if holds else "NO"
+
+
 def findings_text(findings: Iterable[Finding], *, explain: bool = False) -> str:
     return "".join(paragraph(label, text) for label, text in _labelled(findings, explain))
 

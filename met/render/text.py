@@ -92,6 +92,10 @@ def text_table(header: Sequence[str], rows: Iterable[Row]) -> str:
     )
 
 
+def markdown_bullets(lines: Iterable[str]) -> str:
+    return "".join(f"- {markdown(line)}\n" for line in lines)
+
+
 def markdown_table(header: Sequence[str], rows: Iterable[Row]) -> str:
     lines = [map(markdown, header), ["---"] * len(header), *(map(markdown, row) for row in rows)]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from met.commands.diff.build import read_plan
+from met.commands.diff import read_plan
 from met.commands.matrix.build import MATRIX, make_goldens
 from met.commands.matrix.plans_folder import find_drifts
 from met.engines.settings import Settings

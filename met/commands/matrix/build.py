@@ -1,4 +1,4 @@
-"""`met circuit matrix`: every plan that `INSTANCES.toml` asks for."""
+"""Make the goldens that `INSTANCES.toml` asks for: plans, the matrix and its cells' reports."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,18 +7,33 @@ from pathlib import Path
 from msgspec import Struct
 
 from met.checkpoint.pins import find_pin
-from met.commands.matrix.text import Cell, cell_markdown, cells_markdown
+from met.commands.findings import verdict_word, yes_or_no
 from met.commands.plan.build import StepChoice, plan_deployment, plan_model
 from met.commands.plan.document import PlanDocument
 from met.commands.plan.file import plan_file
+from met.commands.plan.text import execution_words, main_groups, microseconds, plan_markdown
 from met.errors import MetError
 from met.files import error_at
 from met.loader.instances import FILE, Instance, Instances, file_name, read_instances
 from met.planner.remedies import larger_deployments
 from met.progress import Progress
+from met.render.text import Row, markdown_table, size
 from met.workspace import Workspace
 
 MATRIX = "hw/MATRIX.md"
+REGENERATE = "met circuit matrix"
+FENCE = "~~~~"  # No line of a plan starts with this.
+_HEADER = (
+    *("model", "device", "GPUs", "starts", "runs", "fits", "execution"),
+    *("weights", "cache", "roofline", "estimate", "digest"),
+)
+
+
+class Cell(Struct, frozen=True):
+    model: str
+    device: str
+    path: str  # This is the path of the cell's report, under plans/.
+    plan: PlanDocument
 
 
 class Golden(Struct, frozen=True):
@@ -27,7 +42,7 @@ class Golden(Struct, frozen=True):
 
 
 class Goldens(Struct, frozen=True):
-    files: dict[str, Golden]  # by path under plans/
+    files: dict[str, Golden]  # The keys are paths under plans/.
     cells: tuple[Cell, ...]
 
 
@@ -43,7 +58,7 @@ def make_goldens(workspace: Workspace, progress: Progress) -> Goldens:
         for mode, counts in instance.goldens.items()
         for rows in counts
     ]
-    grid = [(each, device) for each in _rows(instances) for device in instances.matrix.devices]
+    grid = [(row, device) for row in _rows(instances) for device in instances.matrix.devices]
     files: dict[str, Golden] = {}
     cells: list[Cell] = []
 
@@ -72,7 +87,7 @@ def make_goldens(workspace: Workspace, progress: Progress) -> Goldens:
 
 
 def _rows(instances: Instances) -> list[Instance]:
-    matrix, by_id = instances.matrix, {each.id: each for each in instances.instance}
+    matrix, by_id = instances.matrix, {entry.id: entry for entry in instances.instance}
     plain = [Instance(id=name, checkpoint=name, **matrix.changed()) for name in matrix.checkpoints]
     return [*(by_id[name] for name in matrix.instances), *plain]
 
@@ -107,3 +122,48 @@ def _blamed_on(path: Path, instance: Instance, device: str) -> Iterator[None]:
         text = device if repr(device) in error.cause else instance.id
         field = f"{instance.id} on {device}"
         raise error_at(path, field, error.cause, fix=error.fix, near=f'"{text}"') from None
+
+
+def execution_summary(plan: PlanDocument) -> str:
+    """Say how the quantised layers run or, if there are none, how every layer does."""
+    if not plan.runs:
+        return "no kernel"
+    products = [group for group in main_groups(plan) if group.weight_format != "none"]
+    quantised = [group for group in products if "/" in group.weight_format] or products
+    words = (
+        f"{group.weight_format.partition('/')[0]} {execution_words(group.execution)}"
+        for group in quantised
+    )
+    return ", ".join(sorted(set(words)))
+
+
+def cells_markdown(cells: tuple[Cell, ...]) -> str:
+    def row(cell: Cell) -> Row:
+        plan = cell.plan
+        return (
+            *(cell.model, cell.device, plan.layout.gpus, verdict_word(plan.verdict)),
+            *(yes_or_no(plan.runs), yes_or_no(plan.memory.fits), execution_summary(plan)),
+            *map(size, (plan.memory.weights_bytes, plan.memory.kv_cache_bytes)),
+            f"{microseconds(plan.time.roofline_us)} ({plan.device.roofline})",
+            microseconds(plan.time.estimate_us),
+            plan.digest[:8],
+        )
+
+    head, rule, *rows = markdown_table(_HEADER, map(row, cells)).splitlines()
+    linked = (
+        f"{line} [open]({cell.path.removeprefix('hw/')}) |"
+        for line, cell in zip(rows, cells, strict=True)
+    )
+    intro = (
+        f"Written by `{REGENERATE}`. Each row is one decode step, on the fewest GPUs that hold\n"
+        "the model. Sizes are those of one GPU."
+    )
+    return "\n".join(
+        ["# Models and devices\n", f"{intro}\n", f"{head} report |", f"{rule} --- |", *linked, ""]
+    )
+
+
+def cell_markdown(plan: PlanDocument) -> str:
+    """The plan itself follows the report, so that a later check can say what moved."""
+    saved = f"{FENCE}text\n{plan_file(plan)}{FENCE}\n"
+    return f"{plan_markdown(plan)}\n<details><summary>Plan</summary>\n\n{saved}\n</details>\n"

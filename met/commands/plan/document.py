@@ -1,4 +1,4 @@
-"""A plan as it is reported and stored. These records are the JSON keys; add, never rename."""
+"""A plan as it is reported and stored. Fields are JSON keys, so never rename one."""
 
 from msgspec import Struct
 
@@ -20,7 +20,7 @@ class ModelFacts(Struct, frozen=True):
 class DeviceFacts(Struct, frozen=True):
     id: str
     arch: str
-    roofline: str  # measured or datasheet
+    roofline: str  # This is "measured" or "datasheet".
     dram_gb_per_s: float
     peak_tflops: dict[str, float] = {}
 
@@ -49,7 +49,7 @@ class Group(Struct, frozen=True):
     layers: str
     kernel: str | None
     weight_format: str
-    activation_format: str  # what the kernel multiplies
+    activation_format: str  # This is the format that the kernel multiplies in.
     kv_format: str
     execution: Execution
     device_execution: Execution
@@ -63,7 +63,7 @@ class Group(Struct, frozen=True):
     bound_by: str = ""
     estimate_us: float | None = None
     basis: Basis | None = None
-    share: float = 0  # of the sites' summed time
+    share: float = 0  # This is a fraction of the summed time of all sites.
 
 
 class ArmKernel(Struct, frozen=True):
@@ -76,7 +76,7 @@ class RouteArm(Struct, frozen=True):
     id: str
     eager: bool
     why: str
-    kernels: tuple[ArmKernel, ...] = ()  # those that differ from the plan's
+    kernels: tuple[ArmKernel, ...] = ()  # Only kernels that differ from the plan's are listed.
 
 
 class Memory(Struct, frozen=True):
@@ -86,14 +86,18 @@ class Memory(Struct, frozen=True):
     activation_bytes: int
     non_torch_bytes: int
     graph_bytes: int
-    kv_cache_bytes: int  # below zero when the rest does not fit
+    kv_cache_bytes: int  # This is negative when the weights and overhead do not fit.
     kv_cache_tokens: int
     request_cache_bytes: int
     block_tokens: int
     max_concurrency: float
     longest_request_tokens: int
     fits: bool
-    remedies: tuple[str, ...] = ()  # each is flags that make it fit
+    remedies: tuple[str, ...] = ()  # Each one is a set of flags that makes the model fit.
+
+    @property
+    def overhead_bytes(self) -> int:
+        return self.activation_bytes + self.non_torch_bytes + self.graph_bytes
 
 
 class Time(Struct, frozen=True):
@@ -108,8 +112,8 @@ class Time(Struct, frozen=True):
 class Stream(Struct, frozen=True):
     stream: str
     busy_us: float
-    idle_us: float  # on a pipeline stage, its bubbles
-    exposed_us: float | None  # of a link, the host or launches: busy while nothing computes
+    idle_us: float  # On a pipeline stage, this is the time lost to bubbles.
+    exposed_us: float | None  # The time for which this stream is busy while nothing computes.
     hidden_us: float | None
 
 
@@ -119,7 +123,7 @@ class PlanDocument(Struct, frozen=True, kw_only=True):
     target: str
     precision: str
     runs: bool
-    verdict: Verdict | None = None  # Only a plan saved with schema 1 has none.
+    verdict: Verdict | None = None  # A plan that was saved before verdicts existed has none.
     model: ModelFacts
     device: DeviceFacts
     layout: Layout

@@ -1,15 +1,16 @@
 """A plan for people: one screen of text, or Markdown."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from math import fsum
 
-from met.commands.findings import findings_markdown, findings_text, verdict_word
-from met.commands.plan.document import Group, PlanDocument
+from met.commands.findings import findings_markdown, findings_text, verdict_word, yes_or_no
+from met.commands.plan.document import Group, PlanDocument, RouteArm
 from met.render.text import (
     Row,
     duration,
     markdown,
+    markdown_bullets,
     markdown_table,
     paragraph,
     plural,
@@ -18,7 +19,7 @@ from met.render.text import (
     text_table,
 )
 
-# Ops with no choice of kernel worth a row of their own.
+# These ops have no choice of kernel that is worth a row of its own.
 _SMALL = ("norm", "rope", "activation", "add", "route", "quantise", "elementwise", "embedding")
 _EXECUTIONS = {"exact_fp8_emulation": "FP8 emulation", "weight_only": "weight-only"}
 _PARENT = re.compile(r"(self_attn|linear_attn|mlp|mixer|block_sparse_moe|feed_forward)\.")
@@ -38,9 +39,23 @@ def main_groups(plan: PlanDocument) -> list[Group]:
     return [group for group in plan.groups if group.op not in _SMALL]
 
 
-def requests_words(plan: PlanDocument) -> str:
-    count = plan.memory.max_concurrency
-    return f"{count:g} request{'s' * (count != 1)} of {plan.server.max_model_len:,} tokens"
+def slowest_first(plan: PlanDocument) -> list[Group]:
+    return sorted(main_groups(plan), key=lambda group: -group.share)
+
+
+def formats_of(group: Group) -> list[str]:
+    """The formats that a site works in, the most telling one first."""
+    formats = (group.weight_format, group.kv_format, group.activation_format)
+    return [name for name in dict.fromkeys(formats) if name != "none"]
+
+
+def room_words(plan: PlanDocument) -> str:
+    """Say how many requests the cache holds or, if it holds none, what one would need."""
+    memory, tokens = plan.memory, f"{plan.server.max_model_len:,} tokens"
+    if not memory.fits:
+        return f"one request of {tokens} needs {size(memory.request_cache_bytes)}"
+    noun = "request" if memory.max_concurrency == 1 else "requests"
+    return f"{memory.max_concurrency:g} {noun} of {tokens}"
 
 
 def title(plan: PlanDocument) -> str:
@@ -62,22 +77,19 @@ def plan_table(plan: PlanDocument, *, explain: bool = False) -> str:
     if explain:
         sections.append(text_table(GAP_HEADER, gap_rows(plan)))
         for heading, losses in explanations(plan):
-            sections.append(
-                paragraph("", heading) + "".join(paragraph("  -", each, 4) for each in losses)
-            )
+            listed = "".join(paragraph("  -", loss, 4) for loss in losses)
+            sections.append(paragraph("", heading) + listed)
     return "\n".join(section for section in sections if section)
 
 
 def plan_markdown(plan: PlanDocument, *, explain: bool = False) -> str:
-    def bullets(lines: Iterable[str]) -> str:
-        return "".join(f"- {markdown(line)}\n" for line in lines)
-
+    kernels = markdown_table(SITE_HEADER, site_rows(plan))
     sections = {
-        "Kernels": markdown_table(SITE_HEADER, site_rows(plan)) + "\n" + bullets(reasons(plan)),
+        "Kernels": f"{kernels}\n{markdown_bullets(reasons(plan))}",
         "Gaps": markdown_table(GAP_HEADER, gap_rows(plan)),
-        "Runtime routes": bullets(routes(plan)),
+        "Runtime routes": markdown_bullets(routes(plan)),
         "Why earlier rules lost": "\n".join(
-            f"{markdown(heading)}\n\n{bullets(losses)}"
+            f"{markdown(heading)}\n\n{markdown_bullets(losses)}"
             for heading, losses in (explanations(plan) if explain else ())
         ),
         "Notes": findings_markdown(plan.all_findings, explain=explain),
@@ -88,55 +100,42 @@ def plan_markdown(plan: PlanDocument, *, explain: bool = False) -> str:
     return f"# {markdown(title(plan))}\n\n{head}{body}"
 
 
-def summary(plan: PlanDocument) -> list[tuple[str, str]]:
-    memory, server, step, time = plan.memory, plan.server, plan.step, plan.time
-    overhead = memory.activation_bytes + memory.non_torch_bytes + memory.graph_bytes
-    offloaded = (
-        f" (and {size(memory.offloaded_bytes)} on the host)" if memory.offloaded_bytes else ""
-    )
-    model = f"{plan.model.architecture}, {plan.model.text_parameters / 1e9:.2f}B parameters"
-    needs = (
-        f"one request of {server.max_model_len:,} tokens needs {size(memory.request_cache_bytes)}"
-    )
-    lines = [
-        ("Model", f"{model}, {plan.precision} precision{', GUESSED' * plan.model.guessed}"),
-        *([("Starts", verdict_word(plan.verdict))] if plan.verdict else []),
-        ("Runs", "yes" if plan.runs else "NO"),
-        ("Fits", f"yes: {requests_words(plan)}" if memory.fits else f"NO: {needs}"),
-        (
-            "Memory",
-            f"weights {size(memory.weights_bytes)}{offloaded}, overhead {size(overhead)}, "
-            f"{server.kv_format} cache {size(memory.kv_cache_bytes)}; "
-            f"utilization {server.gpu_memory_utilization:g} of {size(memory.total_bytes)}",
-        ),
-        (
-            "Step",
-            f"{step.mode}, {plural(step.rows, 'row')}, context "
-            f"{step.context_tokens:,}: roofline {microseconds(time.roofline_us)} "
-            f"({plan.device.roofline}, {plan.device.dram_gb_per_s:g} GB/s; {time.bound_by}-bound)",
-        ),
-    ]
+def summary(plan: PlanDocument) -> Iterator[tuple[str, str]]:
+    model, memory, server, step, time = plan.model, plan.memory, plan.server, plan.step, plan.time
+    parameters = f"{model.text_parameters / 1e9:.2f}B parameters"
+    guessed = ", GUESSED" if model.guessed else ""
+    yield "Model", f"{model.architecture}, {parameters}, {plan.precision} precision{guessed}"
+    if plan.verdict:
+        yield "Starts", verdict_word(plan.verdict)
+    yield "Runs", yes_or_no(plan.runs)
+    yield "Fits", f"{yes_or_no(memory.fits)}: {room_words(plan)}"
+
+    weights = f"weights {size(memory.weights_bytes)}"
+    if memory.offloaded_bytes:
+        weights += f" (and {size(memory.offloaded_bytes)} on the host)"
+    cache = f"{server.kv_format} cache {size(memory.kv_cache_bytes)}"
+    budget = f"utilization {server.gpu_memory_utilization:g} of {size(memory.total_bytes)}"
+    yield "Memory", f"{weights}, overhead {size(memory.overhead_bytes)}, {cache}; {budget}"
+
+    shape = f"{step.mode}, {plural(step.rows, 'row')}, context {step.context_tokens:,}"
+    ceiling = f"{plan.device.roofline}, {plan.device.dram_gb_per_s:g} GB/s; {time.bound_by}-bound"
+    yield "Step", f"{shape}: roofline {microseconds(time.roofline_us)} ({ceiling})"
     if time.estimate_us is not None:
-        bound = (
-            f", at most {microseconds(time.upper_us)} ({time.bound_level:.0%} bound)"
-            if time.bound_level
-            else ""
-        )
-        lines.append(
-            ("Time", f"estimate {microseconds(time.estimate_us)}{bound}; basis: {time.basis}")
-        )
+        estimate = f"estimate {microseconds(time.estimate_us)}"
+        if time.bound_level:
+            estimate += f", at most {microseconds(time.upper_us)} ({time.bound_level:.0%} bound)"
+        yield "Time", f"{estimate}; basis: {time.basis}"
     if streams := _streams(plan):
-        lines.append(("Waits", streams))
-    return lines
+        yield "Waits", streams
 
 
 def _streams(plan: PlanDocument) -> str:
     parts = []
-    for each in plan.streams:
-        times_us = {"exposed": each.exposed_us, "hidden": each.hidden_us}
+    for use in plan.streams:
+        times_us = {"exposed": use.exposed_us, "hidden": use.hidden_us}
         if words := [f"{microseconds(us)} {name}" for name, us in times_us.items() if us]:
-            parts.append(f"{each.stream} {', '.join(words)}")
-    if bubbles := [each.idle_us for each in plan.streams if each.stream.startswith("stage")]:
+            parts.append(f"{use.stream} {', '.join(words)}")
+    if bubbles := [use.idle_us for use in plan.streams if use.stream.startswith("stage")]:
         parts.append(f"pipeline bubbles up to {microseconds(max(bubbles))} a stage")
     return "; ".join(parts)
 
@@ -154,18 +153,9 @@ def _site_table(plan: PlanDocument, width: int) -> str:
 
 def site_rows(plan: PlanDocument) -> Iterator[Row]:
     for group in main_groups(plan):
-        formats = (group.weight_format, group.kv_format, group.activation_format)
-        shown = next(each for each in formats if each != "none")
-        time, runs_as = microseconds(group.roofline_us), execution_words(group.execution)
-        yield (
-            group.site,
-            group.count,
-            shown,
-            group.kernel or "MISSING",
-            runs_as,
-            time,
-            group.bound_by,
-        )
+        kernel, runs_as = group.kernel or "MISSING", execution_words(group.execution)
+        time = microseconds(group.roofline_us)
+        yield group.site, group.count, formats_of(group)[0], kernel, runs_as, time, group.bound_by
     small = [group for group in plan.groups if group.op in _SMALL]
     time = microseconds(fsum(group.roofline_us for group in small))
     yield "small ops", sum(group.count for group in small), "", "", "", time, "memory"
@@ -190,7 +180,7 @@ def fallbacks(plan: PlanDocument) -> Iterator[str]:
 
 
 def gap_rows(plan: PlanDocument) -> list[Row]:
-    """Sites by their share of the step, largest first."""
+    """List the sites by their share of the step, largest first."""
     return [
         (
             group.site,
@@ -200,16 +190,18 @@ def gap_rows(plan: PlanDocument) -> list[Row]:
             microseconds(group.estimate_us),
             f"{group.share:.1%}",
         )
-        for group in sorted(main_groups(plan), key=lambda group: -group.share)
+        for group in slowest_first(plan)
     ]
 
 
-def routes(plan: PlanDocument, *, moving_only: bool = False) -> Iterator[str]:
-    for arm in plan.routes:
-        moves = [f"{each.site} takes {each.kernel or 'no kernel'}" for each in arm.kernels]
-        if moves or not moving_only:
-            eager = ", without a graph" * arm.eager
-            yield f"If {arm.why} ({arm.id}): {', '.join(moves) or 'the same kernels'}{eager}."
+def routes(plan: PlanDocument, *, moving_only: bool = False) -> list[str]:
+    return [route_words(arm) for arm in plan.routes if arm.kernels or not moving_only]
+
+
+def route_words(arm: RouteArm) -> str:
+    moves = [f"{move.site} takes {move.kernel or 'no kernel'}" for move in arm.kernels]
+    eager = ", without a graph" if arm.eager else ""
+    return f"If {arm.why} ({arm.id}): {', '.join(moves) or 'the same kernels'}{eager}."
 
 
 def explanations(plan: PlanDocument) -> Iterator[tuple[str, list[str]]]:

@@ -1,1 +1,0 @@
-"""The `diff` command: its flags, its record and its text."""
