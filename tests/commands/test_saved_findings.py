@@ -110,7 +110,12 @@ def test_rewording_a_finding_or_a_route_is_no_drift(with_findings, drifted):
 
 @pytest.mark.parametrize(
     "findings",
-    [(), (replace(ROUTINE, code="other"),), (replace(ROUTINE, level="info"),), (ROUTINE, ROUTINE)],
+    [
+        (),
+        (replace(ROUTINE, code="other"),),
+        (replace(ROUTINE, level="info"),),
+        (ROUTINE, replace(ROUTINE, text="More.")),
+    ],
 )
 def test_another_code_level_or_count_is_a_drift(with_findings, drifted, findings):
     assert drifted(with_findings(ROUTINE), with_findings(*findings)) == {"one.plan", REPORT}
