@@ -70,7 +70,7 @@ def test_a_damaged_plan_is_named_with_its_line(met, save):
 
 
 @pytest.mark.parametrize("format", ["plan", "json"])
-@pytest.mark.parametrize("number", ["9" * 400, "NaN", "-Infinity", "1e999"], ids=lambda text: text[:9])
+@pytest.mark.parametrize("number", ["9" * 400, "NaN", "-Infinity", "1e999"], ids=lambda n: n[:9])
 @pytest.mark.parametrize("key", ["weights_bytes", "dram_gb_per_s"])
 def test_a_number_that_no_plan_holds_is_refused_by_name(met, save, format, number, key):
     good, bad = save("a", "b200"), save("b", "b200", format=format)
