@@ -58,6 +58,12 @@ def no_float_sums(monkeypatch):
 def test_every_golden_matches_byte_for_byte(no_float_sums):
     goldens = make_goldens(workspace(), silent)
     assert [drift.path for drift in find_drifts(PLANS, goldens)] == [], "run `make goldens`"
+    stale = [
+        name
+        for name, golden in goldens.files.items()
+        if (PLANS / name).read_bytes() != golden.text.encode()
+    ]
+    assert stale == [], "only wording differs; run `make goldens`"
     assert sum(name.startswith("gb10/") for name in goldens.files) == 78
 
 
