@@ -29,23 +29,23 @@ _SCALES = ", r6, {0, 0}, r7, {0, 0}"
 
 
 @dataclass(frozen=True)
-class Probe:
+class PtxProbe:
     ptx: str
     sass: str  # a pattern for the hardware instruction
 
 
 def _mma(
     form: str, sass: str, operands: str = "{r0, r1, r2, r3}, {r4, r5}", tail: str = ""
-) -> Probe:
+) -> PtxProbe:
     shape, _, types = form.partition(".")
     sums = "{d0, d1}" if shape.startswith("m8") else _D
-    return Probe(
+    return PtxProbe(
         f"mma.sync.aligned.{shape}.row.col.{types} {sums}, {operands}, {sums}{tail};", sass
     )
 
 
-def _wgmma(form: str, tail: str, sass: str) -> Probe:
-    return Probe(
+def _wgmma(form: str, tail: str, sass: str) -> PtxProbe:
+    return PtxProbe(
         "wgmma.fence.sync.aligned;"
         f" wgmma.mma_async.sync.aligned.{form} {_D}, tile, tile, add{tail};"
         " wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;",
@@ -53,12 +53,14 @@ def _wgmma(form: str, tail: str, sass: str) -> Probe:
     )
 
 
-def _tcgen05(kind: str, sass: str, scales: str = "") -> Probe:
-    return Probe(f"tcgen05.mma.cta_group::1.kind::{kind} [r0], tile, tile, r1{scales}, add;", sass)
+def _tcgen05(kind: str, sass: str, scales: str = "") -> PtxProbe:
+    return PtxProbe(
+        f"tcgen05.mma.cta_group::1.kind::{kind} [r0], tile, tile, r1{scales}, add;", sass
+    )
 
 
 # An instruction with several forms counts only if the arch has them all.
-PROBES: dict[str, tuple[Probe, ...]] = {
+PROBES: dict[str, tuple[PtxProbe, ...]] = {
     "mma_sync_f16": (_mma("m16n8k8.f32.f16.f16.f32", "HMMA", "{r0, r1}, {r4}"),),
     "mma_sync_bf16": (_mma("m16n8k16.f32.bf16.bf16.f32", r"HMMA\S*BF16"),),
     "mma_sync_e4m3": (_mma("m16n8k32.f32.e4m3.e4m3.f32", "QMMA"),),
@@ -90,14 +92,14 @@ PROBES: dict[str, tuple[Probe, ...]] = {
     "tcgen05_nvf4": (_tcgen05("mxf4nvf4.block_scale.block16", "UTCOMMA", ", [r2], [r3]"),),
     "tcgen05_i8": (_tcgen05("i8", "UTCIMMA"),),
     "cvt_e4m3": (
-        Probe("cvt.rn.satfinite.e4m3x2.f32 half, r0, r1; mov.b32 d0, {half, half};", "F2FP"),
+        PtxProbe("cvt.rn.satfinite.e4m3x2.f32 half, r0, r1; mov.b32 d0, {half, half};", "F2FP"),
     ),
     "cvt_e2m1": (
-        Probe(
+        PtxProbe(
             "cvt.rn.satfinite.e2m1x2.f32 byte, r0, r1; mov.b32 d0, {byte, byte, byte, byte};",
             "F2FP",
         ),
-        Probe("cvt.u8.u32 byte, r0; cvt.rn.f16x2.e2m1x2 d0, byte;", "F2FP"),
+        PtxProbe("cvt.u8.u32 byte, r0; cvt.rn.f16x2.e2m1x2 d0, byte;", "F2FP"),
     ),
 }
 
@@ -106,7 +108,7 @@ PROBES: dict[str, tuple[Probe, ...]] = {
 def ptx_version(compiler: Compiler, arch: str) -> str | None:
     """The newest PTX in which an empty kernel assembles: None if ptxas does not know the arch."""
     for version in _PTX_VERSIONS:
-        if compiler.assemble(_module(version, arch, [Probe("", "")]), arch).cubin:
+        if compiler.assemble(_module(version, arch, [PtxProbe("", "")]), arch).cubin:
             return version
     return None
 
@@ -144,10 +146,10 @@ def guard_macros(compiler: Compiler, arch: str, guards: dict[str, str]) -> list[
     ]
 
 
-def _assemble(compiler: Compiler, arch: str, probes: Sequence[Probe]) -> bytes | None:
+def _assemble(compiler: Compiler, arch: str, probes: Sequence[PtxProbe]) -> bytes | None:
     return compiler.assemble(_module(ptx_version(compiler, arch), arch, probes), arch).cubin
 
 
-def _module(version: str | None, arch: str, probes: Sequence[Probe]) -> str:
+def _module(version: str | None, arch: str, probes: Sequence[PtxProbe]) -> str:
     kernels = (_KERNEL.format(index=index, body=probe.ptx) for index, probe in enumerate(probes))
     return f".version {version}\n.target {arch}\n.address_size 64\n" + "".join(kernels)

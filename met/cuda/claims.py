@@ -40,17 +40,24 @@ def compile_tree(
     compiler = find_compiler()
     findings: list[Contradiction] = []
     archs: dict[str, str] = {}  # by class
-    for each in sorted(classes, key=lambda each: (each.capability, each.id)):
-        if each.arch and ptx_version(compiler, each.arch):
-            archs[each.id] = each.arch
+    for device_class in sorted(classes, key=lambda each: (each.capability, each.id)):
+        if device_class.arch and ptx_version(compiler, device_class.arch):
+            archs[device_class.id] = device_class.arch
         else:
-            problem = f"ptxas does not know {each.arch}, the arch of class {each.id}"
+            problem = (
+                f"ptxas does not know {device_class.arch}, the arch of class {device_class.id}"
+            )
             fix = "mend the arch, or use CUDA 13.0"
             findings.append(
-                Contradiction(subject_of(registry, each), problem, fix, f"{each.id}/HARDWARE.toml")
+                Contradiction(
+                    subject_of(registry, device_class),
+                    problem,
+                    fix,
+                    f"{device_class.id}/HARDWARE.toml",
+                )
             )
-    for arch in list(archs.values())[:1]:
-        _require_working(compiler, arch)
+    if archs:
+        _require_working(compiler, next(iter(archs.values())))
     builds = list(product(sources, archs))
     total = len(archs) + len(builds)
     table: dict[str, dict[str, Support]] = {}

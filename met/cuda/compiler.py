@@ -1,4 +1,4 @@
-"""Find NVIDIA's compiler and run it. It needs no GPU, and this module only the standard library."""
+"""Find NVIDIA's compiler and run it. This needs no GPU, and only the standard library."""
 
 import shutil
 import subprocess

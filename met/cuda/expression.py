@@ -10,7 +10,7 @@ class Unknown(Struct, frozen=True):
     cause: str
 
 
-Value = int | Unknown
+Evaluated = int | Unknown
 
 
 def _divide(left: int, right: int) -> int:
@@ -53,7 +53,9 @@ class _MalformedError(Exception):
     pass
 
 
-def evaluate(tokens: Sequence[str | Value], name_value: Callable[[str], Value]) -> Value:
+def evaluate(
+    tokens: Sequence[str | Evaluated], name_value: Callable[[str], Evaluated]
+) -> Evaluated:
     """The value of expanded tokens. `0 && unknown` is 0, and `1 || unknown` is 1."""
     parser = _Parser(tokens, name_value)
     try:
@@ -64,7 +66,9 @@ def evaluate(tokens: Sequence[str | Value], name_value: Callable[[str], Value]) 
 
 
 class _Parser:
-    def __init__(self, tokens: Sequence[str | Value], name_value: Callable[[str], Value]) -> None:
+    def __init__(
+        self, tokens: Sequence[str | Evaluated], name_value: Callable[[str], Evaluated]
+    ) -> None:
         self.stack = [_SPELLED.get(t, t) if isinstance(t, str) else t for t in reversed(tokens)]
         self.name_value = name_value
         self.unsigned = self.negative = False
@@ -81,7 +85,7 @@ class _Parser:
         if not self.take(token):
             raise _MalformedError
 
-    def ternary(self) -> Value:
+    def ternary(self) -> Evaluated:
         condition = self.binary(1)
         if not self.take("?"):
             return condition
@@ -92,7 +96,7 @@ class _Parser:
             return chosen if chosen == other else condition
         return chosen if condition else other
 
-    def binary(self, least: int) -> Value:
+    def binary(self, least: int) -> Evaluated:
         left = self.operand()
         while self.stack and isinstance(sign := self.stack[-1], str) and sign in _BINARY:
             if _BINARY[sign][0] < least:
@@ -101,11 +105,11 @@ class _Parser:
             left = self.seen(_apply(sign, left, self.binary(_BINARY[sign][0] + 1)))
         return left
 
-    def seen(self, value: Value) -> Value:
+    def seen(self, value: Evaluated) -> Evaluated:
         self.negative |= isinstance(value, int) and value < 0
         return value
 
-    def operand(self) -> Value:
+    def operand(self) -> Evaluated:
         if not self.stack:
             raise _MalformedError
         token = self.stack.pop()
@@ -140,7 +144,7 @@ class _Parser:
             raise _MalformedError from None
 
 
-def _apply(sign: str, left: Value, right: Value) -> Value:
+def _apply(sign: str, left: Evaluated, right: Evaluated) -> Evaluated:
     known = [bool(each) for each in (left, right) if isinstance(each, int)]
     if sign in ("&&", "||") and (sign == "||") in known:
         return int(sign == "||")

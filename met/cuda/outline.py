@@ -1,10 +1,11 @@
 """Find the kernels and device functions that a preprocessed file defines."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 from msgspec import Struct, structs
 
-from met.cuda.preprocess import Enter, Fork, Item, Leave, Skipped
+from met.cuda.preprocess import CodeItem, Enter, Fork, Leave, Skipped
 from met.cuda.source import is_name
 
 # These take parentheses in a signature, and are never its name.
@@ -14,28 +15,28 @@ _NOT_NAMES = frozenset(
 _OPEN, _CLOSE = ("(", "[", "{"), (")", "]", "}")
 
 
-class Context(Struct, frozen=True):
+class Enclosure(Struct, frozen=True):
     scope: tuple[str, ...] = ()
     owner: str = ""  # the class that we are inside
     removed_by: str = ""  # the guard that compiles this code out
     doubt: str = ""  # why it may not be compiled at all
 
 
-class Function(Struct, frozen=True):
+class CudaFunction(Struct, frozen=True):
     name: str
     line: int
     is_kernel: bool
     guarded: bool  # a conditional lies around it
-    body: list[Item]
-    context: Context
+    body: list[CodeItem]
+    context: Enclosure
 
     @property
     def qualified(self) -> tuple[str, ...]:
         return (*self.context.scope, self.name)
 
 
-def outline(items: list[Item], context: Context = Context()) -> list[Function]:  # noqa: B008
-    found: list[Function] = []
+def outline(items: list[CodeItem], context: Enclosure = Enclosure()) -> list[CudaFunction]:  # noqa: B008
+    found: list[CudaFunction] = []
     contexts = [context]
     header: list[str] = []
     lines: list[int] = []
@@ -77,18 +78,18 @@ def outline(items: list[Item], context: Context = Context()) -> list[Function]: 
     return found
 
 
-def _outline_fork(fork: Fork, context: Context) -> list[Function]:
-    """What only some branches define is in doubt. What all do has one body that forks."""
+def _outline_fork(fork: Fork, context: Enclosure) -> list[CudaFunction]:
+    """A function that only some branches define is in doubt. Any other gets a forked body."""
     branches = [outline(items, context) for items in fork.branches]
     live = [{f.qualified: f for f in each if not f.context.removed_by} for each in branches]
     found = []
-    for function in (each for branch in branches for each in branch):
-        versions = [each.get(function.qualified) for each in live]
+    for function in chain(*branches):
+        versions = [defined.get(function.qualified) for defined in live]
         if function.context.removed_by:
             found.append(function)
-        elif all(each and each.context.doubt == context.doubt for each in versions):
+        elif all(version and version.context.doubt == context.doubt for version in versions):
             if function is versions[0]:
-                body: list[Item] = [Fork(fork.cause, [each.body for each in versions if each])]
+                body: list[CodeItem] = [Fork(fork.cause, [each.body for each in versions if each])]
                 found.append(structs.replace(function, body=body, guarded=True))
         else:
             doubted = structs.replace(function.context, doubt=context.doubt or fork.cause)
@@ -96,7 +97,7 @@ def _outline_fork(fork: Fork, context: Context) -> list[Function]:
     return found
 
 
-def _inline_fragments(items: list[Item]) -> Iterator[Item]:
+def _inline_fragments(items: list[CodeItem]) -> Iterator[CodeItem]:
     """Follow the first branch of any fork that cuts across brackets, so that they still pair."""
     for item in items:
         if isinstance(item, Fork) and any(map(_is_fragment, item.branches)):
@@ -106,13 +107,13 @@ def _inline_fragments(items: list[Item]) -> Iterator[Item]:
             yield item
 
 
-def _is_fragment(items: list[Item]) -> bool:
+def _is_fragment(items: list[CodeItem]) -> bool:
     return sum(map(items.count, _OPEN)) != sum(map(items.count, _CLOSE))
 
 
-def _unpaired(items: list[Item]) -> list[Item]:
+def _unpaired(items: list[CodeItem]) -> list[CodeItem]:
     """The part of a fragment that the code after it needs: its open brackets and their heads."""
-    kept: list[Item] = []
+    kept: list[CodeItem] = []
     depth = start = 0
     for item in _inline_fragments(items):
         kept.append(item)
@@ -124,9 +125,9 @@ def _unpaired(items: list[Item]) -> list[Item]:
     return kept
 
 
-def _block(stream: Iterator[Item]) -> list[Item]:
+def _block(stream: Iterator[CodeItem]) -> list[CodeItem]:
     """Take items up to the brace that closes the one just read."""
-    body: list[Item] = []
+    body: list[CodeItem] = []
     depth = 1
     for item in stream:
         if item == "{":
@@ -149,7 +150,7 @@ def _outside_brackets(header: list[str]) -> Iterator[tuple[int, str]]:
             angles = max(angles + opens - {">": 1, ">>": 2}.get(token, 0), 0)
 
 
-def _scope(header: list[str], context: Context) -> Context | None:
+def _scope(header: list[str], context: Enclosure) -> Enclosure | None:
     """The context inside a namespace, `extern "C"` block or class, if the header opens one."""
     if header[-2:-1] == ["extern"]:
         return context
@@ -189,8 +190,8 @@ def _marks_device(token: str) -> bool:
 
 
 def _function(
-    header: list[str], lines: list[int], body: list[Item], context: Context, *, guarded: bool
-) -> list[Function]:
+    header: list[str], lines: list[int], body: list[CodeItem], context: Enclosure, *, guarded: bool
+) -> list[CudaFunction]:
     marks = [index for index, token in enumerate(header) if _marks_device(token)]
     if not marks:
         return []
@@ -213,4 +214,6 @@ def _function(
         return []
     name, index = plain[0] if plain else candidates[-1]
     name = "operator()" if name == "operator" else name
-    return [Function(name, lines[index], any(map(_marks_kernel, header)), guarded, body, context)]
+    return [
+        CudaFunction(name, lines[index], any(map(_marks_kernel, header)), guarded, body, context)
+    ]

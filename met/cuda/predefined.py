@@ -27,8 +27,8 @@ _ARCH_TESTS = {
 _HIPCC = (
     "__HIPCC__ __HIP__ __HIP_DEVICE_COMPILE__ __HIP_PLATFORM_AMD__ __AMDGCN__ __clang__ USE_ROCM"
 )
-# Names of compilers and targets: where we do not define one, nothing does.
-_SETTLED = (
+# These name compilers and targets. If `predefined` does not set one, nothing else does.
+SETTLED_PREFIXES = (
     "__CUDA_ARCH",
     "__CUDA__",
     "__CUDACC__",
@@ -50,7 +50,17 @@ _SETTLED = (
     "CUDART_VERSION",
 )
 # The compiler or its headers may define these, in ways that we do not model.
-_TOOLCHAIN = ("__", "_CCCL", "CCCL_", "CUB_", "THRUST_", "CUBLAS_VER", "HIP_", "ROCM_", "NV_")
+TOOLCHAIN_PREFIXES = (
+    "__",
+    "_CCCL",
+    "CCCL_",
+    "CUB_",
+    "THRUST_",
+    "CUBLAS_VER",
+    "HIP_",
+    "ROCM_",
+    "NV_",
+)
 _STANDARD_HEADER = re.compile(
     r"(cuda|cub|thrust|hip|hipcub|rocprim|nv|crt|sys|cooperative_groups)/.*"
     r"|(cuda|cuda_(runtime(_api)?|device_runtime_api|fp\d+|bf16|pipeline\w*|awbarrier\w*)"
@@ -75,14 +85,6 @@ def predefined(device_class: DeviceClass) -> dict[str, str]:
     if arch.endswith("a"):
         macros |= {"__CUDA_ARCH_SPECIFIC__": number, f"__CUDA_ARCH_FEAT_SM{capability}_ALL": "1"}
     return macros | _ARCH_TESTS
-
-
-def is_settled(name: str) -> bool:
-    return name.startswith(_SETTLED)
-
-
-def is_toolchain_name(name: str) -> bool:
-    return name.startswith(_TOOLCHAIN)
 
 
 def is_toolchain_header(name: str, *, angled: bool) -> bool:

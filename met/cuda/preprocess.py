@@ -1,19 +1,28 @@
 """Preprocess a source for one class, keeping what a guard removed and what stays in doubt."""
 
 from collections.abc import Iterable
+from os.path import isfile
 from pathlib import Path
 
 from msgspec import Struct, structs
 
-from met.cuda.expression import Unknown, Value, evaluate
+from met.cuda.expression import Evaluated, Unknown, evaluate
 from met.cuda.macros import Macro, Macros, TooLargeError, parse_define
-from met.cuda.predefined import is_settled, is_toolchain_header, is_toolchain_name
-from met.cuda.source import Branch, Conditional, Directive, Node, Text, read_source, tokenise
+from met.cuda.predefined import SETTLED_PREFIXES, TOOLCHAIN_PREFIXES, is_toolchain_header
+from met.cuda.source import (
+    Code,
+    Conditional,
+    Directive,
+    IfBranch,
+    SourceNode,
+    read_source,
+    tokenise,
+)
 from met.errors import MetError
 
 MAX_INCLUDES = 20_000
 MAX_INCLUDE_DEPTH = 64
-# How far above a file the root of an include such as "core/types.h" is looked for.
+# The root of an include such as "core/types.h" is assumed to be within this many folders above.
 _ANCESTORS = 8
 
 
@@ -29,17 +38,17 @@ class Leave(Struct, frozen=True):
 
 class Skipped(Struct, frozen=True):
     guard: str
-    items: list["Item"]
+    items: list["CodeItem"]
 
 
 class Fork(Struct, frozen=True):
     """Exactly one of the branches is compiled, and we cannot tell which."""
 
     cause: str
-    branches: list[list["Item"]]
+    branches: list[list["CodeItem"]]
 
 
-Item = str | int | Enter | Leave | Skipped | Fork
+CodeItem = str | int | Enter | Leave | Skipped | Fork
 
 
 class Missing(Struct, frozen=True, order=True):
@@ -52,7 +61,7 @@ class Missing(Struct, frozen=True, order=True):
 class Unit(Struct):
     """One translation unit. Each file has its own items; an `#include` splices nothing."""
 
-    files: dict[Path, list[Item]] = {}
+    files: dict[Path, list[CodeItem]] = {}
     missing: list[Missing] = []
     error: str = ""  # an #error that is reached
     possible_error: str = ""
@@ -63,10 +72,10 @@ class Sources:
 
     def __init__(self, root: Path, include_dirs: Iterable[Path] = ()) -> None:
         self.root, self.include_dirs = root.resolve(), [each.resolve() for each in include_dirs]
-        self._nodes: dict[Path, list[Node]] = {}
+        self._nodes: dict[Path, list[SourceNode]] = {}
         self._found: dict[tuple[Path, str], Path | None] = {}
 
-    def read(self, path: Path) -> list[Node]:
+    def read(self, path: Path) -> list[SourceNode]:
         if path not in self._nodes:
             self._nodes[path] = read_source(path)
         return self._nodes[path]
@@ -74,21 +83,16 @@ class Sources:
     def find(self, name: str, folder: Path) -> Path | None:
         if (folder, name) not in self._found:
             above = [
-                each
+                directory
                 for parent in (folder, *folder.parents)[:_ANCESTORS]
                 if "/" in name or parent.is_relative_to(self.root)
-                for each in (parent, parent / "include")
+                for directory in (parent, parent / "include")
             ]
-            places = (each / name for each in (folder, *self.include_dirs, *above))
-            self._found[folder, name] = next((p.resolve() for p in places if _is_file(p)), None)
+            places = (directory / name for directory in (folder, *self.include_dirs, *above))
+            # Unlike Path.is_file, this is false for a name that the system refuses.
+            files = filter(isfile, places)
+            self._found[folder, name] = next((file.resolve() for file in files), None)
         return self._found[folder, name]
-
-
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:
-        return False
 
 
 def preprocess(
@@ -121,7 +125,7 @@ class _Preprocessor:
 
     def file(self, path: Path) -> None:
         nodes = self.sources.read(path)
-        items: list[Item] = []
+        items: list[CodeItem] = []
         self.stack.append(path)
         guard = _include_guard(nodes)
         once = self.macros.table.get(guard[0] if guard else f"#{path}")
@@ -130,9 +134,9 @@ class _Preprocessor:
             self.unit.files[path] = [Fork(self.doubt, [items, []])] if self.doubt else items
         self.stack.pop()
 
-    def walk(self, nodes: list[Node], items: list[Item]) -> None:
+    def walk(self, nodes: list[SourceNode], items: list[CodeItem]) -> None:
         for node in nodes:
-            if isinstance(node, Text):
+            if isinstance(node, Code):
                 items += self.macros.expand_code(node.tokens)
             elif isinstance(node, Conditional):
                 self.conditional(node.branches, items)
@@ -143,7 +147,7 @@ class _Preprocessor:
         text = directive.text if len(directive.text) <= 120 else directive.text[:117] + "..."
         return f"`{text}` ({self.stack[-1].name}:{directive.line})"
 
-    def directive(self, directive: Directive, items: list[Item]) -> None:
+    def directive(self, directive: Directive, items: list[CodeItem]) -> None:
         name, tokens = directive.name, directive.tokens
         if name in ("define", "undef") and tokens:
             self.macros.assign(tokens[0], parse_define(directive) if name == "define" else None)
@@ -168,7 +172,7 @@ class _Preprocessor:
             return name, angled, None
         return name, angled, self.sources.find(name, self.stack[-1].parent)
 
-    def include(self, directive: Directive, items: list[Item]) -> None:
+    def include(self, directive: Directive, items: list[CodeItem]) -> None:
         name, angled, path = self.header(directive.tokens)
         self.includes += 1
         if self.includes > MAX_INCLUDES or len(self.stack) > MAX_INCLUDE_DEPTH:
@@ -185,8 +189,8 @@ class _Preprocessor:
         # Within a function, the included text stands as one statement that we do not read.
         items += (directive.line, "INCLUDE", "(", f'"{name}"', ")", ";")
 
-    def conditional(self, branches: list[Branch], items: list[Item]) -> None:
-        candidates: list[list[Node]] = []
+    def conditional(self, branches: list[IfBranch], items: list[CodeItem]) -> None:
+        candidates: list[list[SourceNode]] = []
         guard = cause = ""  # the last condition read, and the first that we cannot tell
         decided = False
         for branch in branches:
@@ -208,13 +212,13 @@ class _Preprocessor:
             else:
                 decided = True
         if cause:
-            self.fork(cause, candidates + [[]] * (not decided), items)
+            self.fork(cause, candidates if decided else [*candidates, []], items)
         elif candidates:
             items.append(Enter(guard))
             self.walk(candidates[0], items)
             items.append(Leave())
 
-    def skip(self, branch: Branch, guard: str, items: list[Item]) -> None:
+    def skip(self, branch: IfBranch, guard: str, items: list[CodeItem]) -> None:
         skipped = Skipped(guard, [])
         outer, self.skipping = self.skipping, True
         with self.macros.trial():
@@ -222,7 +226,7 @@ class _Preprocessor:
         self.skipping = outer
         items.append(skipped)
 
-    def fork(self, cause: str, branches: list[list[Node]], items: list[Item]) -> None:
+    def fork(self, cause: str, branches: list[list[SourceNode]], items: list[CodeItem]) -> None:
         """Read every branch that may be compiled; a macro that they differ on is then in doubt."""
         fork, outcomes, outer = Fork(cause, []), [], self.doubt
         self.doubt = outer or cause
@@ -241,17 +245,18 @@ class _Preprocessor:
             self.macros.assign(name, macro)
         items.append(fork)
 
-    def test(self, directive: Directive) -> Value:
+    def test(self, directive: Directive) -> Evaluated:
         if directive.name == "else":
             return 1
         tokens = directive.tokens
         if directive.name.endswith("def"):
-            tokens = ["!"] * directive.name.endswith("ndef") + ["defined", *tokens[:1]]
+            test = ["!", "defined"] if directive.name.endswith("ndef") else ["defined"]
+            tokens = [*test, *tokens[:1]]
         try:
             stack = self.macros.expand_condition(tokens)[::-1]
         except TooLargeError:
             return Unknown("its macros expand without end")
-        resolved: list[str | Value] = []
+        resolved: list[str | Evaluated] = []
         while stack:
             token = stack.pop()
             if token not in ("defined", "__has_include") or not stack:
@@ -264,42 +269,41 @@ class _Preprocessor:
             resolved.append(self.defined(operand[0]) if token == "defined" else self.has(operand))
         return evaluate(resolved, self.value)
 
-    def has(self, tokens: list[str]) -> Value:
+    def has(self, tokens: list[str]) -> Evaluated:
         name, _, path = self.header(tokens)
         return 1 if path else Unknown(f"the build may or may not find {name}")
 
-    def defined(self, name: str) -> Value:
+    def defined(self, name: str) -> Evaluated:
         macro = self.macros.table.get(name)
-        return (
-            1 if (macro and macro.surely_defined) or name == "__has_include" else self.value(name)
-        )
+        surely = (macro and macro.surely_defined) or name == "__has_include"
+        return 1 if surely else self.value(name)
 
-    def value(self, name: str) -> Value:
+    def value(self, name: str) -> Evaluated:
         """The value of a name that expansion left behind."""
         if macro := self.macros.table.get(name):
             cause = macro.doubt.removeprefix("cannot tell ")
             return Unknown(f"{name} hangs on {cause}"[:400]) if macro.doubt else 0
-        if name in self.settled or is_settled(name):
+        if name in self.settled or name.startswith(SETTLED_PREFIXES):
             return 0
         if self.unit.missing:
             # The project's own headers, in quotes, are the likeliest place.
             first = min(self.unit.missing, key=lambda each: each.angled)
-            more = ", or in another" * (len(self.unit.missing) > 1)
+            more = ", or in another" if len(self.unit.missing) > 1 else ""
             return Unknown(
                 f"{name} may be set by the build or in the missing include {first.name} "
                 f"({first.file.name}:{first.line}){more}"
             )
-        if is_toolchain_name(name):
+        if name.startswith(TOOLCHAIN_PREFIXES):
             return Unknown(f"{name} is up to the compiler or its headers")
         self.assumed[name] = None
         return 0
 
 
-def _include_guard(nodes: list[Node]) -> tuple[str, list[Node]] | None:
+def _include_guard(nodes: list[SourceNode]) -> tuple[str, list[SourceNode]] | None:
     """The macro and the contents of a file that is wrapped in `#ifndef X`, `#define X`."""
     whole = [each for each in nodes if not (isinstance(each, Directive) and each.name == "pragma")]
     match whole:
-        case [Conditional([Branch(opening, [Directive("define", [name, *_]), *_] as inside)])]:
+        case [Conditional([IfBranch(opening, [Directive("define", [name, *_]), *_] as inside)])]:
             tested = [token for token in opening.tokens if token not in "()"]
             if [opening.name, *tested] in (["ifndef", name], ["if", "!", "defined", name]):
                 return name, inside

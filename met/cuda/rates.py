@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from met.cuda.driver import BLOCK_THREADS, Gpu
 from met.errors import MetError
 
+# These settings are assumed: they are meant to fill the GPU and to steady the timing.
 _BLOCKS_PER_SM = 8
 _REPEATS = 5
 _LEAST_SECONDS = 0.02  # long enough to hide a launch
@@ -24,7 +25,7 @@ class PeakProbe:
     block_multiplies: int  # by one block, in one round
 
 
-_WARP_CHAINS = 4 * 8
+_WARP_CHAINS = 4 * 8  # the warps of a block, times the independent sums of each
 PEAK_PROBES = (
     PeakProbe("peak_mma_fp16", "mma_sync_f16", "fp16", 0x3C003C00, _WARP_CHAINS * 16 * 8 * 8),
     PeakProbe("peak_mma_bf16", "mma_sync_bf16", "bf16", 0x3F803F80, _WARP_CHAINS * 16 * 8 * 16),

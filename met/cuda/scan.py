@@ -6,10 +6,10 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
-from met.cuda.outline import Function, outline
+from met.cuda.judge import Judge, Judgement
+from met.cuda.outline import CudaFunction, outline
 from met.cuda.predefined import predefined
 from met.cuda.preprocess import Enter, Fork, Missing, Skipped, Sources, Unit, preprocess
-from met.cuda.verdict import Judge, Verdict
 from met.errors import MetError
 from met.hardware.device import DeviceClass
 from met.progress import Progress, silent
@@ -25,7 +25,7 @@ class Kernel(Struct, frozen=True):
     available: bool | None  # None when the sources do not tell
     reason: str
     line: int
-    kind: str  # `kernel`, or `function` for device code that hangs on a guard
+    kind: str  # `kernel`, or `function` for device code that depends on a guard
     instructions: tuple[str, ...]  # the registry's instructions that it uses on this class
 
 
@@ -37,18 +37,15 @@ class Build(Struct, frozen=True):
     include_dirs: tuple[Path, ...] = ()
 
 
-class Scan(Struct, frozen=True):
+class ScanResult(Struct, frozen=True):
     kernels: tuple[Kernel, ...]
     missing: tuple[Missing, ...]
     files: int
 
 
 def scan(
-    path: Path,
-    device_class: DeviceClass,
-    build: Build | None = None,
-    progress: Progress = silent,
-) -> Scan:
+    path: Path, device_class: DeviceClass, build: Build | None = None, progress: Progress = silent
+) -> ScanResult:
     """Scan a file or a folder. A header is judged as the files that include it see it."""
     build = build or Build()
     paths = source_files(path)
@@ -62,19 +59,19 @@ def scan(
     found: dict[tuple[str, str], Kernel] = {}
     missing: set[Missing] = set()
     seen: set[Path] = set()
-    for done, each in enumerate(paths):
+    for done, file in enumerate(paths):
         progress(done, len(paths))
-        if each in seen:
+        if file in seen:
             continue
-        unit = preprocess(each, sources, macros, build.undefines)
+        unit = preprocess(file, sources, macros, build.undefines)
         seen.update(unit.files)
         missing.update(unit.missing)
         for kernel in _unit_kernels(unit, device_class, root, wanted):
             known = found.setdefault((kernel.file, kernel.name), kernel)
             if _BEST_FIRST.index(kernel.available) < _BEST_FIRST.index(known.available):
                 found[kernel.file, kernel.name] = kernel
-    kernels = sorted(found.values(), key=lambda each: (each.file, each.line, each.name))
-    return Scan(tuple(kernels), tuple(sorted(missing)), len(paths))
+    kernels = sorted(found.values(), key=lambda kernel: (kernel.file, kernel.line, kernel.name))
+    return ScanResult(tuple(kernels), tuple(sorted(missing)), len(paths))
 
 
 def source_files(path: Path) -> list[Path]:
@@ -84,18 +81,18 @@ def source_files(path: Path) -> list[Path]:
     if not path.is_dir():
         raise MetError("is not a file or a folder", file=path, fix="give a CUDA source's path")
     files = [
-        each
-        for each in sorted(path.rglob("*"))
-        if each.suffix.lower() in UNIT_SUFFIXES + HEADER_SUFFIXES
-        and not any(part.startswith(".") for part in each.relative_to(path).parts)
-        and each.is_file()
+        file
+        for file in sorted(path.rglob("*"))
+        if file.suffix.lower() in UNIT_SUFFIXES + HEADER_SUFFIXES
+        and not any(part.startswith(".") for part in file.relative_to(path).parts)
+        and file.is_file()
     ]
     if not files:
         raise MetError(
             "holds no CUDA source", file=path, fix="give a folder with .cu, .cuh or .h files in it"
         )
-    files.sort(key=lambda each: each.suffix.lower() not in UNIT_SUFFIXES)
-    return [each.resolve() for each in files]
+    files.sort(key=lambda file: file.suffix.lower() not in UNIT_SUFFIXES)
+    return [file.resolve() for file in files]
 
 
 def relative_name(path: Path, root: Path) -> str:
@@ -107,7 +104,7 @@ def _unit_kernels(
     unit: Unit, device_class: DeviceClass, root: Path, wanted: set[Path]
 ) -> Iterable[Kernel]:
     outlines = {path: outline(items) for path, items in unit.files.items()}
-    callable_by_name: defaultdict[str, list[Function]] = defaultdict(list)
+    callable_by_name: defaultdict[str, list[CudaFunction]] = defaultdict(list)
     for function in (each for functions in outlines.values() for each in functions):
         # A missing header may define a function that the sources at hand compile out.
         if not function.is_kernel and not (function.context.removed_by and unit.missing):
@@ -116,7 +113,7 @@ def _unit_kernels(
     for path, functions in outlines.items():
         for name, versions in _by_name(functions).items():
             is_kernel = any(each.is_kernel for each in versions)
-            if is_kernel or (path in wanted and any(map(_hangs_on_a_guard, versions))):
+            if is_kernel or (path in wanted and any(map(_depends_on_a_guard, versions))):
                 shown, verdict = _best(versions, judge)
                 verdict = _within_unit(verdict, unit, device_class)
                 yield Kernel(
@@ -130,14 +127,14 @@ def _unit_kernels(
                 )
 
 
-def _hangs_on_a_guard(function: Function) -> bool:
+def _depends_on_a_guard(function: CudaFunction) -> bool:
     inside = any(isinstance(item, Enter | Skipped | Fork) for item in function.body)
     return inside or function.guarded or bool(function.context.removed_by)
 
 
-def _by_name(functions: list[Function]) -> dict[str, list[Function]]:
+def _by_name(functions: list[CudaFunction]) -> dict[str, list[CudaFunction]]:
     """Group overloads and alternatives under the shortest name that tells them from the rest."""
-    groups: defaultdict[tuple[str, ...], list[Function]] = defaultdict(list)
+    groups: defaultdict[tuple[str, ...], list[CudaFunction]] = defaultdict(list)
     for function in functions:
         groups[function.qualified].append(function)
     members = Counter(qualified[:-1] for qualified in groups)
@@ -155,7 +152,7 @@ def _by_name(functions: list[Function]) -> dict[str, list[Function]]:
     }
 
 
-def _best(versions: list[Function], judge: Judge) -> tuple[Function, Verdict]:
+def _best(versions: list[CudaFunction], judge: Judge) -> tuple[CudaFunction, Judgement]:
     live = [each for each in versions if not each.context.removed_by]
     removed = [each for each in versions if each.context.removed_by]
     judged = sorted(
@@ -172,14 +169,14 @@ def _best(versions: list[Function], judge: Judge) -> tuple[Function, Verdict]:
     return function, structs.replace(verdict, reason=reason)
 
 
-def _within_unit(verdict: Verdict, unit: Unit, device_class: DeviceClass) -> Verdict:
+def _within_unit(verdict: Judgement, unit: Unit, device_class: DeviceClass) -> Judgement:
     """Apply what holds for a whole translation unit."""
     if device_class.vendor not in ("nvidia", "amd"):
-        return Verdict(False, f"class {device_class.id} runs neither CUDA nor HIP")
+        return Judgement(False, f"class {device_class.id} runs neither CUDA nor HIP")
     if device_class.vendor == "nvidia" and device_class.capability is None:
-        return Verdict(None, f"class {device_class.id} names no CUDA arch, such as sm_90a")
+        return Judgement(None, f"class {device_class.id} names no CUDA arch, such as sm_90a")
     if unit.error:
-        return Verdict(False, unit.error)
+        return Judgement(False, unit.error)
     if unit.possible_error and verdict.available:
-        return Verdict(None, f"the build {unit.possible_error}")
+        return Judgement(None, f"the build {unit.possible_error}")
     return verdict

@@ -21,7 +21,7 @@ _TOKEN = re.compile(
 _SPLICE = re.compile(r"\\[ \t]*\n")
 
 
-class Text(Struct, frozen=True):
+class Code(Struct, frozen=True):
     tokens: list[str | int]  # an int is the number of the line that follows
 
 
@@ -32,16 +32,16 @@ class Directive(Struct, frozen=True):
     text: str  # as written, on one line and without comments
 
 
-class Branch(Struct, frozen=True):
+class IfBranch(Struct, frozen=True):
     directive: Directive
-    nodes: list["Node"]
+    nodes: list["SourceNode"]
 
 
 class Conditional(Struct, frozen=True):
-    branches: list[Branch]
+    branches: list[IfBranch]
 
 
-Node = Text | Directive | Conditional
+SourceNode = Code | Directive | Conditional
 
 
 def is_name(token: object) -> bool:
@@ -52,18 +52,18 @@ def tokenise(text: str) -> list[str]:
     return [found[0] for found in _TOKEN.finditer(text)]
 
 
-def read_source(path: Path) -> list[Node]:
+def read_source(path: Path) -> list[SourceNode]:
     return _parse(path, read_text(path))
 
 
 @lru_cache(maxsize=32)
-def _parse(path: Path, text: str) -> list[Node]:
+def _parse(path: Path, text: str) -> list[SourceNode]:
     """Cached, because one plan scans several sources that share their headers."""
-    top: list[Node] = []
+    top: list[SourceNode] = []
     nodes, open_groups = top, list[Conditional]()
     for item in _lines(text):
         name = item.name if isinstance(item, Directive) else ""
-        if isinstance(item, Text) or not name.startswith(("if", "el", "endif")):
+        if isinstance(item, Code) or not name.startswith(("if", "el", "endif")):
             nodes.append(item)
             continue
         if name.startswith("if"):
@@ -79,7 +79,7 @@ def _parse(path: Path, text: str) -> list[Node]:
         if name == "endif":
             open_groups.pop()
         else:
-            open_groups[-1].branches.append(Branch(item, []))
+            open_groups[-1].branches.append(IfBranch(item, []))
         nodes = open_groups[-1].branches[-1].nodes if open_groups else top
     if open_groups:
         opening = open_groups[-1].branches[0].directive
@@ -102,8 +102,8 @@ def _join_continued_lines(text: str) -> str:
     return "".join(pieces) + "\n"
 
 
-def _lines(text: str) -> list[Text | Directive]:
-    items: list[Text | Directive] = []
+def _lines(text: str) -> list[Code | Directive]:
+    items: list[Code | Directive] = []
     code: list[str | int] = []
     directive: list[re.Match[str]] | None = None
     line, first_line, line_is_new = 1, 1, True
@@ -111,7 +111,7 @@ def _lines(text: str) -> list[Text | Directive]:
         token = found[0]
         if token == "\n":
             if directive:
-                items += [Text(code)] if code else []
+                items += [Code(code)] if code else []
                 items.append(_directive(directive, first_line))
                 code = []
             line, line_is_new, directive = line + 1, True, None
@@ -127,12 +127,12 @@ def _lines(text: str) -> list[Text | Directive]:
             line_is_new = False
         if len(token) > 3:
             line += token.count("\n")
-    return [*items, Text(code)] if code else items
+    return [*items, Code(code)] if code else items
 
 
 def _directive(found: list[re.Match[str]], line: int) -> Directive:
     spaced = (
-        (" " if index and each.start() > found[index - 1].end() else "") + each[0]
-        for index, each in enumerate(found)
+        (" " if index and token.start() > found[index - 1].end() else "") + token[0]
+        for index, token in enumerate(found)
     )
-    return Directive(found[0][0], [each[0] for each in found[1:]], line, "#" + "".join(spaced))
+    return Directive(found[0][0], [token[0] for token in found[1:]], line, "#" + "".join(spaced))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from met.cuda.expression import Unknown, evaluate
-from met.cuda.preprocess import Enter, Fork, Item, Leave, Skipped
+from met.cuda.preprocess import CodeItem, Enter, Fork, Leave, Skipped
 
 # Past this many ways to read one body, its forks are varied in step, not in every combination.
 MAX_READINGS = 16
@@ -16,7 +16,7 @@ _FIRST_THREAD = re.compile(
 _PAIRS = {"(": ")", "[": "]", "{": "}"}
 
 
-class Condition(Struct, frozen=True):
+class PathCondition(Struct, frozen=True):
     text: str
     constexpr: bool  # it picks between a template's variants
 
@@ -27,7 +27,7 @@ class Condition(Struct, frozen=True):
 
 class Statement(Struct, frozen=True):
     tokens: list[str]
-    conditions: tuple[Condition, ...]
+    conditions: tuple[PathCondition, ...]
     guard: str  # the innermost #if around it, within the body
 
 
@@ -39,7 +39,7 @@ class Reading(Struct):
     skipped: list[str] = []  # the guards that removed code from it
 
 
-def readings(body: list[Item]) -> list[Reading]:
+def readings(body: list[CodeItem]) -> list[Reading]:
     count = 1
     for fork in forks(body):
         count = min(count * len(fork.branches), MAX_READINGS + 1)
@@ -47,7 +47,7 @@ def readings(body: list[Item]) -> list[Reading]:
     return [_read(body, choice, every=every) for choice in range(count if every else 4)]
 
 
-def forks(body: list[Item]) -> Iterator[Fork]:
+def forks(body: list[CodeItem]) -> Iterator[Fork]:
     for item in body:
         if isinstance(item, Fork):
             yield item
@@ -55,7 +55,7 @@ def forks(body: list[Item]) -> Iterator[Fork]:
                 yield from forks(branch)
 
 
-def _read(body: list[Item], choice: int, *, every: bool) -> Reading:
+def _read(body: list[CodeItem], choice: int, *, every: bool) -> Reading:
     reading, guards, pending = Reading(), [""], body[::-1]
     while pending:
         item = pending.pop()
@@ -66,8 +66,8 @@ def _read(body: list[Item], choice: int, *, every: bool) -> Reading:
             guards.append(item.guard)
         elif isinstance(item, Leave):
             guards = guards[:-1] or guards
-        elif isinstance(item, Skipped):
-            reading.skipped += [item.guard] * bool(item.items)
+        elif isinstance(item, Skipped) and item.items:
+            reading.skipped.append(item.guard)
         elif isinstance(item, Fork):
             rest, index = divmod(choice, len(item.branches))
             choice = rest if every else choice
@@ -87,7 +87,7 @@ def spell(tokens: list[str]) -> str:
         f" {token} " if token in ("==", "!=", "&&", "||", "<=", ">=") else token
         for token in tokens[:60]
     )
-    return text + "..." * (len(tokens) > 60)
+    return f"{text}..." if len(tokens) > 60 else text
 
 
 class _Splitter:
@@ -114,16 +114,16 @@ class _Splitter:
                 break
         return self.tokens[start + 1 : self.at - 1]
 
-    def add(self, start: int, conditions: tuple[Condition, ...] | None) -> None:
+    def add(self, start: int, conditions: tuple[PathCondition, ...] | None) -> None:
         if conditions is not None and start < self.at <= len(self.tokens):
             tokens = self.tokens[start : self.at]
             # A lambda or a ternary has branches of its own, which we do not take apart.
             if "if" in tokens or ("?" in tokens and tokens[0] != "return"):
-                inner = Condition("its own branch is taken", "constexpr" in tokens[1:])
+                inner = PathCondition("its own branch is taken", "constexpr" in tokens[1:])
                 conditions = (*conditions, inner)
             self.found.append(Statement(tokens, conditions, self.guards[start]))
 
-    def statement(self, conditions: tuple[Condition, ...] | None) -> None:
+    def statement(self, conditions: tuple[PathCondition, ...] | None) -> None:
         """Read one statement. `conditions` is None in code that a constant condition rules out."""
         if self.take("{"):
             while self.peek() and not self.take("}"):
@@ -138,28 +138,28 @@ class _Splitter:
             if word == "while" and "(" in inside:
                 self.add(start, conditions)
             if word == "switch" and conditions is not None:
-                conditions = (*conditions, Condition(f"a case of {spell(inside)}", False))
+                conditions = (*conditions, PathCondition(f"a case of {spell(inside)}", False))
             self.statement(conditions)
         elif not any(map(self.take, (";", "}", "else"))):
             self.simple(conditions)
 
-    def branches(self, outer: tuple[Condition, ...] | None) -> None:
+    def branches(self, outer: tuple[PathCondition, ...] | None) -> None:
         constexpr = self.take("constexpr")
         start, test = self.at, self.group()
         if "(" in test and not constexpr:
             self.add(start, outer)
         value = evaluate(test, Unknown) if len(test) < 40 else Unknown("")
 
-        def within(*, holds: bool) -> tuple[Condition, ...] | None:
+        def within(*, holds: bool) -> tuple[PathCondition, ...] | None:
             if outer is None or isinstance(value, int):
                 return outer if bool(value) == holds else None
-            return (*outer, Condition(spell(test) if holds else f"!({spell(test)})", constexpr))
+            return (*outer, PathCondition(spell(test) if holds else f"!({spell(test)})", constexpr))
 
         self.statement(within(holds=True))
         if self.take("else"):
             self.statement(within(holds=False))
 
-    def simple(self, conditions: tuple[Condition, ...] | None) -> None:
+    def simple(self, conditions: tuple[PathCondition, ...] | None) -> None:
         start = self.at
         while (token := self.peek()) and token not in (";", "}"):
             if token in _PAIRS:

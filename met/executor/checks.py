@@ -11,29 +11,30 @@ from met.executor.diagnostics import ReadbackPlan, Shard
 from met.executor.quantise import ELEMENTS, FLOATS, Array, Quantised, to_float32
 from met.formats import parse_format
 
-Kind = Literal["nan", "infinity", "saturation", "underflow"]
-KINDS: tuple[Kind, ...] = get_args(Kind)  # worst first; a kind's index is its bit in a mask
+AnomalyKind = Literal["nan", "infinity", "saturation", "underflow"]
+# Worst first. A kind's index is its bit in a severity mask.
+KINDS: tuple[AnomalyKind, ...] = get_args(AnomalyKind)
 COUNTER = np.dtype([("candidates", "<u8"), ("emitted", "<u4"), ("severity_mask", "<u4")])
 RECORD = np.dtype([("count", "<u8"), ("first_token", "<u4"), ("kind", "<u4")])
 
 
 class Anomaly(Struct, frozen=True):
     site: str
-    kind: Kind
+    kind: AnomalyKind
     count: int
     checked: int  # values that the site checked
     first_token: int  # the position at which it was first seen
 
 
-class Probe:
+class SiteChecks:
     """One site's counters over a whole run. It emits a record for each kind that it sees."""
 
     def __init__(self) -> None:
         self.candidates = 0
-        self.records: dict[Kind, tuple[int, int]] = {}  # the count, and the first position
+        self.records: dict[AnomalyKind, tuple[int, int]] = {}  # the count, and the first position
 
     def check(self, values: Array, format: str, positions: Array) -> None:
-        """Float32 values, against the range of the type that a GPU would store them in."""
+        """Check float32 values against the range of the type that a GPU would store them in."""
         self.candidates += values.size
         rounds_to_zero, overflows = _limits(format)
         sizes = np.abs(values)
@@ -46,7 +47,7 @@ class Probe:
     def check_rounding(
         self, values: Array, rounded: Quantised, units: Array, positions: Array
     ) -> None:
-        """Values that a quantiser clipped, or flushed to zero."""
+        """Count the values that a quantiser clipped, or flushed to zero."""
         self.candidates += values.size
         self._check_finite(values, positions)
         limit = ELEMENTS[parse_format(rounded.format).element].saturates_above
@@ -64,7 +65,7 @@ class Probe:
         self._count("nan", np.isnan(values), positions)
         self._count("infinity", np.isinf(values), positions)
 
-    def _count(self, kind: Kind, found: Array, positions: Array) -> None:
+    def _count(self, kind: AnomalyKind, found: Array, positions: Array) -> None:
         if count := int(np.count_nonzero(found)):
             here = int(positions[found.any(axis=1)].min())
             before, first = self.records.get(kind, (0, here))
@@ -81,7 +82,7 @@ def _limits(format: str) -> tuple[np.float32, np.float32]:
         return np.float32(smallest / 2), np.float32(largest + half_step)
 
 
-def pack(probes: list[Probe], plan: ReadbackPlan) -> Array:
+def pack(probes: list[SiteChecks], plan: ReadbackPlan) -> Array:
     """The bytes that the host reads: every shard's counters, then the planned ranges."""
     shards = [probe.shard(id) for id, probe in enumerate(probes)]
     counters = [(each.candidates, each.emitted, each.severity_mask) for each in shards]

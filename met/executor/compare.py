@@ -92,5 +92,5 @@ def _relative_error(x: Array, y: Array, wanted: Array) -> float:
 
 
 def _figure(value: float) -> float | None:
-    # Four digits, since the last bits of a float32 sum differ between BLAS builds.
+    # Only four digits are kept, since the last bits of a float32 sum differ between BLAS builds.
     return float(f"{value:.4g}") if isfinite(value) else None

@@ -156,6 +156,6 @@ class CudaDiagnostics:
     @staticmethod
     def calls(plan: ReadbackPlan) -> list[str]:
         """What a CUDA backend enqueues after its last op."""
-        scan = [f"cub::DeviceScan::ExclusiveSum({len(plan.ranges)} ranges)"]
+        scan = f"cub::DeviceScan::ExclusiveSum({len(plan.ranges)} ranges)"
         copy = f"cudaMemcpyAsync({plan.host_bytes} bytes, cudaMemcpyDeviceToHost)"
-        return [*scan * plan.needs_prefix_scan, copy]
+        return [scan, copy] if plan.needs_prefix_scan else [copy]

@@ -18,8 +18,8 @@ def host_bytes(circuit: Circuit, tokens: int, rows: int, logit_rows: int) -> int
     """Weights and caches in float32, and the larger of what loading and a step of `rows` take."""
     blocks = circuit.running()
     weights = [(each, count) for _, each, count in distinct_weights(blocks)]
-    held = sum(count * each.elements for each, count in weights)
-    held += sum(
+    resident = sum(count * each.elements for each, count in weights)
+    resident += sum(
         block.count * prod(cache_shape(node.op, tokens)) for block in blocks for node in block.nodes
     )
     loading = max(each.elements for each, _ in weights)
@@ -28,7 +28,7 @@ def host_bytes(circuit: Circuit, tokens: int, rows: int, logit_rows: int) -> int
         for block in circuit.of("layers")
     )
     stepping = rows * widest + 2 * logit_rows * circuit.model.vocab
-    return _FLOAT_BYTES * (held + max(loading, stepping))
+    return _FLOAT_BYTES * (resident + max(loading, stepping))
 
 
 def available_bytes() -> int:

@@ -1,6 +1,7 @@
 """A device modelled on the CPU: real arithmetic, behind a queue, a memory pool and faults."""
 
 from collections import Counter, defaultdict
+from typing import Any
 
 import numpy as np
 
@@ -8,9 +9,7 @@ from met.circuit import ops
 from met.executor import checks
 from met.executor.diagnostics import Scratch, plan_readback
 from met.executor.kernels import table
-from met.executor.kernels.context import Context
-from met.executor.pool import Pool
-from met.executor.products import Multiplier, operand
+from met.executor.kernels.context import Multiplier, OpContext, operand
 from met.executor.protocol import (
     Call,
     DeviceError,
@@ -23,21 +22,92 @@ from met.executor.protocol import (
     Value,
 )
 from met.executor.quantise import Array, Tensor, dequantise, round_float
-from met.formats import Execution
+from met.formats import Execution, ceil_div
 
-_DIAGNOSTIC_BUDGET_BYTES = 16 << 20
+_DIAGNOSTIC_BUDGET_BYTES = 16 << 20  # assumed, and far above what any circuit needs
 _FAULT_FIX = "run again without the injected fault"
 
 
+class _Allocator:
+    """Allocations in the order that they were made. The oldest is evicted first."""
+
+    def __init__(self, profile: Profile) -> None:
+        self._profile = profile
+        self._pinned: dict[int, tuple[Value, Any]] = {}
+        self._evictable: dict[int, tuple[Value, Any]] = {}  # oldest first
+        self._evicted: set[int] = set()
+        self._made = self._used_bytes = self._pinned_bytes = 0
+        self.segments = 0
+
+    @property
+    def live(self) -> int:
+        return len(self._pinned) + len(self._evictable)
+
+    @property
+    def evictions(self) -> int:
+        return len(self._evicted)
+
+    def make_room(self, site: str, *sizes_bytes: int) -> None:
+        """Evict until allocations of these sizes fit together. If they never could, evict none."""
+        profile, wanted_bytes = self._profile, sum(sizes_bytes)
+        if wanted_bytes > profile.resident_bytes - self._pinned_bytes:
+            raise DeviceError(
+                site,
+                f"out of memory: {wanted_bytes:,} bytes do not fit beside the "
+                f"{self._pinned_bytes:,} that are pinned, in {profile.resident_bytes:,}",
+                "use a device with more memory, a smaller format or fewer tokens",
+            )
+        if max(sizes_bytes) > profile.binding_bytes:
+            raise DeviceError(
+                site,
+                f"{max(sizes_bytes):,} bytes exceed the largest binding, {profile.binding_bytes:,}",
+                "use fewer tokens, or a profile with a larger binding",
+            )
+        while self._used_bytes + wanted_bytes > profile.resident_bytes:
+            oldest, _ = next(iter(self._evictable.values()))
+            self.release(oldest)
+            self._evicted.add(oldest.allocation)
+
+    def allocate(
+        self, site: str, data: Any, shape: tuple[int, ...], nbytes: int, *, pinned: bool = False
+    ) -> Value:
+        self.make_room(site, nbytes)
+        self._made += 1
+        value = Value(self._made, site, shape, nbytes, self._profile.tile_bytes)
+        (self._pinned if pinned else self._evictable)[value.allocation] = (value, data)
+        self._used_bytes += nbytes
+        self._pinned_bytes += nbytes if pinned else 0
+        self.segments += ceil_div(nbytes, value.tile_bytes)
+        return value
+
+    def data(self, value: Value) -> Any:
+        entry = self._evictable.get(value.allocation) or self._pinned.get(value.allocation)
+        if entry is None:
+            fate = "evicted" if value.allocation in self._evicted else "released"
+            raise DeviceError(
+                value.site,
+                f"its result, allocation {value.allocation}, was {fate}",
+                "read it sooner, or use a device with more memory",
+            )
+        return entry[1]
+
+    def release(self, value: Value) -> None:
+        if self._pinned.pop(value.allocation, None):
+            self._pinned_bytes -= value.nbytes
+        elif not self._evictable.pop(value.allocation, None):
+            return
+        self._used_bytes -= value.nbytes
+
+
 class ModelledExecutor:
-    """It computes as it accepts a call, so the queue holds accounts and no pending work."""
+    """A call is computed as it is accepted, so the queue only counts work, and holds none."""
 
     def __init__(self, profile: Profile) -> None:
         self.profile = profile
-        self._pool = Pool(profile)
+        self._heap = _Allocator(profile)
         self._multiplier = Multiplier()
         self._counts: Counter[str] = Counter()
-        self._probes: defaultdict[str, checks.Probe] = defaultdict(checks.Probe)
+        self._probes: defaultdict[str, checks.SiteChecks] = defaultdict(checks.SiteChecks)
         self._scratch = Scratch()
         self._read: dict[int, Array | DeviceError] = {}
 
@@ -51,13 +121,13 @@ class ModelledExecutor:
         if isinstance(data, tuple):
             stack = tuple(operand(each, execution) for each in data)
             shape = (len(stack), *stack[0].shape)
-            return self._pool.allocate(site, stack, shape, nbytes, pinned=True)
-        return self._pool.allocate(site, operand(data, execution), data.shape, nbytes, pinned=True)
+            return self._heap.allocate(site, stack, shape, nbytes, pinned=True)
+        return self._heap.allocate(site, operand(data, execution), data.shape, nbytes, pinned=True)
 
     def reserve(self, site: str, op: ops.Op, tokens: int) -> Value:
         cache = np.zeros(table.cache_shape(op, tokens), np.float32)
         nbytes = sum(each.token_bytes * tokens + each.state_bytes for each in op.caches())
-        return self._pool.allocate(site, cache, cache.shape, nbytes, pinned=True)
+        return self._heap.allocate(site, cache, cache.shape, nbytes, pinned=True)
 
     def submit(self, call: Call) -> tuple[Value, ...] | Unsupported:
         if refusal := self.unsupported(call.op):
@@ -67,11 +137,9 @@ class ModelledExecutor:
             self._empty_queue()
             raise DeviceError(call.site, "device lost during execution", _FAULT_FIX)
         results = self._execute(call)
-        self._pool.make_room(call.site, *(each.nbytes for each in results))
+        self._heap.make_room(call.site, *(each.nbytes for each in results))
         self._counts.update(accepted=1, queued=1, queued_bytes=call.queued_bytes)
-        return tuple(
-            self._pool.allocate(call.site, each, each.shape, each.nbytes) for each in results
-        )
+        return tuple(self._heap.allocate(call.site, y, y.shape, y.nbytes) for y in results)
 
     def flush(self) -> int:
         self._counts["flushes"] += 1
@@ -80,7 +148,7 @@ class ModelledExecutor:
     def read(self, value: Value) -> Array:
         if value.allocation not in self._read:
             try:
-                self._read[value.allocation] = self._transfer(value.site, self._pool.data(value))
+                self._read[value.allocation] = self._transfer(value.site, self._heap.data(value))
             except DeviceError as error:
                 self._counts["failed_reads"] += 1
                 self._read[value.allocation] = error
@@ -90,15 +158,15 @@ class ModelledExecutor:
         return outcome
 
     def release(self, value: Value) -> None:
-        self._pool.release(value)
+        self._heap.release(value)
         self._read.pop(value.allocation, None)
 
     def snapshot(self) -> Snapshot:
         return Snapshot(
             **self._counts,
-            segments=self._pool.segments,
-            evictions=self._pool.evictions,
-            live_allocations=self._pool.live,
+            segments=self._heap.segments,
+            evictions=self._heap.evictions,
+            live_allocations=self._heap.live,
             flops=self._multiplier.flops,
         )
 
@@ -126,8 +194,8 @@ class ModelledExecutor:
         raise DeviceError(call.site, cause, "flush the queue first, or raise the profile's limit")
 
     def _execute(self, call: Call) -> tuple[Tensor, ...]:
-        data = self._pool.data
-        context = Context(
+        data = self._heap.data
+        context = OpContext(
             call=call,
             inputs=tuple(data(each) if isinstance(each, Value) else each for each in call.inputs),
             weights=tuple(map(data, call.weights)),
@@ -141,7 +209,7 @@ class ModelledExecutor:
             return results
         return tuple(self._store(dequantise(each), context) for each in results)
 
-    def _store(self, values: Array, context: Context) -> Array:
+    def _store(self, values: Array, context: OpContext) -> Array:
         call = context.call
         if values.dtype.kind != "f":
             return values

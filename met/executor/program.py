@@ -11,17 +11,17 @@ from met.formats import Execution, parse_format
 from met.planner.plan import Plan, Site
 
 
-class Instruction(Struct, frozen=True):
+class ProgramOp(Struct, frozen=True):
     node: Node
     execution: Execution = "native"
 
 
-class Stage(Struct, frozen=True):
+class ProgramStage(Struct, frozen=True):
     """One block as it runs once: the embedding, one layer, or the head."""
 
     block: Block
     layer: int | None
-    instructions: tuple[Instruction, ...]
+    instructions: tuple[ProgramOp, ...]
 
     def site(self, index: int) -> str:
         """A name for one instruction that no other in the program has."""
@@ -33,7 +33,7 @@ class Stage(Struct, frozen=True):
 
 class Program(Struct, frozen=True):
     circuit: Circuit
-    stages: tuple[Stage, ...]
+    stages: tuple[ProgramStage, ...]
     rounds: bool = False  # whether values are rounded to the model's 16-bit type between ops
 
 
@@ -57,12 +57,12 @@ def lower(plan: Plan, unquantised_input: str = "") -> Program:
     stages = []
     for block in plan.circuit.running():
         instructions = tuple(_instructions(block, chosen))
-        stages += [Stage(block, layer, instructions) for layer in block.layers or (None,)]
+        stages += [ProgramStage(block, layer, instructions) for layer in block.layers or (None,)]
     first, *layers, last = stages
     return Program(plan.circuit, (first, *sorted(layers, key=lambda each: each.layer or 0), last))
 
 
-def _instructions(block: Block, chosen: dict[int, tuple[Execution, str]]) -> Iterator[Instruction]:
+def _instructions(block: Block, chosen: dict[int, tuple[Execution, str]]) -> Iterator[ProgramOp]:
     # The graph rounds as the checkpoint declares. A kernel may round another way, or not at all.
     unrounded: dict[Edge, Edge] = {}
     for node in block.nodes:
@@ -73,6 +73,6 @@ def _instructions(block: Block, chosen: dict[int, tuple[Execution, str]]) -> Ite
         x = unrounded.get(node.inputs[0], node.inputs[0])
         if format:
             rounded = Edge(f"{node.outputs[0].name}.input", x.width, format)
-            yield Instruction(Node(f"{node.site}.input", ops.Quantise(), (x,), (rounded,)))
+            yield ProgramOp(Node(f"{node.site}.input", ops.Quantise(), (x,), (rounded,)))
             x = rounded
-        yield Instruction(replace(node, inputs=(x, *node.inputs[1:])), execution)
+        yield ProgramOp(replace(node, inputs=(x, *node.inputs[1:])), execution)

@@ -34,6 +34,7 @@ class Profile(Struct, frozen=True):
 
 
 def device_profile(device: Device, fault: Fault | None = None) -> Profile:
+    """Memory is the device's own. The queue's depth and deadline are assumed round figures."""
     memory_bytes = device.memory_bytes
     return Profile(
         queue_depth=1024,

@@ -87,15 +87,14 @@ def round_float(values: Array, format: str) -> Array:
         return values.astype(FLOATS[format]).astype(np.float32, copy=False)
 
 
-def quantise(matrix: Array, format: str, stored_scale: float = 0.0) -> Quantised:
-    """`stored_scale` stands for the whole tensor's scale, which is otherwise computed."""
-    return quantise_checked(matrix, format, stored_scale)[0]
+def quantise(matrix: Array, format: str) -> Quantised:
+    return quantise_checked(matrix, format)[0]
 
 
 def quantise_checked(
     matrix: Array, format: str, stored_scale: float = 0.0
 ) -> tuple[Quantised, Array]:
-    """The quantised matrix, and the values in units of their scales before they were rounded."""
+    """Also gives the scaled values before rounding. `stored_scale` replaces the tensor's own."""
     parsed = parse_format(format)
     element = ELEMENTS[parsed.element]
     with np.errstate(all="ignore"):

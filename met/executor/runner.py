@@ -10,7 +10,7 @@ from met.circuit import ops
 from met.circuit.graph import Circuit, Node, Weight
 from met.circuit.step import Batch, Step
 from met.errors import MetError
-from met.executor.program import Program, Stage
+from met.executor.program import Program, ProgramStage
 from met.executor.protocol import Call, Executor, LastRow, Stack, Unsupported, Value
 from met.executor.quantise import ELEMENTS, Array, Quantised, Tensor
 from met.formats import parse_format
@@ -21,7 +21,7 @@ LoadWeight = Callable[[Weight, int | None], Tensor | Stack]  # of a weight and i
 Tap = Callable[[int, Value | Array, Value], Value | Array]
 
 
-class _Bound(Struct, frozen=True):
+class _LoadedNode(Struct, frozen=True):
     """A node with its weights on the device. `call` lacks what changes from step to step."""
 
     node: Node
@@ -58,7 +58,7 @@ class Runner:
         self.executor, self._program, self._load = executor, program, load
         self._shared: dict[str, Value] = {}  # a tied head finds the embedding here
         self._caches: dict[str, Value] = {}
-        self._stages: list[tuple[Stage, list[_Bound]]] = []
+        self._stages: list[tuple[ProgramStage, list[_LoadedNode]]] = []
         self._queued = self._queued_bytes = self._position = 0
         self.planned_flops = 0  # the circuit's own count of the steps so far
         for stage in program.stages:
@@ -72,8 +72,8 @@ class Runner:
         self._position = 0
         self._caches = {
             call.site: self.executor.reserve(call.site, call.op, tokens)
-            for _, bound in self._stages
-            for call in (each.call for each in bound)
+            for _, nodes in self._stages
+            for call in (loaded.call for loaded in nodes)
             if call.op.caches()
         }
 
@@ -87,12 +87,12 @@ class Runner:
     ) -> Array:
         """Continue the sequence. Gives the last token's logits, or a row for each token."""
         x: Value | Array = np.array(tokens, np.int32)[:, None]
-        for done, (stage, bound) in enumerate(self._stages, 1):
+        for done, (stage, nodes) in enumerate(self._stages, 1):
             if stage.block.part == "head" and not every_logit and len(tokens) > 1:
                 (last,) = self._submit(Call("last_row", LastRow(), (x,), (x.shape[1],)))
                 self._release(x)
                 x = last
-            y = self._run(bound, x, self._position + len(tokens) - x.shape[0])
+            y = self._run(nodes, x, self._position + len(tokens) - x.shape[0])
             following = tap(stage.layer, x, y) if tap and stage.layer is not None else y
             self._release(x)
             if following is not y:
@@ -112,8 +112,8 @@ class Runner:
         self._flush()
         return self.executor.read(value)
 
-    def _bind(self, stage: Stage) -> Iterator[_Bound]:
-        """Last node first: a `Quantise` takes its scale from the product after it."""
+    def _bind(self, stage: ProgramStage) -> Iterator[_LoadedNode]:
+        """Load the last node first, as a `Quantise` takes its scale from the product after it."""
         needed = {"hidden", "tokens", stage.instructions[-1].node.outputs[-1].name}
         input_scale = 0.0
         for index, instruction in reversed(list(enumerate(stage.instructions))):
@@ -135,7 +135,7 @@ class Runner:
             edges = dict.fromkeys(edge.name for edge in (*node.inputs, *node.outputs))
             last_uses = tuple(name for name in edges if name not in needed)
             needed.update(edges)
-            yield _Bound(node, replace(call, weights=weights), last_uses)
+            yield _LoadedNode(node, replace(call, weights=weights), last_uses)
 
     def _upload(self, call: Call, node: Node, layer: int | None) -> tuple[tuple[Value, ...], float]:
         """A node's weights, and the largest scale that they store for their common input."""
@@ -153,16 +153,16 @@ class Runner:
             values.append(self._shared[name])
         return tuple(values), max(scales)
 
-    def _run(self, bound: list[_Bound], x: Value | Array, position: int) -> Value:
+    def _run(self, nodes: list[_LoadedNode], x: Value | Array, position: int) -> Value:
         edges = {"hidden": x, "tokens": x}
-        for each in bound:
-            inputs = tuple(edges[edge.name] for edge in each.node.inputs)
-            cache = self._caches.get(each.call.site)
+        for loaded in nodes:
+            inputs = tuple(edges[edge.name] for edge in loaded.node.inputs)
+            cache = self._caches.get(loaded.call.site)
             results = self._submit(
-                replace(each.call, inputs=inputs, cache=cache, position=position)
+                replace(loaded.call, inputs=inputs, cache=cache, position=position)
             )
-            edges.update(zip((edge.name for edge in each.node.outputs), results, strict=True))
-            for name in each.last_uses:
+            edges.update(zip((edge.name for edge in loaded.node.outputs), results, strict=True))
+            for name in loaded.last_uses:
                 self._release(edges.pop(name))
         return results[-1]
 

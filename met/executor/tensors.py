@@ -33,7 +33,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 
 
-class _Place(Struct, frozen=True):
+class _StoredTensor(Struct, frozen=True):
     file: str
     dtype: str
     shape: tuple[int, ...]
@@ -63,7 +63,7 @@ class Tensors:
     def __init__(self, source: Source, files: list[str]) -> None:
         self._source = source
         self._paths: dict[str, Path] = {}
-        self._places: dict[str, _Place] = {}
+        self._places: dict[str, _StoredTensor] = {}
         for file in files:
             self._paths[file] = source.fetch(file)
             self._index(file)
@@ -135,4 +135,4 @@ class Tensors:
                     field=name,
                     fix=_DOWNLOAD_AGAIN,
                 )
-            self._places[name] = _Place(file, entry.dtype, entry.shape, start)
+            self._places[name] = _StoredTensor(file, entry.dtype, entry.shape, start)

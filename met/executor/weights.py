@@ -1,4 +1,4 @@
-"""Find each of a circuit's weights in a checkpoint, and give it in the circuit's format."""
+"""Find each of a circuit's weights in a checkpoint, unpack it, and give it the circuit's format."""
 
 import numpy as np
 from msgspec.structs import replace
@@ -6,15 +6,29 @@ from msgspec.structs import replace
 from met.circuit import ops
 from met.circuit.graph import Circuit, Node, Weight
 from met.errors import MetError
-from met.executor import stored
 from met.executor.protocol import Stack
-from met.executor.quantise import Array, Quantised, Tensor, dequantise, quantise, round_float
+from met.executor.quantise import (
+    E2M1,
+    E4M3,
+    ELEMENTS,
+    FLOATS,
+    Array,
+    Quantised,
+    Tensor,
+    dequantise,
+    quantise,
+    round_float,
+    to_float32,
+)
 from met.executor.tensors import Tensors
-from met.formats import ceil_div, parse_format
+from met.formats import Format, Scheme, ceil_div, parse_format
 
 # Where wrappers, and versions of transformers, put the language model.
 _ROOTS = ("model.", "model.language_model.", "language_model.model.", "backbone.", "")
 _HEADS = ("lm_head.", "language_model.lm_head.")
+_BYTES, _WORDS = np.dtype(np.uint8), np.dtype(np.int32)
+_AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble of a word that holds each of its eight columns
+Dims = tuple[int, ...]
 
 
 def refuse_unreadable(circuit: Circuit) -> None:
@@ -22,7 +36,7 @@ def refuse_unreadable(circuit: Circuit) -> None:
     for block in circuit.running():
         for node in block.nodes:
             scheme = node.scheme
-            if scheme and _quantised(scheme.weight) and (name := stored.refusal(scheme)):
+            if scheme and _quantised(scheme.weight) and (name := _unreadable_layout(scheme)):
                 raise MetError(
                     f"stores {node.site} as {name}, which `met circuit run` cannot unpack",
                     file=circuit.model.checkpoint,
@@ -55,9 +69,9 @@ class Weights:
         def converted(tensor: Tensor) -> Tensor:
             if isinstance(tensor, Quantised) and tensor.format == weight.format:
                 return tensor if stored_inputs else replace(tensor, input_scale=0.0)
-            if _quantised(weight.format):
-                return quantise(dequantise(tensor), weight.format)
             values = dequantise(tensor)
+            if _quantised(weight.format):
+                return quantise(values, weight.format)
             return round_float(values, round_to) if round_to and values.ndim == 2 else values
 
         if not isinstance(node.op, ops.Moe):
@@ -82,12 +96,12 @@ class Weights:
         shape = (weight.shape[0] - weight.padding_rows, *weight.shape[1:])
         if not (node.scheme and _quantised(weight.format)):
             return self._tensors.read_floats(name, shape, weight.padding_rows)
-        matrix = stored.read_matrix(self._tensors, name.removesuffix(".weight"), shape, node.scheme)
+        matrix = read_matrix(self._tensors, name.removesuffix(".weight"), shape, node.scheme)
         if not weight.padding_rows:
             return matrix
         codes, scales = (
-            np.concatenate((each, np.zeros_like(each, shape=(weight.padding_rows, each.shape[1]))))
-            for each in (matrix.codes, matrix.scales)
+            np.concatenate((part, np.zeros_like(part, shape=(weight.padding_rows, part.shape[1]))))
+            for part in (matrix.codes, matrix.scales)
         )
         return replace(matrix, codes=codes, scales=scales)
 
@@ -104,12 +118,8 @@ class Weights:
         shape = (weight.experts, parts * weight.shape[0], *weight.shape[1:])
         rows = slice(None)
         if parts == 2:  # gpt-oss's activation takes its gate and value from alternate columns
-            alternate = op.activation == "swiglu_oai"
-            rows = (
-                slice(index, None, 2)
-                if alternate
-                else slice(index * op.width, (index + 1) * op.width)
-            )
+            half = slice(index * op.width, (index + 1) * op.width)
+            rows = slice(index, None, 2) if op.activation == "swiglu_oai" else half
         if len(weight.shape) == 1:
             return list(tensors.read_floats(f"{stem}_bias", shape)[:, rows])
         if _quantised(weight.format):
@@ -135,14 +145,118 @@ class Weights:
                 field=stem,
                 fix="run the unquantised checkpoint, with --weights for a format",
             )
-        grid, raw = (*shape[:2], ceil_div(shape[2], 32)), np.dtype(np.uint8)
-        blocks = self._tensors.read(f"{stem}_blocks", (*grid, 16), raw).reshape(*shape[:2], -1)
-        scales: Array = stored.read_scales(self._tensors.read(f"{stem}_scales", grid, raw))
+        grid = (*shape[:2], ceil_div(shape[2], 32))
+        blocks = self._tensors.read(f"{stem}_blocks", (*grid, 16), _BYTES).reshape(*shape[:2], -1)
+        scales = _read_scales(self._tensors.read(f"{stem}_scales", grid, _BYTES))
         return [
-            Quantised(format, stored.unpack_e2m1(codes[rows])[:, : shape[2]], scale[rows].copy())
+            Quantised(format, _unpack_e2m1(codes[rows])[:, : shape[2]], scale[rows].copy())
             for codes, scale in zip(blocks, scales, strict=True)
         ]
 
 
 def _quantised(format: str) -> bool:
     return parse_format(format).quantised
+
+
+def _unreadable_layout(scheme: Scheme) -> str:
+    """The name of a stored layout that `read_matrix` does not unpack; empty if it does."""
+    format, name = parse_format(scheme.weight), f"{scheme.dialect} {scheme.weight}"
+    if scheme.act_order:
+        return f"{name} in activation order"
+    if scheme.zero_points != (scheme.dialect == "awq"):
+        return f"{name} {'with' if scheme.zero_points else 'without'} zero points"
+    if format.element not in ELEMENTS or scheme.dialect == "bitsandbytes":
+        return name
+    return name if scheme.dialect == "awq" and format.bits != 4 else ""
+
+
+def read_matrix(tensors: Tensors, module: str, shape: Dims, scheme: Scheme) -> Quantised:
+    """`module` is the tensors' name up to `.weight`."""
+    format = parse_format(scheme.weight)
+    read = {"gptq": _read_gptq, "awq": _read_awq}.get(scheme.dialect, _read_rows)
+    return read(tensors, module, shape, format)
+
+
+def _read_rows(tensors: Tensors, module: str, shape: Dims, format: Format) -> Quantised:
+    """The layout that fp8, ModelOpt and compressed-tensors share: a row for each output."""
+    (rows, columns), dtype = shape, ELEMENTS[format.element].dtype
+    name = tensors.first(f"{module}.weight", f"{module}.weight_packed")
+    if dtype == E2M1:
+        codes = _unpack_e2m1(tensors.read(name, (rows, ceil_div(columns, 2)), _BYTES))[:, :columns]
+    elif name.endswith("_packed") or format.bits == 4:
+        words = tensors.read(name, (rows, ceil_div(columns * format.bits, 32)), _WORDS)
+        codes = _signed(words, format.bits)[:, :columns]
+    else:
+        codes = tensors.read(name, shape, dtype)
+    name = tensors.first(f"{module}.weight_scale", f"{module}.weight_scale_inv")
+    height = {"tensor": rows, "block": format.size}.get(format.granularity, 1)
+    grid = (ceil_div(rows, height), ceil_div(columns, format.size or columns))
+    scales = _read_scales(tensors.read(name, grid, E4M3, _BYTES, *FLOATS.values()))
+    overall = 1.0
+    if format.element == "nvfp4":
+        overall = _scalar(tensors, f"{module}.weight_scale_2", f"{module}.weight_global_scale")
+    inputs = (f"{module}.input_scale", f"{module}.input_global_scale")
+    input_scale = _scalar(tensors, *inputs) if tensors.first(*inputs) in tensors else 0.0
+    scales = np.repeat(scales, height, axis=0)[:rows]
+    return Quantised(str(format), codes, scales, overall, input_scale)
+
+
+def _read_gptq(tensors: Tensors, module: str, shape: Dims, format: Format) -> Quantised:
+    rows, columns = shape
+    words = tensors.read(f"{module}.qweight", (ceil_div(columns * format.bits, 32), rows), _WORDS)
+    codes = _signed(words.T, format.bits)[:, :columns]
+    return Quantised(str(format), codes, _scales_by_column(tensors, module, shape, format))
+
+
+def _read_awq(tensors: Tensors, module: str, shape: Dims, format: Format) -> Quantised:
+    (rows, columns), group = shape, format.size or shape[1]
+
+    def read(name: str, height: int) -> Array:
+        words = tensors.read(f"{module}.{name}", (height, ceil_div(rows, 8)), _WORDS)
+        nibbles = _signed(words, 4).reshape(height, -1, 8)[..., _AWQ_ORDER]
+        return nibbles.reshape(height, -1)[:, :rows].T
+
+    zeros = np.repeat(read("qzeros", ceil_div(columns, group)), group, axis=1)[:, :columns]
+    codes = np.ascontiguousarray(read("qweight", columns) - zeros)
+    return Quantised(str(format), codes, _scales_by_column(tensors, module, shape, format))
+
+
+def _unpack_e2m1(packed: Array) -> Array:
+    """Two codes a byte, the low nibble first."""
+    codes: Array = _nibbles(packed).view(E2M1)
+    return codes
+
+
+def _read_scales(stored: Array) -> Array:
+    """Scales as float32. Plain bytes are E8M0: a power of two, biased by 127."""
+    if stored.dtype != _BYTES:
+        return to_float32(stored)
+    powers: Array = np.ldexp(np.float32(1), np.minimum(stored, 254).astype(np.int32) - 127)
+    powers[stored == 255] = np.nan
+    return powers
+
+
+def _nibbles(packed: Array) -> Array:
+    return np.stack((packed & 15, packed >> 4), axis=-1).reshape(len(packed), -1)
+
+
+def _signed(words: Array, bits: int) -> Array:
+    """Integers packed along each row, lowest bits first, and stored with half their range added."""
+    packed = np.ascontiguousarray(words).view(_BYTES)
+    unsigned = _nibbles(packed) if bits == 4 else packed
+    signed: Array = (unsigned - np.uint8(1 << bits - 1)).view(np.int8)
+    return signed
+
+
+def _scales_by_column(tensors: Tensors, module: str, shape: Dims, format: Format) -> Array:
+    grid = (ceil_div(shape[1], format.size or shape[1]), shape[0])
+    return np.ascontiguousarray(tensors.read_floats(f"{module}.scales", grid).T)
+
+
+def _scalar(tensors: Tensors, name: str, reciprocal: str) -> float:
+    """ModelOpt stores a tensor's scale, and compressed-tensors its reciprocal."""
+    found = tensors.first(name, reciprocal)
+    value = tensors.read_floats(found, (1,))[0]
+    if not 0 < value < np.inf:
+        raise tensors.error(found, f"is {value}, which is not a positive, finite scale")
+    return float(value if found == name else 1 / value)

@@ -59,7 +59,6 @@ def simulate(
     args: dict[str, int] | None = None,
     grid: Sequence[int] | None = None,
     *,
-    extrapolate: bool = True,
     progress: Progress = silent,
 ) -> Simulation:
     if not text.strip():
@@ -75,7 +74,7 @@ def simulate(
             fix=f"pass a {kind}, such as --device {example}",
         )
     progress(1, 3)
-    run = _Simulator(KernelJob(module, found, args or {}, device), dialect, extrapolate, progress)
+    run = _Simulator(KernelJob(module, found, args or {}, device), dialect, progress)
     return run.on_gpu(grid, text) if dialect == "ttgir" else run.on_tpu(grid)
 
 
@@ -100,7 +99,6 @@ def _dialect(kernel: MlirFunction, text: str) -> Dialect:
 class _Simulator(Struct, frozen=True):
     job: KernelJob
     dialect: Dialect
-    extrapolate: bool
     progress: Progress
 
     def on_tpu(self, grid: Sequence[int] | None) -> Simulation:
@@ -114,8 +112,8 @@ class _Simulator(Struct, frozen=True):
                 fix=DUMP_AGAIN,
             ) from None
         self.progress(2, 3)
-        resolved = resolve(program, extrapolate=self.extrapolate)
-        tree = schedule(resolved.items, lowering.kernel.name, extrapolate=self.extrapolate)
+        resolved = resolve(program)
+        tree = schedule(resolved.items, lowering.kernel.name)
         analysis = analyze(tree, overlap=False)
         notes = list(resolved.notes)
         if self.dialect == "llo" and analysis.flops:
@@ -154,9 +152,9 @@ class _Simulator(Struct, frozen=True):
         axes = zip(lowering.block_ids, lowering.grid, (BLOCK, "row", "plane"), strict=True)
         for index, bound, trip in axes:
             body = [lowering.counting("grid", index, bound, body, trip)]
-        resolved = resolve(KernelIr(lowering.registers, body), extrapolate=self.extrapolate)
+        resolved = resolve(KernelIr(lowering.registers, body))
         dealt = deal(resolved.items, lowering.device.sms)
-        tree = schedule(dealt.last_sm, lowering.kernel.name, extrapolate=self.extrapolate)
+        tree = schedule(dealt.last_sm, lowering.kernel.name)
         kinds = [(analyze(schedule([block], ""), overlap=False), n) for block, n in dealt.kinds]
         totals = {
             field: sum(getattr(one, field) * count for one, count in kinds)

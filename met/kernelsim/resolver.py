@@ -6,7 +6,6 @@ the same tasks, so a branch taken on one trip in a billion is still taken on exa
 """
 
 from collections import Counter
-from functools import partial
 from itertools import zip_longest
 
 from msgspec import Struct
@@ -27,16 +26,16 @@ class Resolved(Struct, frozen=True):
     unawaited: int  # copies still in flight at the end
 
 
-def resolve(program: KernelIr, *, extrapolate: bool = True) -> Resolved:
+def resolve(program: KernelIr) -> Resolved:
     pruned = prune(program)
-    machine = Machine(pruned, partial(_run_loop, extrapolate=extrapolate))
+    machine = Machine(pruned, _run_loop)
     items: list[Item] = []
     machine.run(pruned.body, items)
     return Resolved(items, tuple(machine.notes), machine.channels.in_flight)
 
 
-def _run_loop(machine: Machine, loop: Loop, *, extrapolate: bool) -> tuple[int, list[Item]]:
-    run = _LoopRun(machine, loop, extrapolate)
+def _run_loop(machine: Machine, loop: Loop) -> tuple[int, list[Item]]:
+    run = _LoopRun(machine, loop)
     items: list[Item] = []
     run.advance(MAX_TRIPS, items)
     if not run.ended:
@@ -47,14 +46,14 @@ def _run_loop(machine: Machine, loop: Loop, *, extrapolate: bool) -> tuple[int, 
 class _Stretch(Struct, frozen=True):
     """The state after a stretch: one trip, or one skip."""
 
-    looks: int  # a hash of what the stretch did, and of the state's shape
+    signature: int  # a hash of what the stretch did, and of the state's shape
     trips: int
     values: list[Contents]
 
 
 class _LoopRun:
-    def __init__(self, machine: Machine, loop: Loop, extrapolate: bool) -> None:
-        self.machine, self.loop, self.extrapolate = machine, loop, extrapolate
+    def __init__(self, machine: Machine, loop: Loop) -> None:
+        self.machine, self.loop = machine, loop
         self.trips = 0
         self.ended = False
 
@@ -147,11 +146,11 @@ class _LoopRun:
 
     def _mark(self, marks: list[_Stretch], began: int, executed: int) -> None:
         cells = sum(map(len, self.machine.memory.values()))
-        if not self.extrapolate or self.machine.channels.in_flight + cells > MAX_PERIODIC_DEPTH:
+        if self.machine.channels.in_flight + cells > MAX_PERIODIC_DEPTH:
             marks.clear()
             return
-        looks = hash((self.trips - began, self.machine.executed - executed, self._shape()))
-        marks.append(_Stretch(looks, self.trips, self._values()))
+        signature = hash((self.trips - began, self.machine.executed - executed, self._shape()))
+        marks.append(_Stretch(signature, self.trips, self._values()))
 
     def _shape(self) -> tuple[object, ...]:
         addresses = (tuple(cells) for cells in self.machine.memory.values())
@@ -176,10 +175,10 @@ def _likely_period(marks: list[_Stretch], failures: Counter[int]) -> int:
     The candidate that has failed least goes first, and then the longest, so that neither a false
     short period nor a true one can hide a long one around it.
     """
-    looks = [mark.looks for mark in marks]
+    seen = [mark.signature for mark in marks]
     candidates = (
         count
-        for count in range(1, len(looks) // 2 + 1)
-        if looks[-1] == looks[-1 - count] and looks[-count:] == looks[-2 * count : -count]
+        for count in range(1, len(seen) // 2 + 1)
+        if seen[-1] == seen[-1 - count] and seen[-count:] == seen[-2 * count : -count]
     )
     return min(candidates, key=lambda count: (failures[count], -count), default=0)

@@ -65,9 +65,8 @@ class Guards:
 
     def require(self, number: Number) -> None:
         if isinstance(number, Drifting):
-            self.margins[number.slopes] = min(
-                number.now, self.margins.get(number.slopes, number.now)
-            )
+            tightest = self.margins.get(number.slopes, number.now)
+            self.margins[number.slopes] = min(number.now, tightest)
 
     def horizon(self, level: int) -> int | None:
         """How many more periods keep every guard; None if any number does."""

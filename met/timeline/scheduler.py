@@ -11,15 +11,7 @@ from operator import sub
 
 from met.errors import MetError
 from met.timeline.events import Event, EventNode, Span, fold, fold_runs, span
-from met.timeline.stream import (
-    TENSOR,
-    Item,
-    Repeat,
-    Task,
-    TaskGroup,
-    is_compute,
-    is_transfer,
-)
+from met.timeline.stream import TENSOR, Item, Repeat, Task, TaskGroup, is_compute, is_transfer
 
 MAX_PERIOD_TRIPS = 64
 MAX_SCHEDULED_ITEMS = 3_000_000
@@ -29,23 +21,22 @@ _SHORT_TRIPS = 4
 
 def time_step(items: Sequence[Item]) -> int:
     """The time in ns at which the last stream falls idle. For speed, it checks nothing."""
-    scheduler = _StreamScheduler(extrapolate=True)
+    scheduler = _StreamScheduler()
     scheduler.run(items, None)
     return max(scheduler.clocks.values(), default=0)
 
 
-def schedule(items: Sequence[Item], name: str, *, extrapolate: bool = True) -> Span:
+def schedule(items: Sequence[Item], name: str) -> Span:
     """The event tree. It ends at `time_step(items)`."""
     nodes: list[EventNode] = []
-    _StreamScheduler(extrapolate).run(items, nodes)
+    _StreamScheduler().run(items, nodes)
     return span("root", name, nodes)
 
 
 class _StreamScheduler:
-    __slots__ = ("budget", "clocks", "extrapolate", "producers", "ready")
+    __slots__ = ("budget", "clocks", "producers", "ready")
 
-    def __init__(self, extrapolate: bool) -> None:
-        self.extrapolate = extrapolate
+    def __init__(self) -> None:
         self.clocks: dict[str, int] = {}
         self.ready: dict[str, int] = {}
         self.producers: dict[str, Task] = {}
@@ -102,11 +93,10 @@ class _StreamScheduler:
         states: list[list[int]] = []
         sums: list[int] = []
         marks: list[int] = []
-        watch = self.extrapolate and left > _SHORT_TRIPS
         while left > 0:
             self.run(body, nodes)
             left -= 1
-            if not watch:
+            if repeat.count <= _SHORT_TRIPS:
                 continue
             states.append(self._state())
             sums.append(sum(states[-1]))

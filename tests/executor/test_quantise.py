@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from met.executor.products import E2M1_AS_E4M3, Multiplier, operand
+from met.executor.kernels.context import E2M1_AS_E4M3, Multiplier, operand
 from met.executor.quantise import E2M1, E4M3, Quantised, dequantise, quantise
 from tools.oracles.logits_weights import expected, uneven_matrix, uniform
 

@@ -6,8 +6,8 @@ import pytest
 from met.checkpoint.source import open_folder
 from met.errors import MetError
 from met.executor.quantise import dequantise
-from met.executor.stored import read_matrix
 from met.executor.tensors import Tensors
+from met.executor.weights import read_matrix
 from met.formats import Scheme
 from tools.oracles.logits_weights import write_safetensors
 
@@ -66,5 +66,5 @@ def test_modelopt_stores_the_reciprocals_of_compressed_tensors_scales(read):
         assert (dequantise(matrix)[0, :4].tolist(), matrix.input_scale) == ([0.25, 0.5, 3, -3], 4)
     with pytest.raises(MetError, match=r"m\.weight_scale_2: is missing"):
         read((1, 16), scheme, **common, weight=codes)
-    with pytest.raises(MetError, match="no scale"):
+    with pytest.raises(MetError, match="not a positive, finite scale"):
         read((1, 16), scheme, **common, weight=codes, weight_global_scale=floats(0))

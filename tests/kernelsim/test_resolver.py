@@ -1,14 +1,16 @@
+from contextlib import contextmanager
 from itertools import count, pairwise
-from math import trunc
+from math import inf, trunc
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from met.errors import MetError
-from met.kernelsim import machine
+from met.kernelsim import machine, resolver
 from met.kernelsim.kernel import simulate
 from met.kernelsim.scalars import OPERATIONS, Drifting, Guards, later, now
+from met.timeline import scheduler
 from met.timeline.events import counted, unrolled
 from tests.kernelsim.dumps import SEM, SEMS, SMEM, loop, matmul, mosaic, run, start, toy, wait, work
 
@@ -120,11 +122,24 @@ def random_kernel(random):
     return mosaic(*lines)
 
 
+@contextmanager
+def no_skipping():
+    """Make the resolver and the scheduler run every trip, and fail if either skips one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(resolver, "MAX_PERIODIC_DEPTH", -1)
+        patch.setattr(scheduler, "_SHORT_TRIPS", inf)
+        patch.delattr(resolver._LoopRun, "_probe")
+        patch.delattr(scheduler._StreamScheduler, "_skip")
+        yield
+
+
 @settings(max_examples=40)
 @given(st.randoms(use_true_random=True), st.sampled_from([0, 150]))
 def test_extrapolated_and_unrolled_runs_agree_and_no_stream_overlaps_itself(random, latency):
     text, device = random_kernel(random), toy(dma_latency_cycles=latency)
-    quick, full = simulate(text, device), simulate(text, device, extrapolate=False)
+    quick = simulate(text, device)
+    with no_skipping():
+        full = simulate(text, device)
     for total in ("total_ns", "stall_ns", "dma_stall_ns", "flops", "dma_bytes", "streams"):
         assert getattr(quick.analysis, total) == getattr(full.analysis, total)
     runs = list(unrolled(quick.tree))

@@ -7,22 +7,22 @@ import numpy as np
 from met.circuit import ops
 from met.circuit.step import Batch
 from met.executor.kernels import functions
-from met.executor.kernels.context import Context, Results
+from met.executor.kernels.context import OpContext, Results
 from met.executor.kernels.rope import yarn_magnitude
 from met.executor.quantise import Array, dequantise
 from met.formats import parse_format
 
-_QUERY_TILE = 64  # bounds the scores held at once, and skips most masked pairs
+_QUERY_TILE = 64  # tokens; tiling bounds memory, and skips most masked pairs
 
 
-def _remember(c: Context, kv_format: str, *columns: Array) -> Array:
+def _append_to_cache(ctx: OpContext, kv_format: str, *columns: Array) -> Array:
     """Append this step's rows to the cache, and return every row so far."""
-    rows, stop = np.concatenate(columns, axis=1), c.call.position + c.rows
+    rows, stop = np.concatenate(columns, axis=1), ctx.call.position + ctx.rows
     if parse_format(kv_format).quantised:
-        # A scale of one, which is vLLM's for a cache that nobody has calibrated.
-        rows = dequantise(c.quantise(rows, kv_format, 1.0, c.positions))
-    c.cache[c.call.position : stop] = rows
-    return c.cache[:stop]
+        # vLLM uses a scale of one for a cache that has not been calibrated.
+        rows = dequantise(ctx.quantise(rows, kv_format, 1.0, ctx.positions))
+    ctx.cache[ctx.call.position : stop] = rows
+    return ctx.cache[:stop]
 
 
 def _by_head(x: Array, heads: int) -> Array:
@@ -34,7 +34,7 @@ def _by_token(x: Array) -> Array:
 
 
 def _causal(
-    c: Context,
+    ctx: OpContext,
     q: Array,
     k: Array,
     v: Array,
@@ -45,10 +45,10 @@ def _causal(
 ) -> Array:
     """Each operand is (heads, tokens, width); `q` is scaled, and may have more heads."""
     heads, kv_heads = len(q), len(k)
-    result = np.empty((heads, c.rows, v.shape[2]), np.float32)
-    for start in range(0, c.rows, _QUERY_TILE):
+    result = np.empty((heads, ctx.rows, v.shape[2]), np.float32)
+    for start in range(0, ctx.rows, _QUERY_TILE):
         tile = slice(start, start + _QUERY_TILE)
-        at = c.positions[tile]
+        at = ctx.positions[tile]
         seen = slice(max(at[0] - window + 1, 0) if window else 0, at[-1] + 1)
         age = at[:, None] - np.arange(seen.start, seen.stop)
         visible = (age >= 0) & (age < (window or seen.stop))
@@ -63,39 +63,39 @@ def _causal(
         mixed = shares.reshape(kv_heads, -1, visible.shape[1]) @ v[:, seen]
         result[:, tile] = mixed.reshape(heads, len(at), -1)
         # A GPU kernel skips the masked pairs, so they do not count.
-        c.multiplier.flops += 2 * heads * int(visible.sum()) * (k.shape[2] + v.shape[2])
+        ctx.multiplier.flops += 2 * heads * int(visible.sum()) * (k.shape[2] + v.shape[2])
     return result
 
 
-def attend(op: ops.Attend, c: Context) -> Results:
-    q, k, v = c.inputs
-    keys, values = np.hsplit(_remember(c, op.kv_format, k, v), [k.shape[1]])
+def attend(op: ops.Attend, ctx: OpContext) -> Results:
+    q, k, v = ctx.inputs
+    keys, values = np.hsplit(_append_to_cache(ctx, op.kv_format, k, v), [k.shape[1]])
     mixed = _causal(
-        c,
+        ctx,
         _by_head(q * (op.scale or 1 / sqrt(op.head_dim)), op.heads),
         _by_head(keys, op.kv_heads),
         _by_head(values, op.kv_heads),
         window=op.window,
         softcap=op.softcap,
-        sinks=c.weights[0] if c.weights else None,
+        sinks=ctx.weights[0] if ctx.weights else None,
     )
     return (_by_token(mixed),)
 
 
-def attend_latent(op: ops.AttendLatent, c: Context) -> Results:
-    matmul, cached = c.multiplier.matmul, _remember(c, op.kv_format, *c.inputs[1:])
+def attend_latent(op: ops.AttendLatent, ctx: OpContext) -> Results:
+    matmul, cached = ctx.multiplier.matmul, _append_to_cache(ctx, op.kv_format, *ctx.inputs[1:])
     scale = 1 / sqrt(op.nope_dim + op.rope_dim)
     if op.rope and op.rope.kind != "default":
         scale *= yarn_magnitude(op.rope, op.rope.mscale_all_dim) ** 2
-    q = _by_head(c.inputs[0] * scale, op.heads)
-    expand = dequantise(c.weights[0]).reshape(op.heads, -1, op.kv_rank)
+    q = _by_head(ctx.inputs[0] * scale, op.heads)
+    expand = dequantise(ctx.weights[0]).reshape(op.heads, -1, op.kv_rank)
     to_key, to_value = np.split(expand, [op.nope_dim], axis=1)
     latents, rotated = np.hsplit(cached, [op.kv_rank])
-    if op.absorbs(Batch(1, c.rows, len(cached))):
+    if op.absorbs(Batch(1, ctx.rows, len(cached))):
         q = np.concatenate((matmul(q[..., : op.nope_dim], to_key), q[..., op.nope_dim :]), axis=2)
-        mixed = matmul(_causal(c, q, cached[None], latents[None]), to_value.swapaxes(1, 2))
+        mixed = matmul(_causal(ctx, q, cached[None], latents[None]), to_value.swapaxes(1, 2))
     else:
         shared = np.broadcast_to(rotated, (op.heads, *rotated.shape))
         k = np.concatenate((matmul(latents, to_key.swapaxes(1, 2)), shared), axis=2)
-        mixed = _causal(c, q, k, matmul(latents, to_value.swapaxes(1, 2)))
+        mixed = _causal(ctx, q, k, matmul(latents, to_value.swapaxes(1, 2)))
     return (_by_token(mixed),)

@@ -6,8 +6,7 @@ from msgspec.structs import replace
 from met.checkpoint.parts import Router
 from met.circuit import ops
 from met.executor.kernels import functions
-from met.executor.kernels.context import Context, Results
-from met.executor.products import operand
+from met.executor.kernels.context import OpContext, Results, operand
 from met.executor.quantise import Array, Quantised, Tensor
 
 SCORINGS = {"softmax": functions.softmax, "sigmoid": functions.sigmoid}
@@ -18,19 +17,19 @@ def _best(scores: Array, count: int) -> Array:
 
 
 def _within_best_groups(router: Router, scores: Array) -> Array:
-    """A group stands by its best expert or, with a score bias, by its best two together."""
+    """A group's score is that of its best expert or, with a score bias, of its best two."""
     grouped = scores.reshape(len(scores), router.groups, -1)
-    standing = np.sort(grouped)[..., -2 if router.score_bias else -1 :].sum(axis=-1)
-    kept = np.zeros(standing.shape, bool)
-    np.put_along_axis(kept, _best(standing, router.topk_groups), True, axis=1)
+    group_scores = np.sort(grouped)[..., -2 if router.score_bias else -1 :].sum(axis=-1)
+    kept = np.zeros(group_scores.shape, bool)
+    np.put_along_axis(kept, _best(group_scores, router.topk_groups), True, axis=1)
     return np.where(kept[..., None], grouped, -np.inf).reshape(scores.shape)
 
 
-def route(op: ops.Route, c: Context) -> Results:
+def route(op: ops.Route, ctx: OpContext) -> Results:
     """Each row holds the chosen experts' numbers, then their weights."""
     router = op.router
-    scores = SCORINGS[router.scoring](c.inputs[0])
-    ranking = scores + c.weights[0] if router.score_bias else scores
+    scores = SCORINGS[router.scoring](ctx.inputs[0])
+    ranking = scores + ctx.weights[0] if router.score_bias else scores
     chosen = _best(_within_best_groups(router, ranking), router.topk)
     shares = np.take_along_axis(scores, chosen, axis=1)
     if router.renormalise:
@@ -44,31 +43,31 @@ def _rows_of(x: Tensor, rows: Array) -> Tensor:
     return x[rows]
 
 
-def moe(op: ops.Moe, c: Context) -> Results:
-    x = operand(c.inputs[0], c.call.execution)
-    chosen, shares = np.hsplit(c.inputs[1], 2)
+def moe(op: ops.Moe, ctx: OpContext) -> Results:
+    x = operand(ctx.inputs[0], ctx.call.execution)
+    chosen, shares = np.hsplit(ctx.inputs[1], 2)
     last = 2 if op.gated else 1
-    matrices, biases = c.weights[: last + 1], c.weights[last + 1 :]
-    visits = {int(expert): np.nonzero(chosen == expert) for expert in np.unique(chosen)}
+    matrices, biases = ctx.weights[: last + 1], ctx.weights[last + 1 :]
+    assigned = {int(expert): np.nonzero(chosen == expert) for expert in np.unique(chosen)}
 
     def project(index: int, expert: int, rows: Tensor) -> Array:
-        product = c.multiplier.project(rows, matrices[index][expert])
+        product = ctx.multiplier.project(rows, matrices[index][expert])
         return product + biases[index][expert] if biases else product
 
-    # A row for each visit, since a fused kernel quantises all of them together.
+    # There is a row for each token and expert, as a fused kernel quantises all of them together.
     inner = np.empty((chosen.size, op.width), np.float32)
-    for expert, (tokens, slots) in visits.items():
+    for expert, (tokens, slots) in assigned.items():
         wide = [project(index, expert, _rows_of(x, tokens)) for index in range(last)]
         inner[tokens * op.router.topk + slots] = functions.activate(op.activation, op.limit, *wide)
     narrow: Tensor = inner
-    positions = np.repeat(c.positions, op.router.topk)
+    positions = np.repeat(ctx.positions, op.router.topk)
     if isinstance(x, Quantised):
         stored_scale = max(getattr(each, "input_scale", 0.0) for each in matrices[last])
-        narrow = operand(c.quantise(inner, x.format, stored_scale, positions), c.call.execution)
+        narrow = operand(ctx.quantise(inner, x.format, stored_scale, positions), ctx.call.execution)
     else:
-        c.probe.check(inner, c.call.format, positions)
-    result = np.zeros((c.rows, op.hidden), np.float32)
-    for expert, (tokens, slots) in visits.items():
+        ctx.probe.check(inner, ctx.call.format, positions)
+    result = np.zeros((ctx.rows, op.hidden), np.float32)
+    for expert, (tokens, slots) in assigned.items():
         rows = _rows_of(narrow, tokens * op.router.topk + slots)
         result[tokens] += shares[tokens, slots, None] * project(last, expert, rows)
     return (result,)

@@ -6,19 +6,19 @@ import numpy as np
 
 from met.circuit import ops
 from met.executor.kernels import functions
-from met.executor.kernels.context import Context, Results
+from met.executor.kernels.context import OpContext, Results
 from met.executor.quantise import Array
 
-_L2_EPSILON = 1e-6
+_L2_EPSILON = 1e-6  # as in transformers' l2norm for the gated delta rule
 
 
-def conv(op: ops.Conv, c: Context) -> Results:
-    taps, *bias = c.weights
-    recent = np.concatenate((c.cache, c.inputs[0]))
-    c.cache[:] = recent[c.rows :]
+def conv(op: ops.Conv, ctx: OpContext) -> Results:
+    taps, *bias = ctx.weights
+    recent = np.concatenate((ctx.cache, ctx.inputs[0]))
+    ctx.cache[:] = recent[ctx.rows :]
     windows = np.lib.stride_tricks.sliding_window_view(recent, op.taps, axis=0)
     mixed = np.einsum("tck,ck->tc", windows, taps[:, 0])
-    c.multiplier.flops += 2 * windows.size
+    ctx.multiplier.flops += 2 * windows.size
     return (functions.silu(mixed + bias[0] if bias else mixed),)
 
 
@@ -27,40 +27,40 @@ def _share(x: Array, groups: int, heads: int) -> Array:
     return np.repeat(x.reshape(len(x), groups, 1, -1), heads // groups, axis=1)
 
 
-def _add_outer(c: Context, left: Array, right: Array) -> None:
+def _add_outer(ctx: OpContext, left: Array, right: Array) -> None:
     """Add to each head's state the outer product of two row vectors."""
     product = left.swapaxes(1, 2) * right
-    c.cache[:] += product
-    c.multiplier.flops += 2 * product.size
+    ctx.cache[:] += product
+    ctx.multiplier.flops += 2 * product.size
 
 
-def delta_rule(op: ops.DeltaRule, c: Context) -> Results:
-    q, k, v, b, a = c.inputs
-    (a_log, dt_bias), state = c.weights, c.cache
+def delta_rule(op: ops.DeltaRule, ctx: OpContext) -> Results:
+    q, k, v, b, a = ctx.inputs
+    (a_log, dt_bias), state = ctx.weights, ctx.cache
     q = functions.over_root(_share(q, op.k_heads, op.v_heads), 1, _L2_EPSILON) / sqrt(op.k_dim)
     k = functions.over_root(_share(k, op.k_heads, op.v_heads), 1, _L2_EPSILON)
     v = _share(v, op.v_heads, op.v_heads)
     rate = functions.sigmoid(b)[..., None, None]
     decay = np.exp(-np.exp(a_log) * functions.softplus(a + dt_bias))[..., None, None]
     result = np.empty_like(v)
-    for token in range(c.rows):
+    for token in range(ctx.rows):
         state *= decay[token]
-        error = v[token] - c.multiplier.matmul(k[token], state)
-        _add_outer(c, k[token], rate[token] * error)
-        result[token] = c.multiplier.matmul(q[token], state)
-    return (result.reshape(c.rows, -1),)
+        error = v[token] - ctx.multiplier.matmul(k[token], state)
+        _add_outer(ctx, k[token], rate[token] * error)
+        result[token] = ctx.multiplier.matmul(q[token], state)
+    return (result.reshape(ctx.rows, -1),)
 
 
-def scan(op: ops.Scan, c: Context) -> Results:
-    x, write, read, dt = c.inputs
-    (a_log, dt_bias, skip), state = c.weights, c.cache
+def scan(op: ops.Scan, ctx: OpContext) -> Results:
+    x, write, read, dt = ctx.inputs
+    (a_log, dt_bias, skip), state = ctx.weights, ctx.cache
     x = _share(x, op.heads, op.heads)
     write, read = _share(write, op.groups, op.heads), _share(read, op.groups, op.heads)
     dt = functions.softplus(dt + dt_bias)[..., None, None]
     decay = np.exp(-np.exp(a_log)[:, None, None] * dt)
     result = x * skip[:, None, None]
-    for token in range(c.rows):
+    for token in range(ctx.rows):
         state *= decay[token]
-        _add_outer(c, write[token], dt[token] * x[token])
-        result[token] += c.multiplier.matmul(read[token], state)
-    return (result.reshape(c.rows, -1),)
+        _add_outer(ctx, write[token], dt[token] * x[token])
+        result[token] += ctx.multiplier.matmul(read[token], state)
+    return (result.reshape(ctx.rows, -1),)

@@ -1,6 +1,5 @@
 """Rotary position embeddings, and the ways of stretching them to longer contexts."""
 
-from collections.abc import Callable
 from functools import lru_cache
 from math import ceil, floor, log, pi, sqrt
 
@@ -8,27 +7,15 @@ import numpy as np
 
 from met.checkpoint.parts import Rope
 from met.circuit import ops
-from met.executor.kernels.context import Context, Results
+from met.executor.kernels.context import OpContext, Results
 from met.executor.quantise import Array
 
-Stretched = tuple[Array, float]  # radians a token for each pair, and a factor on the result
+KINDS = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+Stretched = tuple[Array, float]  # radians per token for each pair, and the output's scale
 
 
 def _frequencies(dim: int, theta: float) -> Array:
     return theta ** (-np.arange(0, dim, 2) / dim)
-
-
-def _default(rope: Rope, tokens: int) -> Stretched:
-    return _frequencies(rope.dim, rope.theta), 1.0
-
-
-def _linear(rope: Rope, tokens: int) -> Stretched:
-    return _frequencies(rope.dim, rope.theta) / rope.factor, 1.0
-
-
-def _dynamic(rope: Rope, tokens: int) -> Stretched:
-    growth = rope.factor * max(tokens / rope.original_tokens - 1, 0) + 1
-    return _frequencies(rope.dim, rope.theta * growth ** (rope.dim / (rope.dim - 2))), 1.0
 
 
 def _blend(rope: Rope, slowed_share: Array) -> Array:
@@ -37,17 +24,11 @@ def _blend(rope: Rope, slowed_share: Array) -> Array:
     return blended
 
 
-def _llama3(rope: Rope, tokens: int) -> Stretched:
-    turns = rope.original_tokens * _frequencies(rope.dim, rope.theta) / (2 * pi)
-    band = rope.high_freq_factor - rope.low_freq_factor
-    return _blend(rope, (rope.high_freq_factor - turns) / band), 1.0
-
-
 def yarn_magnitude(rope: Rope, weight: float) -> float:
     return 1 + 0.1 * weight * log(max(rope.factor, 1))
 
 
-def _yarn(rope: Rope, tokens: int) -> Stretched:
+def _yarn(rope: Rope) -> Stretched:
     def pair_that_makes(turns: float) -> float:
         return rope.dim * log(rope.original_tokens / (2 * pi * turns)) / (2 * log(rope.theta))
 
@@ -63,20 +44,25 @@ def _yarn(rope: Rope, tokens: int) -> Stretched:
     return _blend(rope, ramp), rope.attention_factor or magnitude
 
 
-def _longrope(rope: Rope, tokens: int) -> Stretched:
-    factors = rope.long_factors if tokens > rope.original_tokens else rope.short_factors
-    magnitude = sqrt(1 + log(max(rope.factor, 1)) / log(rope.original_tokens))
-    return _frequencies(rope.dim, rope.theta) / factors, rope.attention_factor or magnitude
-
-
-KINDS: dict[str, Callable[[Rope, int], Stretched]] = {
-    "default": _default,
-    "linear": _linear,
-    "dynamic": _dynamic,
-    "llama3": _llama3,
-    "yarn": _yarn,
-    "longrope": _longrope,
-}
+def _stretched(rope: Rope, tokens: int) -> Stretched:
+    frequencies = _frequencies(rope.dim, rope.theta)
+    match rope.kind:
+        case "linear":
+            return frequencies / rope.factor, 1.0
+        case "dynamic":
+            growth = rope.factor * max(tokens / rope.original_tokens - 1, 0) + 1
+            return _frequencies(rope.dim, rope.theta * growth ** (rope.dim / (rope.dim - 2))), 1.0
+        case "llama3":
+            turns = rope.original_tokens * frequencies / (2 * pi)
+            band = rope.high_freq_factor - rope.low_freq_factor
+            return _blend(rope, (rope.high_freq_factor - turns) / band), 1.0
+        case "yarn":
+            return _yarn(rope)
+        case "longrope":
+            factors = rope.long_factors if tokens > rope.original_tokens else rope.short_factors
+            magnitude = sqrt(1 + log(max(rope.factor, 1)) / log(rope.original_tokens))
+            return frequencies / factors, rope.attention_factor or magnitude
+    return frequencies, 1.0
 
 
 def refusal(op: ops.Rotate) -> str:
@@ -97,22 +83,22 @@ def refusal(op: ops.Rotate) -> str:
 
 @lru_cache(maxsize=4)  # every layer of a step asks for the same one or two
 def _cos_sin(rope: Rope, start: int, stop: int) -> tuple[Array, Array]:
-    frequencies, magnitude = KINDS[rope.kind](rope, stop)
+    frequencies, magnitude = _stretched(rope, stop)
     angles = np.arange(start, stop)[:, None, None] * frequencies
     cos, sin = magnitude * np.cos(angles), magnitude * np.sin(angles)
     return cos.astype(np.float32), sin.astype(np.float32)
 
 
-def rotate(op: ops.Rotate, c: Context) -> Results:
+def rotate(op: ops.Rotate, ctx: OpContext) -> Results:
     dim = op.rope.dim
-    cos, sin = _cos_sin(op.rope, c.call.position, c.call.position + c.rows)
+    cos, sin = _cos_sin(op.rope, ctx.call.position, ctx.call.position + ctx.rows)
     halves = (slice(dim // 2), slice(dim // 2, dim))
     first, second = (slice(0, dim, 2), slice(1, dim, 2)) if op.rope.interleaved else halves
     results = []
-    for x, head_dim in zip(c.inputs, op.head_dims, strict=True):
-        heads = x.reshape(c.rows, -1, head_dim).copy()
+    for x, head_dim in zip(ctx.inputs, op.head_dims, strict=True):
+        heads = x.reshape(ctx.rows, -1, head_dim).copy()
         turning = heads[..., -dim:] if op.trailing else heads
         a, b = turning[..., first], turning[..., second]
         a[:], b[:] = a * cos - b * sin, a * sin + b * cos
-        results.append(heads.reshape(c.rows, -1))
+        results.append(heads.reshape(ctx.rows, -1))
     return tuple(results)

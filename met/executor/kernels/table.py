@@ -5,11 +5,11 @@ from typing import Any
 
 from met.circuit import ops
 from met.executor.kernels import attention, basic, experts, recurrent, rope
-from met.executor.kernels.context import Context, Results
+from met.executor.kernels.context import OpContext, Results
 from met.executor.kernels.functions import ACTIVATIONS
 from met.executor.protocol import LastRow
 
-KERNELS: dict[type[ops.Op], Callable[[Any, Context], Results]] = {
+KERNELS: dict[type[ops.Op], Callable[[Any, OpContext], Results]] = {
     ops.Split: basic.split,
     ops.Join: basic.join,
     LastRow: basic.last_row,

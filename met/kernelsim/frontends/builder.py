@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from met.errors import MetError
 from met.hardware.device import Device
-from met.kernelsim.frontends.mlir import MlirFunction, MlirModule, MlirOp, ShapedType
+from met.kernelsim.frontends.mlir import MlirFunction, MlirModule, MlirOp, MlirType
 from met.kernelsim.frontends.overrides import Overrides, gives_scalars
 from met.kernelsim.program import KernelOp, Loop, Priced, Scalar, Select
 from met.kernelsim.scalars import Contents
@@ -130,7 +130,7 @@ class ProgramBuilder:
         self.block.place = self.block.place or self.place(op)
         self.block.busy_ns[unit] += time_ns
 
-    def matmul_tflops(self, peak: str, operand: ShapedType) -> float:
+    def matmul_tflops(self, peak: str, operand: MlirType) -> float:
         """The device's peak rate. Operands of 32 bits run at half of it, on a TPU and as TF32."""
         tflops = self.device.roofline.tflops(peak) / (2 if operand.bits > 16 else 1)
         self.peak_tflops = max(self.peak_tflops, tflops)

@@ -65,7 +65,7 @@ class MlirOp(Struct, gc=False):
         return [int(each) for each in re.findall(r"-?\d+", found[1])] if found else []
 
 
-class ShapedType(Struct, frozen=True):
+class MlirType(Struct, frozen=True):
     kind: str
     dims: tuple[int, ...]  # -1 for one that is known only at run time
     element: str  # of a tensor of pointers, what they point at
@@ -105,16 +105,16 @@ def values(text: str) -> list[str]:
     return _VALUE.findall(_STRING.sub("", text) if '"' in text else text)
 
 
-def shapes(text: str) -> list[ShapedType]:
+def shapes(text: str) -> list[MlirType]:
     return [_shape(*found) for found in _SHAPED.findall(text)]
 
 
 @lru_cache(maxsize=1024)
-def _shape(kind: str, dims: str, element: str) -> ShapedType:
+def _shape(kind: str, dims: str, element: str) -> MlirType:
     sizes = tuple(-1 if dim == "?" else int(dim) for dim in dims.split("x")[:-1])
     if len(sizes) > MAX_NESTING or abs(prod(sizes)) >= 1 << 60:
         raise ValueError("no machine holds that shape")
-    return ShapedType(kind, sizes, element)
+    return MlirType(kind, sizes, element)
 
 
 def every_op(ops: list[MlirOp]) -> Iterator[MlirOp]:

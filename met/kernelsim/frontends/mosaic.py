@@ -6,7 +6,7 @@ from math import prod
 from met.formats import ceil_div, round_up
 from met.kernelsim.frontends.builder import KernelJob
 from met.kernelsim.frontends.lowering import ELEMENTWISE, Handler
-from met.kernelsim.frontends.mlir import MlirOp, ShapedType, every_op, shapes
+from met.kernelsim.frontends.mlir import MlirOp, MlirType, every_op, shapes
 from met.kernelsim.frontends.tpu import (
     LANES,
     SUBLANES,
@@ -34,13 +34,13 @@ _COSTS: tuple[tuple[str, dict[str, int]], ...] = (
 _EXACT_F32_PASSES = 6
 
 
-def registers(shape: ShapedType) -> int:
+def registers(shape: MlirType) -> int:
     """Vector registers that a tile fills."""
     *outer, rows, columns = (1, 1, *shape.dims)
     return prod(outer) * ceil_div(rows, _register_rows(shape)) * ceil_div(columns, LANES)
 
 
-def _register_rows(shape: ShapedType) -> int:
+def _register_rows(shape: MlirType) -> int:
     return SUBLANES * (32 // shape.bits if 1 < shape.bits < 32 else 1)
 
 
@@ -48,7 +48,7 @@ class Mosaic(TpuLowering):
     def __init__(self, job: KernelJob) -> None:
         super().__init__(job)
         self._sizes: dict[int, list[int]] = {}  # by view: its dimensions set at run time
-        self._broadcast_from: dict[int, ShapedType] = {}
+        self._broadcast_from: dict[int, MlirType] = {}
         self._used = {name for op in every_op(self.module.ops) for name in op.operands}
         groups: dict[str, Handler] = {
             "tpu.matmul": self._matmul,
@@ -93,10 +93,8 @@ class Mosaic(TpuLowering):
     def _broadcast(self, op: MlirOp) -> None:
         self.cost(op)
         *source, _ = shapes(op.text)
-        self._broadcast_from[self.scope[op.results[0]]] = (
-            *source,
-            ShapedType("vector", (), "f32"),
-        )[0]
+        scalar = MlirType("vector", (), "f32")
+        self._broadcast_from[self.scope[op.results[0]]] = source[0] if source else scalar
 
     def _matmul(self, op: MlirOp) -> None:
         left, *_, result = shapes(op.text)
@@ -123,7 +121,7 @@ class Mosaic(TpuLowering):
         axes = [int(axis) for axis in listed[1].split(",")] if listed else []
         counts = {"vector": registers(source)}
         if len(source.dims) - 1 in axes:
-            rows = registers(ShapedType("vector", (*source.dims[:-1], 1), source.element))
+            rows = registers(MlirType("vector", (*source.dims[:-1], 1), source.element))
             counts |= {"xlu": rows, "pop": rows}
         self.issue(op, counts)
 
@@ -144,7 +142,7 @@ class Mosaic(TpuLowering):
         value, *place = self.read(op)
         self.store_scalar(op, self._element(op, place), value)
 
-    def _bytes(self, view: int, shape: ShapedType) -> int:
+    def _bytes(self, view: int, shape: MlirType) -> int:
         size, dynamic = self.register(shape.bytes), self._sizes.get(view, [])
         for index in range(shape.dims.count(-1)):
             size = self.scalar("mul", size, dynamic[index])

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from met.errors import MetError
 from met.kernelsim.frontends.builder import KernelJob
 from met.kernelsim.frontends.lowering import Lowering
-from met.kernelsim.frontends.mlir import MlirOp, ShapedType, shapes
+from met.kernelsim.frontends.mlir import MlirOp, MlirType, shapes
 from met.kernelsim.machine import ISSUE
 from met.kernelsim.program import ScalarLoad, ScalarStore, Start, Wait
 from met.kernelsim.scalars import Contents
@@ -29,7 +29,7 @@ class Buffer(Struct, frozen=True):
     name: str
     address: int  # a register
     space: str
-    shape: ShapedType
+    shape: MlirType
     unwritten: int  # a register: what scalar memory holds until it is stored to
 
     @property
@@ -80,7 +80,7 @@ class TpuLowering(Lowering):
             latency_ns += self._latency_ns.get(unit, 0) if count else 0
         self.block.chain(self.read(op), self.define(op), latency_ns)
 
-    def multiply(self, op: MlirOp, operand: ShapedType, flops: int, padded_flops: int) -> None:
+    def multiply(self, op: MlirOp, operand: MlirType, flops: int, padded_flops: int) -> None:
         """Charge a matmul to the MXUs, at the device's peak."""
         element = operand.element.lstrip("su")[:2]
         peak = {"i8": "int8", "i4": "int8", "f8": "fp8"}.get(element, "bf16")
@@ -89,13 +89,12 @@ class TpuLowering(Lowering):
 
     def buffer(self, name: str, type_text: str) -> Buffer:
         space = re.search(r"memory_space<(\w+)", type_text)
-        shape = next(iter(shapes(type_text)), ShapedType("memref", (), "i32"))
+        shape = next(iter(shapes(type_text)), MlirType("memref", (), "i32"))
         address = self.register(len(self.registers) * _BUFFER_BYTES)
         unwritten = self.register(name)
-        self.buffers[address] = Buffer(
-            name, address, space[1] if space else "vmem", shape, unwritten
-        )
-        return self.buffers[address]
+        buffer = Buffer(name, address, space[1] if space else "vmem", shape, unwritten)
+        self.buffers[address] = buffer
+        return buffer
 
     def allocate(self, op: MlirOp) -> None:
         self.define(op, [self.buffer(op.results[0], op.text).address])

@@ -16,13 +16,7 @@ from met.errors import MetError
 from met.hardware.cores import Multiprocessor
 from met.kernelsim.frontends.builder import KernelJob
 from met.kernelsim.frontends.lowering import ELEMENTWISE, Handler, Lowering
-from met.kernelsim.frontends.mlir import (
-    MlirBlock,
-    MlirOp,
-    ShapedType,
-    shapes,
-    values,
-)
+from met.kernelsim.frontends.mlir import MlirBlock, MlirOp, MlirType, shapes, values
 from met.kernelsim.machine import ISSUE
 from met.kernelsim.program import Assume, Branch, KernelOp, Priced, Start, Wait
 from met.timeline.stream import COMPUTE, DMA, TENSOR, Task
@@ -150,7 +144,7 @@ class Triton(Lowering):
 
     def _charge_tile(self, op: MlirOp, unit: str) -> None:
         self.read(op)
-        tile = max(shapes(op.text), key=lambda each: each.bytes, default=ShapedType("", (), "i32"))
+        tile = max(shapes(op.text), key=lambda each: each.bytes, default=MlirType("", (), "i32"))
         cycles = {
             "vector": tile.elements / self.sm.vector_lanes,
             "special": tile.elements / self.sm.special_lanes,
@@ -325,7 +319,7 @@ def _axis(op: MlirOp) -> int:
     return "xyz".index(op.text.strip()[0]) if number is None else number
 
 
-def _tile(op: MlirOp) -> ShapedType:
+def _tile(op: MlirOp) -> MlirType:
     """What the op's first pointer, or tensor of pointers, points at."""
     scalar = re.search(r"!tt\.ptr<(\w+)", op.text)
-    return next(iter(shapes(op.text)), ShapedType("", (), scalar[1] if scalar else "i32"))
+    return next(iter(shapes(op.text)), MlirType("", (), scalar[1] if scalar else "i32"))

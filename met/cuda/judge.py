@@ -1,18 +1,39 @@
 """Judge whether a function does its work on a class, or is empty, returns at once or traps."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Literal
 
 from msgspec import Struct, structs
 
-from met.cuda.instructions import instructions_in
-from met.cuda.outline import Function
+from met.cuda.outline import CudaFunction
 from met.cuda.source import is_name
 from met.cuda.statements import Reading, Statement, forks, readings, spell, statements
 from met.hardware.device import DeviceClass
 
+_MMA = r"\bmma\.sync\S*"
+# The PTX of each instruction in the registry. The first match wins, so narrow patterns are first.
+_PATTERNS = {
+    "tcgen05_nvf4": r"\btcgen05\.mma\S*kind::mxf4",
+    "tcgen05_i8": r"\btcgen05\.mma\S*kind::i8",
+    "tcgen05": r"\btcgen05\.",
+    "wgmma": r"\bwgmma\.",
+    "mma_sync_nvf4": _MMA + "kind::mxf4",
+    "mma_sync_mxf8f6f4": _MMA + "kind::mxf8f6f4",
+    "mma_sync_f8f6f4": _MMA + r"\.e(2m1|2m3|3m2)",
+    "mma_sync_e4m3": _MMA + r"\.e(4m3|5m2)",
+    "mma_sync_bf16": _MMA + r"\.bf16",
+    "mma_sync_s4": _MMA + r"m16n8k\S*\.[su]4",
+    "mma_sync_s8": _MMA + r"m16n8k\S*\.[su]8",
+    "mma_sync_s8_m8": _MMA + r"m8n8k16",
+    "mma_sync_f16": _MMA + r"\.f16",
+    "cvt_e2m1": r"\bcvt\.\S*e2m1x",
+    "cvt_e4m3": r"\bcvt\.\S*e(4m3|5m2)x",
+}
+
+
 # `local` only declares a variable, and `opaque` is a macro or call that we cannot see into.
-Kind = Literal[
+EffectKind = Literal[
     "work", "local", "idle", "opaque", "return", "trap", "failing call", "bad instruction"
 ]
 
@@ -28,18 +49,18 @@ _IDLE = (
 _ASM = ("asm", "__asm__", "__asm")
 _PURE = ("min", "max", "sizeof", "int", "float")
 _MAX_NOTES = 3
-_MAX_WORDS = 500
+_MAX_REASON_CHARS = 500
 
 
 class Effect(Struct, frozen=True):
     """What one statement does."""
 
-    kind: Kind
+    kind: EffectKind
     words: str = ""
     sure: bool = True
 
 
-class Verdict(Struct, frozen=True):
+class Judgement(Struct, frozen=True):
     available: bool | None
     reason: str = ""
     fails: bool = False  # it traps or cannot be assembled, and so does whatever calls it
@@ -49,36 +70,40 @@ class Verdict(Struct, frozen=True):
 class Judge:
     """Judges the functions of one translation unit, following calls by name."""
 
-    def __init__(self, device_class: DeviceClass, named: Callable[[str], list[Function]]) -> None:
+    def __init__(
+        self, device_class: DeviceClass, named: Callable[[str], list[CudaFunction]]
+    ) -> None:
         self.device_class, self.named = device_class, named
-        self._verdicts: dict[int, Verdict] = {}
+        self._verdicts: dict[int, Judgement] = {}
 
-    def verdict(self, function: Function) -> Verdict:
+    def verdict(self, function: CudaFunction) -> Judgement:
         if id(function) not in self._verdicts:
-            self._verdicts[id(function)] = Verdict(True)  # what a recursive call sees
+            self._verdicts[id(function)] = Judgement(True)  # what a recursive call sees
             try:
                 self._verdicts[id(function)] = self._judge(function)
             except RecursionError:
-                self._verdicts[id(function)] = Verdict(None, "its calls or blocks nest too deeply")
+                self._verdicts[id(function)] = Judgement(
+                    None, "its calls or blocks nest too deeply"
+                )
         return self._verdicts[id(function)]
 
-    def _judge(self, function: Function) -> Verdict:
+    def _judge(self, function: CudaFunction) -> Judgement:
         if function.context.removed_by:
-            return Verdict(False, f"compiled out by {function.context.removed_by}")
+            return Judgement(False, f"compiled out by {function.context.removed_by}")
         verdicts = [self._read(reading) for reading in readings(function.body)]
         verdict = verdicts[0]
         if any(each.available != verdict.available for each in verdicts):
             fails = any(each.fails for each in verdicts)
-            verdict = Verdict(None, next(forks(function.body)).cause, fails)
+            verdict = Judgement(None, next(forks(function.body)).cause, fails)
         if function.context.doubt and verdict.available:
-            return Verdict(None, function.context.doubt, False, verdict.instructions)
+            return Judgement(None, function.context.doubt, False, verdict.instructions)
         return verdict
 
-    def _read(self, reading: Reading) -> Verdict:
+    def _read(self, reading: Reading) -> Judgement:
         removed = f" by {reading.skipped[0]}" if reading.skipped else ""
         found = statements(reading)
         used = tuple(dict.fromkeys(name for each in found for name in self._instructions(each)))
-        done: dict[Kind, str] = {}
+        done: dict[EffectKind, str] = {}
         working: set[str] = set()  # the guards under which some work is done
         notes: list[str] = []
         doubt = ""
@@ -92,18 +117,17 @@ class Judge:
                 cut_short = statement is not found[-1]
                 if not done.keys() & {"work", "opaque"} and (under or removed or cut_short):
                     emptied = f", left empty{removed}" if removed else ""
-                    return Verdict(False, f"returns at once{under or emptied}")
+                    return Judgement(False, f"returns at once{under or emptied}")
                 if cut_short and under and statement.guard not in working:
-                    return Verdict(None, f"returns part of the way through{under}")
+                    return Judgement(None, f"returns part of the way through{under}")
                 break
             if effect.kind in ("trap", "failing call", "bad instruction"):
                 # One thread's trap ends the whole launch.
-                reached = not where or (
-                    under and all(it.picks_thread for it in statement.conditions)
-                )
+                one_thread = all(condition.picks_thread for condition in statement.conditions)
+                reached = not where or (under and one_thread)
                 always = (reached and not finished_some) or effect.kind == "bad instruction"
                 if not by_variant and always and effect.sure:
-                    return Verdict(False, effect.words + under, True, used)
+                    return Judgement(False, effect.words + under, True, used)
                 words = f"where {where or 'no case returns'}, it {effect.words}{under}"
                 if effect.kind == "failing call" and not by_variant:
                     doubt = doubt or (words if effect.sure else effect.words)
@@ -112,33 +136,34 @@ class Judge:
             elif effect.kind == "return" and by_variant and under:
                 notes.append(f"where {where}, it returns early{under}")
             done[effect.kind] = done.get(effect.kind) or effect.words
-            working |= {statement.guard} if effect.kind == "work" else set()
+            if effect.kind == "work":
+                working.add(statement.guard)
             finished_some |= statement.tokens[0] == "return" and "work" in done
         if doubt:
-            return Verdict(None, doubt, True, used)
+            return Judgement(None, doubt, True, used)
         if "work" in done or ("local" in done and not removed and "idle" not in done):
-            return Verdict(True, "; ".join(list(dict.fromkeys(notes))[:_MAX_NOTES]), False, used)
+            return Judgement(True, "; ".join(list(dict.fromkeys(notes))[:_MAX_NOTES]), False, used)
         if "opaque" in done:
-            return Verdict(None, done["opaque"])
+            return Judgement(None, done["opaque"])
         nothing = done.get("idle") or "does nothing"
-        return Verdict(False, f"left empty{removed}" if removed else nothing)
+        return Judgement(False, f"left empty{removed}" if removed else nothing)
 
-    def _callee(self, name: str) -> Verdict | None:
+    def _callee(self, name: str) -> Judgement | None:
         """The verdict on a call, if every device function of that name has the same one."""
         functions = self.named(name)
         verdicts = [self.verdict(each) for each in functions if not each.context.removed_by]
         # Old archs get stand-ins for the toolkit's own functions, which newer ones then leave out.
         if not verdicts and functions and not name.startswith(("__", "atomic", "make_")):
-            return Verdict(None, self.verdict(functions[0]).reason, fails=True)
+            return Judgement(None, self.verdict(functions[0]).reason, fails=True)
         if not verdicts:
             return None
         if len({(each.available, each.fails) for each in verdicts}) > 1:
-            return Verdict(True)
+            return Judgement(True)
         shared = [n for n in verdicts[0].instructions if all(n in v.instructions for v in verdicts)]
         return structs.replace(verdicts[0], instructions=tuple(shared))
 
     def _instructions(self, statement: Statement) -> Iterator[str]:
-        yield from instructions_in(_ptx(statement.tokens))
+        yield from _instructions_in(_ptx(statement.tokens))
         for name in _calls(statement.tokens):
             yield from callee.instructions if (callee := self._callee(name)) else ()
 
@@ -146,7 +171,7 @@ class Judge:
         tokens, device_class = statement.tokens, self.device_class
         first, ptx = tokens[0], _ptx(tokens)
         known = device_class.instructions | device_class.emulated
-        for name in instructions_in(ptx):
+        for name in _instructions_in(ptx):
             if known and name not in known:
                 return Effect("bad instruction", f"uses {name}, which {device_class.arch} lacks")
         refuted = first.lower().endswith("assert") and _is_false(tokens[2:4])
@@ -157,7 +182,7 @@ class Judge:
             if callee and callee.fails:
                 sure = callee.available is False
                 words = f"calls {name}{', which' if sure else ':'} {callee.reason}"
-                return Effect("failing call", words[:_MAX_WORDS], sure)
+                return Effect("failing call", words[:_MAX_REASON_CHARS], sure)
         if first == "return":
             constant = guarded and not calls and not any(map(_is_variable, tokens[1:]))
             return Effect("return" if len(tokens) == 1 or constant else "work")
@@ -165,8 +190,8 @@ class Judge:
             return Effect("idle")
         if callee := calls.get(name := _sole_call(tokens)):
             if callee.available is None:
-                return Effect("opaque", f"calls {name}: {callee.reason}"[:_MAX_WORDS])
-            empty = f"only calls {name}: {callee.reason}"[:_MAX_WORDS]
+                return Effect("opaque", f"calls {name}: {callee.reason}"[:_MAX_REASON_CHARS])
+            empty = f"only calls {name}: {callee.reason}"[:_MAX_REASON_CHARS]
             return Effect("work") if callee.available else Effect("idle", empty)
         unread = Effect("opaque", f"cannot tell whether {spell(tokens[:8])} does any work")
         if first.isupper() and (len(tokens) == 1 or name):
@@ -197,6 +222,16 @@ def _is_declaration(tokens: list[str]) -> bool:
     head = [token for token in tokens[:end] if token not in ("*", "&")]
     typed = len(head) > 1 and is_name(tokens[0]) and is_name(head[-1])
     return typed and (is_name(head[-2]) or head[-2] in (">", ">>", ","))
+
+
+def _instructions_in(ptx: str) -> list[str]:
+    """The registry's instructions that a piece of inline PTX uses."""
+    opcodes = re.findall(r"\b(?:w?g?mma|tcgen05|cvt)\.[\w.:]{1,200}", ptx)
+    named = (
+        next((name for name, pattern in _PATTERNS.items() if re.match(pattern, opcode)), "")
+        for opcode in opcodes
+    )
+    return [name for name in dict.fromkeys(named) if name]
 
 
 def _ptx(tokens: list[str]) -> str:
