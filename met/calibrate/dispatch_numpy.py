@@ -7,8 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from met.cost.dispatch import NodeValues
-from met.cost.fixed import FRACTION_BITS, HALF, LARGEST, Overflow
+from met.cost.fixed import FRACTION_BITS, HALF, LARGEST, Overflow, exp2_table
+from met.cost.kernel_model import CURVE_OCTAVES, Arithmetic
 from met.cost.sum_product import FixedCircuit
+
+ARRAY_ARITHMETIC = Arithmetic(
+    np.frexp,
+    lambda values, limit: np.minimum(np.maximum(values, 0), limit).astype(np.int64),
+    lambda values: values.astype(np.int64),
+    np.array,
+    np.array(exp2_table(CURVE_OCTAVES)),
+)
 
 
 class NumpyDispatcher:

@@ -5,10 +5,8 @@ from typing import Any
 
 import numpy as np
 from msgspec import Struct
-from numpy.typing import NDArray
 
-from met.calibrate.curve_fit import array_arithmetic
-from met.calibrate.dispatch_numpy import NumpyDispatcher
+from met.calibrate.dispatch_numpy import ARRAY_ARITHMETIC, NumpyDispatcher
 from met.cost.borrowing import FittedCurves, SeriesQuery
 from met.cost.dispatch import NodeValues
 from met.cost.fixed import LONGEST_NS, multiply_ns
@@ -16,23 +14,24 @@ from met.cost.kernel_library import EXTRAPOLATED, FittedRange, KernelLibrary
 from met.cost.kernel_model import KernelModel
 from met.cost.kernel_tables import COMMUNICATION, TABLES
 from met.cost.physics import NETWORK_NS, rates_of
-from met.measurements.kernel_rows import Batch
+from met.measurements.kernel_rows import KernelBatch
+from met.measurements.timings import Floats, Indices
 
 BASES = ("", "measured", "borrowed", "extrapolated")
 _CHUNK_ROWS = 8192  # the circuit's arrays then stay in the CPU's cache
 
 
-class Prices(Struct, frozen=True):
-    """One entry a row. A row with no price has zeros."""
+class RowPrices(Struct, frozen=True):
+    """Each array has one entry for each row of a table. A row with no price has zeros."""
 
-    estimate_ns: NDArray[np.int64]
-    upper_ns: NDArray[np.int64]
-    level: NDArray[np.float64]
-    basis: NDArray[np.int64]  # an index into BASES
-    reach: NDArray[np.int64]
+    estimate_ns: Indices
+    upper_ns: Indices
+    level: Floats
+    basis: Indices  # an index into BASES
+    reach: Indices
 
     @classmethod
-    def blank(cls, rows: int) -> "Prices":
+    def blank(cls, rows: int) -> "RowPrices":
         estimate_ns, upper_ns, basis, reach = np.zeros((4, rows), np.int64)
         return cls(estimate_ns, upper_ns, np.zeros(rows), basis, reach)
 
@@ -41,27 +40,26 @@ class BatchPricer:
     def __init__(self, library: KernelLibrary, alpha: float) -> None:
         self.library, self.alpha = library, alpha
         self.dispatcher = NumpyDispatcher()
-        self._arithmetic = array_arithmetic()
         self._scratch: NodeValues = []
 
-    def price(self, batches: Iterable[Batch], prices: Prices) -> None:
-        """Fill in the rows of `prices` that the batches name, but for any that would overflow."""
+    def price(self, batches: Iterable[KernelBatch], prices: RowPrices) -> None:
+        """Fill in the batches' rows of `prices`. A row whose time overflows is left blank."""
         for batch in batches:
             table = TABLES[batch.call.table]
             want = SeriesQuery(batch.device, batch.engine, batch.call, planned=False)
             sources = self.library.sources(table, want)
             # With no kernel named, a row takes the one that was timed at shapes like its own.
-            distances = [FittedRange(table, each).distance(batch.call) for each in sources]
+            distances = [FittedRange(table, source).distance(batch.call) for source in sources]
             nearest = np.argmin(distances, axis=0)
             for index, source in enumerate(sources):
                 if len(rows := np.flatnonzero(nearest == index)):
-                    model = KernelModel(table, source.coefficients, self._arithmetic)
+                    model = KernelModel(table, source.coefficients, ARRAY_ARITHMETIC)
                     for start in range(0, len(rows), _CHUNK_ROWS):
                         chunk = batch.only(rows[start : start + _CHUNK_ROWS])
                         self._price_chunk(chunk, source, model, prices)
 
     def _price_chunk(
-        self, batch: Batch, source: FittedCurves, model: KernelModel, prices: Prices
+        self, batch: KernelBatch, source: FittedCurves, model: KernelModel, prices: RowPrices
     ) -> None:
         table, call = model.table, batch.call
         rates = rates_of(batch.device)
@@ -69,29 +67,30 @@ class BatchPricer:
         base_ns, factor = model.base_and_factor(call, terms, axes, self.dispatcher, self._scratch)
         estimate_ns = _scaled(base_ns, factor)
         if "device" in source.pools and table.streamed is not None:
-            # Borrowed curves know nothing of this device's L2, nor of what cannot fit in it.
+            # Curves from another device ignore this one's L2. Data of over twice its size
+            # (an assumed factor) must stream from DRAM, which sets a floor on the time.
             streamed_ns = np.minimum(terms[table.streamed], LONGEST_NS)
             cold = streamed_ns * rates.dram_bytes > 2 * rates.l2_bytes
-            estimate_ns = np.maximum(estimate_ns, (streamed_ns * cold).astype(np.int64))
+            estimate_ns = np.maximum(estimate_ns, np.where(cold, streamed_ns, 0).astype(np.int64))
         reach = FittedRange(table, source).reach(call)
         if table.name in COMMUNICATION and call.gpus > batch.device.gpus_per_node:
             estimate_ns += NETWORK_NS
             reach[:] = EXTRAPOLATED
         margins = [
-            self.library.margin(table.name, source, each, self.alpha)
-            for each in range(EXTRAPOLATED + 1)
+            self.library.margin(table.name, source, distance, self.alpha)
+            for distance in range(EXTRAPOLATED + 1)
         ]
-        upper_ns = _scaled(estimate_ns, np.array([each.residual for each in margins])[reach])
+        upper_ns = _scaled(estimate_ns, np.array([margin.residual for margin in margins])[reach])
         priced = upper_ns <= LONGEST_NS
         rows, reach = batch.rows[priced], reach[priced]
         prices.estimate_ns[rows], prices.upper_ns[rows] = estimate_ns[priced], upper_ns[priced]
-        prices.level[rows] = np.array([each.level for each in margins])[reach]
+        prices.level[rows] = np.array([margin.level for margin in margins])[reach]
         prices.reach[rows] = reach
         basis = BASES.index("measured" if source.measured else "borrowed")
         prices.basis[rows] = np.where(reach == EXTRAPOLATED, BASES.index("extrapolated"), basis)
 
 
-def _scaled(time_ns: Any, factor: Any) -> NDArray[np.int64]:
-    """Past the longest time it stays past it, and never wraps."""
+def _scaled(time_ns: Any, factor: Any) -> Indices:
+    """Multiply by a 16.16 factor. A product past the longest time saturates and never wraps."""
     scaled_ns = multiply_ns(np.minimum(time_ns, LONGEST_NS).astype(np.int64), factor)
     return np.where(np.maximum(time_ns, scaled_ns) > LONGEST_NS, LONGEST_NS + 1, scaled_ns)

@@ -2,20 +2,19 @@
 
 import numpy as np
 from msgspec import Struct
-from numpy.typing import NDArray
 
-from met.measurements.timings import Column, Sheet
+from met.measurements.timings import Column, Floats, Sheet
 
 
 class Prediction(Struct, frozen=True):
     table: str
     sheet: Sheet
     # Numbers are written to three decimals, and NaN as an empty cell. `reason` comes last.
-    added: dict[str, Column | NDArray[np.float64]]
+    added: dict[str, Column | Floats]
     priced: int
 
 
-class Score(Struct, frozen=True):
+class Score(Struct, frozen=True, kw_only=True):
     """Errors are fractions of the measured time; they are None where no row was priced."""
 
     table: str
@@ -30,7 +29,7 @@ class Score(Struct, frozen=True):
     median_margin: float | None = None  # of the bound over the estimate
 
 
-class Fitted(Struct, frozen=True):
+class Fitted(Struct, frozen=True, kw_only=True):
     table: str
     file: str  # within the output folder
     rows: int
@@ -39,21 +38,31 @@ class Fitted(Struct, frozen=True):
     bound_level: float | None  # None where nothing could be left out
 
 
-def score_of(
-    names: tuple[str, str, str],
-    measured: NDArray[np.float64],
-    estimate: NDArray[np.float64],
-    upper: NDArray[np.float64],
-) -> Score:
-    """`names` are the table, device and quantity. A row with no estimate has 0 or NaN."""
-    priced = estimate > 0
-    if not priced.any():
-        return Score(*names, len(measured), 0)
-    ratios = estimate[priced] / measured[priced]
-    figures = (
-        *np.quantile(np.abs(ratios - 1), [0.5, 0.9]),
-        np.median(ratios),
-        np.mean(measured[priced] <= upper[priced]),
-        np.median(upper[priced] / estimate[priced]) - 1,
-    )
-    return Score(*names, len(measured), len(ratios), *(round(float(each), 4) for each in figures))
+def score_of(times: Floats, table: str = "", device: str = "all", quantity: str = "") -> Score:
+    """`times` stacks the measured times, the estimates (0 or NaN if none) and the bounds."""
+    measured, estimate, upper = times[:, times[1] > 0]
+    figures = {}
+    if len(ratios := estimate / measured):
+        figures = {
+            "median_error": np.quantile(np.abs(ratios - 1), 0.5),
+            "p90_error": np.quantile(np.abs(ratios - 1), 0.9),
+            "median_ratio": np.median(ratios),
+            "coverage": np.mean(measured <= upper),
+            "median_margin": np.median(upper / estimate) - 1,
+        }
+    rounded = {name: round(float(figure), 4) for name, figure in figures.items()}
+    rows, priced = times.shape[1], len(ratios)
+    return Score(table=table, device=device, quantity=quantity, rows=rows, priced=priced, **rounded)
+
+
+def scores_by_device(times: Floats, table: str, quantity: str, devices: Column) -> list[Score]:
+    """Score all the measured rows, and then each device's if there are several."""
+    parts = {"all": np.isfinite(times[0])}
+    if len(names := sorted(set(devices.values) - {""})) > 1:
+        for name in names:
+            parts[name] = parts["all"] & (devices.codes == devices.values.index(name))
+    return [
+        score_of(times[:, rows], table, name, quantity)
+        for name, rows in parts.items()
+        if rows.any()
+    ]

@@ -5,7 +5,7 @@ prior, and each engine's departure from it, drawn toward zero. The loss is robus
 runs were plainly not what their labels say.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,54 +13,50 @@ from msgspec import Struct
 from msgspec.structs import astuple
 from numpy.typing import NDArray
 
-from met.serving.calibration import SHARED, ServingFit
+from met.cost.conformal import residuals_by_group
+from met.measurements.serving_runs import Replay
+from met.measurements.timings import Floats, Indices, column_of
+from met.serving.calibration import SHARED, Quantity, Ratios, ServingFit
 from met.serving.closed_form import SteadyState, latency
 from met.serving.step_cost import StepCost
 
-Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
-Engines = dict[str, ServingFit]
+EngineFits = dict[str, ServingFit]
 
-# In natural logarithms: the usual error of TPOT and of TTFT, and how far coefficients may stray.
-_NOISE = np.array([[0.08], [0.15]])
-_SHARED_SPREAD, _ENGINE_SPREAD = 0.35, 0.3
-_ROUNDS, _NUDGE, _SETTLED = 25, 1e-4, 1e-3
+QUANTITIES: tuple[Quantity, ...] = ("tpot", "ttft")  # in the order of `measured_ns`
+# These are natural logarithms of ratios, chosen by hand on the calibration runs.
+_NOISE = np.array([[0.08], [0.15]])  # the usual error of TPOT and of TTFT
+_SHARED_SPREAD, _ENGINE_SPREAD = 0.35, 0.3  # how far a coefficient may stray from its prior
+_NUDGE, _SETTLED = 1e-4, 1e-3  # the step of a numerical slope, and the move that ends the fit
+_ROUNDS = 25
 
 
-class Runs(Struct, frozen=True):
-    """Measured runs, with each number of their schedules in one array."""
+class StackedRuns(Struct, frozen=True):
+    """Measured runs, with each number of their steady states in one array."""
 
-    schedule: SteadyState
+    state: SteadyState
     engines: NDArray[np.str_]
-    groups: NDArray[np.int64]  # runs of one model, device, engine and precision err together
+    groups: Indices  # runs of one model, device, engine and precision err together
     measured_ns: Floats  # TPOT, then TTFT; NaN where it was not measured
 
 
-Fit = Callable[[Runs, Mask, Engines], Engines]
+def stack_runs(replays: Sequence[Replay], engines: Sequence[str]) -> StackedRuns:
+    """`engines` names the coefficients that each run is fitted with."""
+    runs = [replay.run for replay in replays]
+    groups = column_of([str(run.group) for run in runs])
+    measured_ns = 1e6 * np.array([[run.tpot_ms for run in runs], [run.ttft_ms for run in runs]])
+    state = _stacked([replay.state for replay in replays])
+    return StackedRuns(state, np.array(engines), groups.codes, measured_ns)
 
 
-def runs_of(
-    schedules: Sequence[SteadyState],
-    engines: Sequence[str],
-    groups: Sequence[Hashable],
-    measured_ns: Floats,
-) -> Runs:
-    return Runs(_stacked(schedules), np.array(engines), codes_of(groups), measured_ns)
-
-
-def codes_of(labels: Sequence[Hashable]) -> NDArray[np.int64]:
-    codes: dict[Hashable, int] = {}
-    return np.array([codes.setdefault(each, len(codes)) for each in labels])
-
-
-def weights_of(runs: Runs, used: Mask) -> Floats:
+def weights_of(runs: StackedRuns, used: Mask) -> Floats:
     """A group's runs are not independent, so together they count as the root of their number."""
     counts = np.bincount(runs.groups[used], minlength=runs.groups.max() + 1)
     weights: Floats = used / np.sqrt(np.maximum(counts[runs.groups], 1))
     return weights
 
 
-def fit_engines(runs: Runs, used: Mask, priors: Engines) -> Engines:
+def fit_engines(runs: StackedRuns, used: Mask, priors: EngineFits) -> EngineFits:
     """Coefficients for each engine among the `used` runs, and what they share."""
     names = sorted(set(runs.engines[used].tolist()))
     every = [SHARED, *names]
@@ -72,9 +68,8 @@ def fit_engines(runs: Runs, used: Mask, priors: Engines) -> Engines:
     weights = weights_of(runs, used) * np.isfinite(runs.measured_ns)
     measured = np.log(np.nan_to_num(runs.measured_ns, nan=1.0))
 
-    def errors(logs: Floats) -> Floats:
-        found: Floats = (np.log(_predict(runs.schedule, np.exp(logs))) - measured) / _NOISE
-        return found
+    def errors(logs: Floats) -> Any:
+        return (np.log(_predict(runs.state, np.exp(logs))) - measured) / _NOISE
 
     def loss(shifts: Floats) -> float:
         error = errors(of_runs + shifts.reshape(-1, size).T @ member)
@@ -105,12 +100,12 @@ def fit_engines(runs: Runs, used: Mask, priors: Engines) -> Engines:
     fitted = np.exp(start + by_engine + by_engine[0] * (np.arange(len(every)) > 0)[:, None])
     # Three digits, so that a refit's last bits do not reach the file.
     return {
-        name: ServingFit(*(float(f"{each:.3g}") for each in values))
+        name: ServingFit(*(float(f"{value:.3g}") for value in values))
         for name, values in zip(every, fitted.tolist(), strict=True)
     }
 
 
-def fit_team(runs: Runs, used: Mask, priors: Engines) -> Engines:
+def fit_team(runs: StackedRuns, used: Mask, priors: EngineFits) -> EngineFits:
     """A team's servers may be far from ours, so each prior first moves to its runs' pace."""
     paces = 2.0 ** (np.arange(-32, 49) / 8)
     paced = dict(priors)
@@ -118,23 +113,27 @@ def fit_team(runs: Runs, used: Mask, priors: Engines) -> Engines:
         own, values = used & (runs.engines == name), np.array(astuple(priors[name]))
         known = own & np.isfinite(runs.measured_ns)
         errors = [
-            np.log(_predict(runs.schedule, values * pace) / runs.measured_ns) / _NOISE
+            np.log(_predict(runs.state, values * pace) / runs.measured_ns) / _NOISE
             for pace in paces
         ]
-        best = min(range(len(paces)), key=lambda at: np.abs(errors[at][known]).sum())
+        best = np.argmin([np.abs(error[known]).sum() for error in errors])
         paced[name] = ServingFit(*(values * paces[best]).tolist())
     fitted = fit_engines(runs, used, paced)
-    return priors | {name: it for name, it in fitted.items() if name != SHARED}
+    return priors | {name: fitted[name] for name in fitted if name != SHARED}
 
 
-def predicted_ns(runs: Runs, engines: Engines) -> Floats:
+def predicted_ns(runs: StackedRuns, engines: EngineFits) -> Floats:
     names, codes = np.unique(runs.engines, return_inverse=True)
     values = np.array([astuple(engines.get(name) or engines[SHARED]) for name in names.tolist()])
-    return _predict(runs.schedule, values[codes].T)
+    return _predict(runs.state, values[codes].T)
 
 
 def left_out_ns(
-    runs: Runs, folds: NDArray[np.int64], used: Mask, priors: Engines, fit: Fit = fit_engines
+    runs: StackedRuns,
+    folds: Indices,
+    used: Mask,
+    priors: EngineFits,
+    fit: Callable[[StackedRuns, Mask, EngineFits], EngineFits] = fit_engines,
 ) -> Floats:
     """Each used run's times, from a fit that saw none of its fold. NaN if there is one fold."""
     estimates = np.full(runs.measured_ns.shape, np.nan)
@@ -145,8 +144,20 @@ def left_out_ns(
     return estimates
 
 
-def _predict(schedule: SteadyState, values: Floats) -> Floats:
-    times = latency(schedule, ServingFit(*values), rounded=np.asarray)
+def residuals_of(runs: StackedRuns, estimates_ns: Floats, used: Mask) -> dict[Quantity, Ratios]:
+    """As many residuals as there are groups, and none for a quantity that was never measured."""
+    residuals = {}
+    for quantity, ratios in zip(QUANTITIES, runs.measured_ns / estimates_ns, strict=True):
+        known = used & np.isfinite(ratios)
+        if groups := len(np.unique(runs.groups[known])):
+            shares, weights = (np.arange(groups) + 0.5) / groups, weights_of(runs, known)[known]
+            cuts = np.quantile(ratios[known], shares, weights=weights, method="inverted_cdf")
+            residuals[quantity] = residuals_by_group([cut] for cut in cuts.tolist())
+    return residuals
+
+
+def _predict(state: SteadyState, values: Floats) -> Floats:
+    times = latency(state, ServingFit(*values), rounded=np.asarray)
     return np.array([times.tpot_ns, times.ttft_ns])
 
 

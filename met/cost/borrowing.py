@@ -8,9 +8,10 @@ from msgspec.structs import replace
 
 from met.cost.calibration import ResidualSet, Series, key_of
 from met.cost.fixed import log2
-from met.cost.kernel_call import FORMATS, KernelCall
+from met.cost.kernel_call import KernelCall
 from met.cost.kernel_model import STORED_OCTAVE
 from met.cost.kernel_tables import COMMUNICATION, COMPUTE_TERMS, MEMORY_TERMS, KernelTable
+from met.cost.table_formats import FORMATS
 from met.errors import MetError
 from met.hardware.device import Device
 from met.hardware.registry import Registry

@@ -9,9 +9,10 @@ from msgspec import Meta, Struct
 
 from met.cost.conformal import check_residuals
 from met.cost.fixed import LARGEST
-from met.cost.kernel_call import FORMATS, KernelCall
+from met.cost.kernel_call import KernelCall
 from met.cost.kernel_model import CURVE_OCTAVES, STORED_OCTAVE, WEIGHT_OCTAVES
 from met.cost.kernel_tables import TABLES, KernelTable
+from met.cost.table_formats import FORMATS
 from met.errors import MetError
 from met.files import convert, parse_json, read_text
 from met.tree import Tree

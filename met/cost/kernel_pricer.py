@@ -17,11 +17,12 @@ from met.cost.borrowing import FittedCurves, SeriesQuery
 from met.cost.conformal import DEFAULT_ALPHA, Bound, check_alpha
 from met.cost.dispatch import IntegerDispatcher, NodeValues
 from met.cost.fixed import ONE, scale_ns
-from met.cost.kernel_call import FORMATS, ROUTINGS, Basis, KernelCall, KernelPrice
+from met.cost.kernel_call import ROUTINGS, Basis, KernelCall, KernelPrice
 from met.cost.kernel_library import EXTRAPOLATED, FittedRange, KernelLibrary
 from met.cost.kernel_model import KernelModel, scalar_arithmetic
 from met.cost.kernel_tables import COMMUNICATION, TABLES, KernelTable
 from met.cost.physics import LAUNCH_NS, NETWORK_NS, attended_pairs, generic_ns, rates_of
+from met.cost.table_formats import FORMATS
 from met.errors import MetError, suggest
 from met.hardware.device import Device
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from met.cost.kernel_call import FORMATS, KernelCall
+from met.cost.kernel_call import KernelCall
+from met.cost.table_formats import FORMATS
 from met.hardware.device import Device
 
 TermsAndAxes = tuple[tuple[Any, ...], tuple[Any, ...]]  # terms, axes

@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from met.circuit import ops
 from met.circuit.step import Batch, Step
-from met.cost.kernel_call import KernelCall, table_format
+from met.cost.kernel_call import KernelCall
+from met.cost.table_formats import table_format
 from met.formats import parse_format
 from met.hardware.device import Device
 from met.planner.plan import Site

@@ -1,40 +1,29 @@
 """Turn a sheet of kernel timings into batches: rows that differ only in their sizes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
-from met.cost.kernel_call import FORMATS, ROUTINGS, KernelCall
+from met.cost.kernel_call import ROUTINGS, KernelCall
 from met.cost.kernel_tables import TABLES, KernelTable
+from met.cost.table_formats import FORMATS
 from met.errors import MetError, suggest
 from met.hardware.device import Device
 from met.hardware.registry import Registry
-from met.measurements.timings import Sheet
-
-Indices = NDArray[np.int64]
+from met.measurements.timings import Column, Floats, Indices, Sheet, column_of
 
 TIME_COLUMN = "latency_us"
 KERNEL_COLUMNS = frozenset(
-    {"device", "engine", "kernel", TIME_COLUMN}.union(*(each.columns for each in TABLES.values()))
+    {"device", "engine", "kernel", TIME_COLUMN}.union(*(table.columns for table in TABLES.values()))
 )
 LARGEST_SIZE = 1 << 40
-# Columns that a table may leave out, or blank: these take a call's defaults.
-_OPTIONAL = (
-    "kv_format",
-    "window",
-    "weight_format",
-    "scope",
-    "gated",
-    "routing",
-    "launch",
-    "moe_tp",
-    "moe_ep",
-    "conv_width",
-)
+# A table may leave out, or blank, these columns. They then take `KernelCall`'s defaults.
+_OPTIONAL_SIZES = ("window", "moe_tp", "moe_ep", "conv_width")
+_OPTIONAL_WORDS = ("kv_format", "weight_format", "scope", "gated", "routing", "launch")
+_OPTIONAL = _OPTIONAL_SIZES + _OPTIONAL_WORDS
 _WORDS: dict[str, Sequence[str]] = {
     "format": tuple(FORMATS),
     "kv_format": tuple(FORMATS),
@@ -46,35 +35,41 @@ _WORDS: dict[str, Sequence[str]] = {
     "launch": ("graph", "eager"),
     "collective": ("all_reduce", "all_gather", "reduce_scatter", "alltoall"),
 }
-_TRUTHS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
-class Batch(Struct, frozen=True):
+class KernelBatch(Struct, frozen=True):
+    """Rows of one table that differ only in their sizes."""
+
     device: Device
     engine: str
-    call: KernelCall  # its sizes are float arrays, with one entry a row
+    call: KernelCall  # its sizes are float arrays, with one entry for each row
     rows: Indices  # in the sheet
 
-    def sizes(self, names: Sequence[str]) -> NDArray[np.float64]:
+    def sizes(self, names: Sequence[str]) -> Floats:
         return np.column_stack([getattr(self.call, name) for name in names])
 
-    def only(self, chosen: Any) -> "Batch":
+    def only(self, chosen: Any) -> "KernelBatch":
         sizes = TABLES[self.call.table].sizes
         call = replace(self.call, **{name: getattr(self.call, name)[chosen] for name in sizes})
-        return Batch(self.device, self.engine, call, self.rows[chosen])
+        return KernelBatch(self.device, self.engine, call, self.rows[chosen])
 
     def row(self, index: int) -> KernelCall:
         sizes = TABLES[self.call.table].sizes
         return replace(self.call, **{name: int(getattr(self.call, name)[index]) for name in sizes})
 
 
-class Refusal(Struct, frozen=True):
+class RefusedRows(Struct, frozen=True):
     """Rows that cannot be priced, for one cause."""
 
     rows: Indices
     column: str
     cause: str
     fix: str
+
+
+def kernel_times_ns(sheet: Sheet) -> Floats:
+    return 1000 * sheet.times(TIME_COLUMN, "microseconds", shortest=0.01, longest=1e10)
 
 
 def table_of(sheet: Sheet) -> KernelTable:
@@ -112,38 +107,61 @@ def split_rows(codes: Sequence[Indices]) -> list[Indices]:
     return np.split(order, np.flatnonzero(np.diff(key[order])) + 1)
 
 
+def label_rows(
+    batches: list[KernelBatch], rows: int, label_of: Callable[[KernelBatch], str]
+) -> Column:
+    """Give each row its batch's label. A row in no batch has a blank one."""
+    labels, codes = column_of(["", *map(label_of, batches)]), np.zeros(rows, np.int64)
+    for batch, code in zip(batches, labels.codes[1:], strict=True):
+        codes[batch.rows] = code
+    return Column(labels.values, codes)
+
+
 def batches_of(
     sheet: Sheet, table: KernelTable, registry: Registry
-) -> tuple[list[Batch], list[Refusal]]:
-    sizes, refusals = _sizes(sheet, table)
+) -> tuple[list[KernelBatch], list[RefusedRows]]:
+    sizes, refusals = _read_sizes(sheet, table)
     usable = np.ones(len(sheet), bool)
     for refusal in refusals:
         usable[refusal.rows] = False
     names = ("device", "engine", "kernel", *table.keys, *table.switches)
-    columns = {name: sheet.columns[name] for name in names if name in sheet.columns}
+    names = tuple(name for name in names if name in sheet.columns)
     batches = []
-    for group in split_rows([column.codes for column in columns.values()]):
+    for group in split_rows([sheet.columns[name].codes for name in names]):
         if not len(rows := group[usable[group]]):
             continue
-        cells = {name: column.cell(rows[0]).strip() for name, column in columns.items()}
+        cells = {name: sheet.text(rows[0], name) for name in names}
         label = cells.pop("kernel", "")
         engine = cells.pop("engine", "").lower().partition("@")[0]
         fields: dict[str, Any] = {name: values[rows] for name, values in sizes.items()}
         try:
             for name, cell in cells.items():
                 if cell or name not in _OPTIONAL:
-                    fields[name] = _word(name, cell, sheet, registry)
+                    fields[name] = _parse_cell(name, cell, sheet, registry)
         except MetError as error:
-            refusals.append(Refusal(rows, name, error.cause, error.fix))
+            refusals.append(RefusedRows(rows, name, error.cause, error.fix))
             continue
         device = fields.pop("device")
         call = KernelCall(table.name, (label,) if label else (), **fields)
-        default = "nccl" if table.name == "collectives" else "vllm"
-        batches.append(Batch(device, engine or default, call, rows))
+        usual_engine = "nccl" if table.name == "collectives" else "vllm"
+        batches.append(KernelBatch(device, engine or usual_engine, call, rows))
     return batches, refusals
 
 
-def _word(name: str, cell: str, sheet: Sheet, registry: Registry) -> Any:
+def timed_batches(sheet: Sheet, registry: Registry) -> list[tuple[KernelBatch, Floats]]:
+    """Each batch with its times in nanoseconds. A row that cannot be fitted is an error."""
+    table, times_ns = table_of(sheet), kernel_times_ns(sheet)
+    batches, refusals = batches_of(sheet, table, registry)
+    if len(rows := continued_rows(sheet, table)):
+        cause = "only whole prompts and single new tokens can be fitted"
+        refusals.append(RefusedRows(rows, "kv_tokens", cause, "remove the rows with a prefix"))
+    if refusals:
+        first = min(refusals, key=lambda refusal: refusal.rows[0])
+        raise sheet.error(int(first.rows[0]), first.column, first.cause, first.fix)
+    return [(batch, times_ns[batch.rows]) for batch in batches]
+
+
+def _parse_cell(name: str, cell: str, sheet: Sheet, registry: Registry) -> Any:
     if name == "device":
         device = registry.device(cell)
         registry.class_of(device)
@@ -155,13 +173,13 @@ def _word(name: str, cell: str, sheet: Sheet, registry: Registry) -> Any:
         if not (2 <= gpus <= 1 << 20 and gpus.is_integer()):
             raise MetError(f"{cell[:40]!r} is not a count of 2 or more", fix="give the GPU count")
         return int(gpus)
-    known = _TRUTHS if name == "gated" else _WORDS[name]
+    known = _BOOLEANS if name == "gated" else _WORDS[name]
     if (word := cell.lower()) not in known:
         raise MetError(f"{cell[:40]!r} is not a known {name}", fix=suggest(cell, known))
-    return _TRUTHS[word] if name == "gated" else word
+    return _BOOLEANS[word] if name == "gated" else word
 
 
-def _sizes(sheet: Sheet, table: KernelTable) -> tuple[dict[str, Any], list[Refusal]]:
+def _read_sizes(sheet: Sheet, table: KernelTable) -> tuple[dict[str, Any], list[RefusedRows]]:
     sizes, refusals = {}, []
     for name in table.sizes:
         default = float(getattr(KernelCall(table.name), name))
@@ -169,36 +187,27 @@ def _sizes(sheet: Sheet, table: KernelTable) -> tuple[dict[str, Any], list[Refus
             sizes[name] = np.full(len(sheet), default)
             continue
         column, smallest = sheet.columns[name], 0 if name == "window" else 1
-        values = [
-            sheet.number(text) if text.strip() or name not in _OPTIONAL else default
-            for text in column.values
-        ]
-        sizes[name] = np.array(values)[column.codes]
-        # "4.096" is how some locales write 4096, and "1.000" must not pass for 1.
-        whole = [
-            smallest <= value <= LARGEST_SIZE and value.is_integer() and not _grouped(text)
-            for value, text in zip(values, column.values, strict=True)
-        ]
+        default_text = str(default) if name in _OPTIONAL else ""
+        texts = [text.strip() or default_text for text in column.values]
+        sizes[name] = np.array([sheet.number(text) for text in texts])[column.codes]
+        whole = [sheet.is_count(text, smallest, LARGEST_SIZE) for text in texts]
         if len(bad := np.flatnonzero(~np.array(whole)[column.codes])):
-            fix = "write it in plain digits"
             for rows in split_rows([column.codes[bad]]):
                 cell = column.cell(bad[rows[0]])
                 cause = f"{cell[:40]!r} is not a whole number from {smallest} to 2^40"
-                refusals.append(Refusal(bad[rows], name, cause, fix))
+                refusals.append(RefusedRows(bad[rows], name, cause, "write it in plain digits"))
     for part, total in (("kv_heads", "heads"), ("topk", "experts")):
         if part in sizes and len(rows := np.flatnonzero(sizes[part] > sizes[total])):
-            refusals.append(Refusal(rows, part, f"is more than {total}", "check the two columns"))
+            refusals.append(
+                RefusedRows(rows, part, f"is more than {total}", "check the two columns")
+            )
     return sizes, refusals
 
 
 def continued_rows(sheet: Sheet, table: KernelTable) -> Indices:
-    """Attention rows of several tokens after a cached prefix, which no timed row is like."""
+    """Attention rows of several tokens after a cached prefix. No fitted series has such rows."""
     if not {"query_tokens", "kv_tokens"} <= sheet.columns.keys() or "heads" not in table.sizes:
         return np.zeros(0, np.int64)
     new, total = sheet.numbers("query_tokens"), sheet.numbers("kv_tokens")
     untimed = (new > 1) | (table.name == "attention_prefill")
     return np.flatnonzero(untimed & (new < total) & (total <= LARGEST_SIZE))
-
-
-def _grouped(text: str) -> bool:
-    return text.strip()[-4:] in (".000", ",000")

@@ -1,85 +1,139 @@
 """Read serving runs: from a table, or from the result files of `vllm bench serve`."""
 
 import json
-import re
-from math import isfinite, nan
+from math import isfinite
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
+
+from met.engines.settings import SETTINGS, Settings, parse_setting
 from met.errors import MetError
 from met.files import parse_json, read_text
-from met.measurements.serving_runs import Run, Setup
 from met.measurements.timings import MAX_TABLE_BYTES, Sheet, column_of, plain_name
 from met.serving.load import MAX_CONCURRENCY, Load
 
-NEEDED = ("model", "device", "engine", "input_tokens", "output_tokens", "concurrency")
+
+class RunLabels(Struct, frozen=True, kw_only=True):
+    """What a run says of itself beyond its flags. Blank text and 0 mean that it does not say."""
+
+    model: str
+    device: str
+    precision: str  # of all the weights, unless one of the next two is given
+    gemm_quant: str
+    moe_quant: str
+    moe_tp: int
+    moe_ep: int
+
+
+class Measurement(Struct, frozen=True, kw_only=True):
+    """One serving run. Its times are means, and NaN where it has none."""
+
+    labels: RunLabels
+    settings: Settings
+    load: Load
+    tpot_ms: float
+    ttft_ms: float
+
+    @property
+    def group(self) -> tuple[str, str, str, str]:
+        """Runs that share these err together."""
+        return self.labels.model, self.labels.device, self.settings.engine, self.labels.precision
+
+
+LOAD_COLUMNS = ("input_tokens", "output_tokens", "concurrency")
+NEEDED_COLUMNS = ("model", "device", "engine", *LOAD_COLUMNS)
 TIME_COLUMNS = ("tpot_ms", "ttft_ms")
-_WORDS = ("model", "device", "engine", "precision", "gemm_quant", "moe_quant", "kv_format")
-_SIZES = tuple(name for name in Setup.__struct_fields__ if name not in _WORDS)
-_OF_LOAD = ("prefix_tokens", "draft_tokens", "acceptance", "equal_lengths")
-SERVING_COLUMNS = frozenset((*NEEDED, *TIME_COLUMNS, *_WORDS, *_SIZES, *_OF_LOAD, "flag"))
-# InferenceX draws lengths from 80-100% of the nominal one. NVIDIA's runs keep to it.
-_MEAN_LENGTH = {"inferencex": 0.9}
-_EQUAL_LENGTHS = ("nvidia",)
-_THOUSANDS = re.compile(r"\d{1,3}[.,]000")  # which would read as a small whole number
-_FLAG_NAMES = {"dp": "attention_dp", "kv_dtype": "kv_format", "tensor_parallel_size": "tp"}
-_METADATA_FIX = "run the benchmark with --metadata device=ID engine=vllm tp=N, or add those keys"
+# A column has its setting's name. The published tables name these two differently.
+_TABLE_NAMES = {"dp": "attention_dp", "kv_dtype": "kv_format"}
+SERVING_COLUMNS = frozenset(
+    {"prefix_tokens", "acceptance", "equal_lengths", "flag", *_TABLE_NAMES.values()}
+).union(NEEDED_COLUMNS, TIME_COLUMNS, RunLabels.__struct_fields__, SETTINGS)
+_LARGEST_COUNT = 16 * MAX_CONCURRENCY
+# Read from the data set's notes: InferenceX draws lengths from 80-100% of the nominal one.
+_INFERENCEX_MEAN_LENGTH = 0.9
 
 
-def word(sheet: Sheet, row: int, name: str) -> str:
-    return sheet.columns[name].cell(row).strip() if name in sheet.columns else ""
+def measurement_of(sheet: Sheet, row: int, alpha: float) -> Measurement:
+    """Read one row. An error's field is the column at fault."""
 
+    def word(name: str) -> str:
+        return sheet.text(row, name).lower()
 
-def run_of(sheet: Sheet, row: int, alpha: float) -> Run:
-    """Raises an error whose field is the column at fault."""
+    def count(name: str, least: int = 1) -> int:
+        if not word(name) and name not in NEEDED_COLUMNS:
+            return 0
+        if not sheet.is_count(word(name), least, _LARGEST_COUNT):
+            fix = f"give a number from {least} to {_LARGEST_COUNT}, in digits alone"
+            raise MetError(f"{word(name)[:40]!r} is not a count", field=name, fix=fix)
+        return int(sheet.number(word(name)))
 
-    def count(name: str, least: int = 1) -> int | None:
-        if not (text := word(sheet, row, name)) and name not in NEEDED:
-            return None
-        value = nan if _THOUSANDS.fullmatch(text) else sheet.number(text)
-        if not (isfinite(value) and value == int(value) and least <= value <= 16 * MAX_CONCURRENCY):
-            fix = f"give a number from {least} to {16 * MAX_CONCURRENCY}, in digits alone"
-            raise MetError(f"{text[:40]!r} is not a count", field=name, fix=fix)
-        return int(value)
-
-    words: dict[str, Any] = {name: word(sheet, row, name).lower() for name in _WORDS}
     for name in ("model", "device", "engine"):
-        if not words[name]:
+        if not word(name):
             raise MetError("is empty", field=name, fix=f"name the run's {name}")
-    words |= {name: size for name in _SIZES if (size := count(name))}
-    words["model"] = word(sheet, row, "model")  # whose letter case is its own
-    source, equal = word(sheet, row, "source").lower(), word(sheet, row, "equal_lengths").lower()
-    lengths = [(count(name) or 1) * _MEAN_LENGTH.get(source, 1) for name in NEEDED[3:5]]
-    load = Load(
-        round(lengths[0]),
-        round(lengths[1]),
-        count("concurrency") or 1,
-        count("prefix_tokens", 0) or 0,
-        count("draft_tokens", 0) or 0,
-        sheet.number(word(sheet, row, "acceptance") or "0"),
-        alpha,
-        equal in ("1", "true", "yes") if equal else source in _EQUAL_LENGTHS,
+    settings = _settings(sheet, row)
+    labels = RunLabels(
+        model=sheet.text(row, "model"),
+        device=word("device"),
+        precision="" if word("precision") == settings.precision else word("precision"),
+        gemm_quant=word("gemm_quant"),
+        moe_quant=word("moe_quant"),
+        moe_tp=count("moe_tp"),
+        moe_ep=count("moe_ep"),
     )
-    if load.draft_tokens and not word(sheet, row, "acceptance"):
+    if settings.draft_tokens and not word("acceptance"):
         fix = "give the chance that a draft is kept, such as 0.7"
         raise MetError("is missing, and the run has drafts", field="acceptance", fix=fix)
-    return Run(Setup(**words), load)
+    mean_length = _INFERENCEX_MEAN_LENGTH if word("source") == "inferencex" else 1
+    equal = word("equal_lengths")
+    load = Load(
+        input_tokens=round(count("input_tokens") * mean_length),
+        output_tokens=round(count("output_tokens") * mean_length),
+        concurrency=count("concurrency"),
+        prefix_tokens=count("prefix_tokens", least=0),
+        acceptance=sheet.number(word("acceptance") or "0"),
+        alpha=alpha,
+        equal_lengths=equal in ("1", "true", "yes") if equal else word("source") == "nvidia",
+    )
+    times_ms = {name: sheet.number(word(name)) for name in TIME_COLUMNS}
+    return Measurement(labels=labels, settings=settings, load=load, **times_ms)
 
 
-def is_bench_result(path: Path) -> bool:
-    return path.suffix.lower() in (".json", ".jsonl")
+def _settings(sheet: Sheet, row: int) -> Settings:
+    values: dict[str, Any] = {}
+    for name, setting in SETTINGS.items():
+        column = _TABLE_NAMES[name] if sheet.text(row, _TABLE_NAMES.get(name, "")) else name
+        text = sheet.text(row, column)
+        # The column `precision` is also a label, such as fp8.
+        if not text or (name == "precision" and text.lower() != "recipe"):
+            continue
+        try:
+            values[name] = parse_setting(name, _plain_cell(sheet, text, setting.kind))
+        except ValueError as error:
+            fix = f"give a value that {setting.flag} takes"
+            raise MetError(str(error), field=column, fix=fix) from None
+    return Settings(**values)
+
+
+def _plain_cell(sheet: Sheet, text: str, kind: type) -> str:
+    """A cell as a flag's value would be written."""
+    if kind is int and isfinite(sheet.number(text)) and not sheet.is_count(text, 0, 1 << 40):
+        raise ValueError(f"{text[:40]!r} is not a count")
+    if kind is str:
+        return text.lower()
+    return f"{sheet.number(text):.15g}" if isfinite(sheet.number(text)) else text
 
 
 def read_bench_results(path: Path) -> Sheet:
-    """One result, a list of them, or one a line as `--append-result` writes them."""
+    """Read one result, a list of them, or one on each line as `--append-result` writes them."""
     text = read_text(path, MAX_TABLE_BYTES)
     lines = [line for line in text.splitlines() if line.strip()]
     appended = len(lines) > 1 and all(line[0] == "{" and line.rstrip()[-1] == "}" for line in lines)
-    found = [parse_json(each, path) for each in (lines if appended else [text])]
-    results = found[0] if isinstance(found[0], list) else found
+    documents = [parse_json(part, path) for part in (lines if appended else [text])]
+    results = documents[0] if isinstance(documents[0], list) else documents
     if not results:
         raise MetError("has no results", file=path, fix="give a file that --save-result wrote")
-    rows = [_bench_row(each, path) for each in results]
+    rows = [_bench_row(result, path) for result in results]
     header = tuple(dict.fromkeys(name for row in rows for name in row))
     columns = {name: column_of([row.get(name, "") for row in rows]) for name in header}
     return Sheet(path, header, columns, None)
@@ -90,27 +144,25 @@ def _bench_row(result: Any, path: Path) -> dict[str, str]:
         fix = "give a file that its --save-result wrote, or a CSV or Parquet table"
         raise MetError("is not a result of `vllm bench serve`", file=path, fix=fix)
     given = {plain_name(key): value for key, value in result.items() if value is not None}
-
-    given |= {name: given[flag] for flag, name in _FLAG_NAMES.items() if flag in given}
+    for key, column in (*_TABLE_NAMES.items(), ("tensor_parallel_size", "tp")):
+        if key in given:
+            given.setdefault(column, given.pop(key))
 
     def positive(key: str) -> float:
         value = given.get(key)
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e15:
             cause = "is missing" if value is None else f"{str(value)[:40]} is not a positive number"
-            raise MetError(
-                cause,
-                file=path,
-                field=key,
-                fix="give the file as vLLM saved it, of a run whose requests succeeded",
-            )
+            fix = "give the file as vLLM saved it, of a run whose requests succeeded"
+            raise MetError(cause, file=path, field=key, fix=fix)
         return value
 
     if "device" not in given:
-        raise MetError("does not say which GPU it ran on", file=path, fix=_METADATA_FIX)
+        fix = "run the benchmark with --metadata device=ID engine=vllm tp=N, or add those keys"
+        raise MetError("does not say which GPU it ran on", file=path, fix=fix)
     completed = positive("completed")
     if "max_concurrency" in given and given.get("request_rate", "inf") == "inf":
         concurrency = min(positive("max_concurrency"), completed)
-    else:  # Little's law
+    else:  # Little's law gives the mean number of requests in flight.
         later_tokens = positive("total_output_tokens") / completed - 1
         request_ms = positive("mean_ttft_ms") + later_tokens * positive("mean_tpot_ms")
         concurrency = completed / positive("duration") * request_ms / 1e3
@@ -124,4 +176,4 @@ def _bench_row(result: Any, path: Path) -> dict[str, str]:
         **{name: positive(f"mean_{name}") for name in TIME_COLUMNS if f"mean_{name}" in given},
         **{name: given[name] for name in sorted(SERVING_COLUMNS) if name in given},
     }
-    return {name: it if isinstance(it, str) else json.dumps(it) for name, it in row.items()}
+    return {name: cell if isinstance(cell, str) else json.dumps(cell) for name, cell in row.items()}

@@ -1,5 +1,6 @@
-"""A recorded serving run, as the server and the load that would repeat it."""
+"""Rebuild the server of a measured run, and price its steps."""
 
+from functools import cache
 from itertools import product
 from pathlib import Path
 
@@ -9,116 +10,77 @@ from msgspec.structs import replace
 from met.checkpoint.model import Model
 from met.checkpoint.pins import find_pin, is_id, read_pin
 from met.circuit.build import build_circuit, has_experts
-from met.circuit.layout import Layout, make_layout
+from met.circuit.layout import Layout
 from met.circuit.overrides import cache_format, with_weights
 from met.circuit.schemes import modules
+from met.cost.table_formats import RUN_FORMATS
 from met.engines.settings import Settings
 from met.errors import MetError
 from met.formats import parse_format
 from met.hardware.device import Device
+from met.loader.files import from_path
+from met.loader.instances import apply_recipe
+from met.measurements.serving_rows import Measurement, RunLabels
 from met.planner.deployment import Deployment, load
+from met.planner.sharding import layout_of
 from met.progress import silent
 from met.serving.closed_form import SteadyState
 from met.serving.load import Load
 from met.serving.server import Server, ServingEstimate
 from met.workspace import Workspace
 
-# The tables' names for formats. Any other is read as `--weights` reads it.
-_FORMATS = {
-    "fp4": "nvfp4",
-    "fp8": "fp8/tensor",
-    "fp8_static": "fp8/tensor",
-    "fp8_block": "fp8/block128",
-    "int4": "int4/g128",
-    "int4_wo": "int4/g128",
-    "int8_wo": "int8/g128",
-    "int8_sq": "int8/channel",
-    "w4a16_mxfp4": "mxfp4",
-    "w4a8_mxfp4_mxfp8": "mxfp4",
-    "float16": "bf16",
-    "bfloat16": "bf16",
-    "half": "bf16",
-}
 _FOUR_BITS = ("nvfp4", "mxfp4", "int4")
-_GRAPH_STEP, _MOST_GRAPH_ROWS = 16, 2048
-
-
-class Setup(Struct, frozen=True, cache_hash=True):
-    """A run's server. Blank text and 0 mean that the run does not say."""
-
-    model: str
-    device: str
-    engine: str
-    precision: str = ""
-    gemm_quant: str = ""
-    moe_quant: str = ""
-    kv_format: str = ""
-    tp: int = 1
-    pp: int = 1
-    attention_dp: int = 1
-    moe_tp: int = 0
-    moe_ep: int = 0
-    max_num_seqs: int = 0
-    max_num_batched_tokens: int = 0
-
-
-class Run(Struct, frozen=True):
-    setup: Setup
-    load: Load
+# Assumed: whoever benchmarks a large batch captures graphs for it, every 16 rows up to 2,048.
+_GRAPH_STEP_ROWS, _MOST_GRAPH_ROWS = 16, 2048
 
 
 class Replay(Struct, frozen=True):
-    """A run's steps, priced but not yet timed."""
+    """A measured run, its priced steps, and what today's calibration estimates for it."""
 
-    run: Run
+    run: Measurement
     server: Server
-    schedule: SteadyState
+    state: SteadyState
     estimate: ServingEstimate
 
 
 class Replayer:
     def __init__(self, workspace: Workspace, checkpoints: Path | None) -> None:
         self._workspace, self._checkpoints = workspace, checkpoints
-        self._models: dict[tuple[str, ...], Model] = {}
-        self._servers: dict[tuple[Setup, int], Server] = {}
+        self._model = cache(self._read_model)
+        self._server = cache(lambda *key: workspace.server(self._deployment(*key)))
+        self._priced = cache(self._price)
 
-    def replay(self, run: Run) -> Replay:
-        """The run took place, so vLLM's refusals and today's memory defaults do not bar it."""
-        if (key := (run.setup, run.load.draft_tokens)) not in self._servers:
-            self._servers[key] = self._workspace.server(self._deployment(*key))
-        server = self._servers[key]
-        places, limit = server.closed_form.max_running_requests(run.load)
-        if server.deployment.memory.concurrency(run.load.tokens) < 1:
-            places = run.load.concurrency
-        schedule = server.closed_form.steady_state(run.load, places)
-        estimate = server.timed(run.load, schedule, limit)
+    def replay(self, run: Measurement) -> Replay:
+        return Replay(run, *self._priced(run.labels, run.settings, run.load))
+
+    def _price(
+        self, labels: RunLabels, settings: Settings, clients: Load
+    ) -> tuple[Server, SteadyState, ServingEstimate]:
+        """The run took place, so the engine's refusals and memory defaults do not bar it."""
+        server = self._server(labels, settings)
+        running, limit = server.closed_form.max_running_requests(clients)
+        if server.deployment.memory.concurrency(clients.tokens) < 1:
+            running = clients.concurrency
+        state = server.closed_form.steady_state(clients, running)
+        estimate = server.timed(clients, state, limit)
         if not estimate.runs:
-            raise MetError(
-                f"{run.setup.engine} has no kernel for some op of this model on this device",
-                fix="see which with `met plan`",
-            )
-        return Replay(run, server, schedule, estimate)
+            cause = f"{settings.engine} has no kernel for some op of this model on this device"
+            raise MetError(cause, fix="see which with `met plan`")
+        return server, state, estimate
 
-    def _deployment(self, setup: Setup, draft_tokens: int) -> Deployment:
-        workspace, model = self._workspace, self._model(setup)
-        device = workspace.registry.device(setup.device)
-        catalog = workspace.catalogs.of(setup.engine, model, device)
-        settings = Settings(
-            engine=setup.engine,
-            tp=setup.tp,
-            pp=setup.pp,
-            dp=setup.attention_dp,
-            max_num_seqs=setup.max_num_seqs or None,
-            max_num_batched_tokens=setup.max_num_batched_tokens or None,
-            draft_tokens=draft_tokens,
-        )
-        layout = _layout(setup, model)
-        backend = _tuned_experts(setup, device) if has_experts(model) else None
-        for kv_format, forced in product(_cache_formats(setup, model, device), (backend, None)):
-            circuit, tuned = (
-                build_circuit(model, layout, kv_format),
-                replace(settings, moe_backend=forced),
-            )
+    def _deployment(self, labels: RunLabels, settings: Settings) -> Deployment:
+        # The device and the layout do not change the model, so they stay out of its cache key.
+        formats = replace(labels, device="", moe_tp=0, moe_ep=0)
+        model = self._model(formats, settings.precision, settings.weights)
+        workspace = self._workspace
+        device = workspace.registry.device(labels.device)
+        catalog = workspace.catalogs.of(settings.engine, model, device)
+        layout = _layout(labels, settings, model)
+        kv_formats = _likely_kv_formats(labels, settings, model, device)
+        backends = _likely_moe_backends(settings, model, device)
+        for kv_format, backend in product(kv_formats, backends):
+            circuit = build_circuit(model, layout, kv_format)
+            tuned = replace(settings, moe_backend=backend)
             deployment = load(circuit, device, catalog, tuned, workspace.overhead)
             if deployment.runs:
                 break
@@ -126,96 +88,92 @@ class Replayer:
         if memory.fullest.weights_bytes > device.memory_bytes:
             cause = "the weights alone do not fit on these GPUs"
             raise MetError(cause, fix="give the run's own tp, pp and precision")
-        # Whoever benchmarks a large batch captures graphs for it.
-        sizes = memory.limits.graph_rows
-        sizes += tuple(range(sizes[-1] + _GRAPH_STEP, _MOST_GRAPH_ROWS + 1, _GRAPH_STEP))
-        return replace(
-            deployment, memory=replace(memory, limits=replace(memory.limits, graph_rows=sizes))
-        )
+        if sizes := memory.limits.graph_rows:
+            sizes += tuple(range(sizes[-1], _MOST_GRAPH_ROWS + 1, _GRAPH_STEP_ROWS))[1:]
+        limits = replace(memory.limits, graph_rows=sizes)
+        return replace(deployment, memory=replace(memory, limits=limits))
 
-    def _model(self, setup: Setup) -> Model:
-        key = (setup.model, setup.precision, setup.gemm_quant, setup.moe_quant)
-        if key not in self._models:
-            model = self._find(setup.model, labelled=any(key[1:]))
-            self._models[key] = _as_labelled(model, setup)
-        return self._models[key]
+    def _read_model(self, labels: RunLabels, precision: str, weights: str | None) -> Model:
+        model = self._find(labels)
+        if precision == "recipe":
+            model = apply_recipe(self._workspace.tree, model)
+        return _as_labelled(with_weights(model, weights) if weights else model, labels)
 
-    def _find(self, name: str, *, labelled: bool) -> Model:
-        """A table never sends us to the network."""
-        from met.loader.files import from_path
-
+    def _find(self, labels: RunLabels) -> Model:
+        """Look in folders and pins alone: a table never sends us to the network."""
+        name = labels.model
         folders = [Path(name)] if is_id(name) or Path(name).is_absolute() else []
         if self._checkpoints and is_id(name):
-            folders[:0] = [self._checkpoints / each for each in (name.replace("/", "--"), name)]
+            folders[:0] = [self._checkpoints / name.replace("/", "--"), self._checkpoints / name]
         for folder in folders:
             if (folder / "config.json").is_file():
                 return from_path(folder, silent)
         # A run names the base model of a quantised variant, which may be the one that is pinned.
-        for each in (name, f"{name}-FP8") if labelled else (name,):
-            if pin := find_pin(self._workspace.tree, each):
+        labelled = labels.precision or labels.gemm_quant or labels.moe_quant
+        for variant in (name, f"{name}-FP8") if labelled else (name,):
+            if pin := find_pin(self._workspace.tree, variant):
                 return read_pin(pin)
-        raise MetError(
-            f"there is no config for {name[:200]!r}",
-            field="model",
-            fix="give --checkpoints a folder that holds ORG--NAME/config.json, or pin the model",
-        )
+        fix = "give --checkpoints a folder that holds ORG--NAME/config.json, or pin the model"
+        raise MetError(f"there is no config for {name[:200]!r}", field="model", fix=fix)
 
 
-def _layout(setup: Setup, model: Model) -> Layout:
-    routed, spread = has_experts(model), setup.tp * setup.attention_dp
-    layout = make_layout(
-        setup.tp, setup.pp, setup.attention_dp, has_experts=routed, expert_parallel=False
-    )
-    if not routed or max(setup.moe_tp, setup.moe_ep) <= 1:
+def _layout(labels: RunLabels, settings: Settings, model: Model) -> Layout:
+    """The flags' layout, unless the run says how its experts were split."""
+    layout = layout_of(model, settings)
+    if not has_experts(model) or max(labels.moe_tp, labels.moe_ep) <= 1:
         return layout
-    moe_ep = setup.moe_ep or max(spread // setup.moe_tp, 1)
-    moe_tp = setup.moe_tp or max(spread // moe_ep, 1)
-    if moe_tp * moe_ep != spread:
-        raise MetError(
-            f"moe_tp x moe_ep is {moe_tp * moe_ep}, and tp x attention_dp is {spread}",
-            fix="split the experts over the same GPUs as attention",
-        )
+    gpus = layout.tp * layout.dp
+    moe_ep = labels.moe_ep or max(gpus // labels.moe_tp, 1)
+    moe_tp = labels.moe_tp or max(gpus // moe_ep, 1)
+    if moe_tp * moe_ep != gpus:
+        cause = f"moe_tp x moe_ep is {moe_tp * moe_ep}, and tp x attention_dp is {gpus}"
+        raise MetError(cause, fix="split the experts over the same GPUs as attention")
     return replace(layout, moe_tp=moe_tp, moe_ep=moe_ep)
 
 
-def _as_labelled(model: Model, setup: Setup) -> Model:
+def _as_labelled(model: Model, labels: RunLabels) -> Model:
     """A label names an element type. Where the checkpoint has that type, its own scales stay."""
     routed = has_experts(model)
-    dense, experts = setup.gemm_quant or setup.precision, setup.moe_quant or setup.precision
-    labels = {"dense": dense, "experts": experts or dense} if routed else {"dense": dense}
-    wanted = {role: _FORMATS.get(label, label) for role, label in labels.items() if label}
+    dense, experts = labels.gemm_quant or labels.precision, labels.moe_quant or labels.precision
+    by_role = {"dense": dense, "experts": experts or dense} if routed else {"dense": dense}
+    wanted = {role: RUN_FORMATS.get(label, label) for role, label in by_role.items() if label}
     if not wanted:
         return model
     if "fp8/block128" in wanted.values():
-        wanted = {role: it.replace("fp8/tensor", "fp8/block128") for role, it in wanted.items()}
+        wanted = {role: wanted[role].replace("fp8/tensor", "fp8/block128") for role in wanted}
     if routed and "dense" in wanted and parse_format(wanted["dense"]).element in _FOUR_BITS:
-        wanted["dense"] = "bf16"  # such checkpoints round only their experts so far
-    held: dict[str, set[str]] = {}
+        wanted["dense"] = "bf16"  # assumed: 4-bit checkpoints quantise only their experts
+    stored: dict[str, set[str]] = {}
     for _, _, module in modules(model):
         element = parse_format(module.scheme.weight).element if module.scheme else "bf16"
-        held.setdefault(module.role, set()).add(element)
+        stored.setdefault(module.role, set()).add(element)
 
-    def has(role: str) -> bool:
-        element, own = parse_format(wanted[role]).element, held[role]
-        if labels[role] == "fp4":
+    def is_stored(role: str) -> bool:
+        element, own = parse_format(wanted[role]).element, stored[role]
+        if by_role[role] == "fp4":
             return bool(own & {"nvfp4", "mxfp4"})
         return own == {element} or (element != "bf16" and element in own)
 
-    changed = ",".join(f"{role}={name}" for role, name in wanted.items() if not has(role))
+    changed = ",".join(f"{role}={name}" for role, name in wanted.items() if not is_stored(role))
     return with_weights(model, changed) if changed else model
 
 
-def _tuned_experts(setup: Setup, device: Device) -> str | None:
+def _likely_moe_backends(settings: Settings, model: Model, device: Device) -> list[str | None]:
     """TensorRT-LLM's recipes for Blackwell swap its default experts for its low-latency ones."""
-    tuned = setup.engine.startswith("trtllm") and device.mma_family == "tcgen05"
-    return "trtllm" if tuned and setup.attention_dp == 1 else None
+    tuned = settings.engine.startswith("trtllm") and device.mma_family == "tcgen05"
+    if tuned and has_experts(model) and settings.dp == 1 and not settings.moe_backend:
+        return ["trtllm", None]
+    return [settings.moe_backend]
 
 
-def _cache_formats(setup: Setup, model: Model, device: Device) -> list[str]:
-    """The likeliest first. Published runs of quantised models mostly have an FP8 cache."""
-    if setup.kv_format and setup.kv_format != "auto":
-        return [cache_format(setup.kv_format)]
-    labels = {setup.precision, setup.gemm_quant} - {"", "bf16", "fp16"}
-    per_tensor = any(each.scheme.weight == "fp8/tensor" for each in model.stored)
-    likely = model.kv_format == "fp8" or (labels and (per_tensor or "nvfp4" in device.peak_tflops))
-    return ["fp8", model.dtype] if likely else [model.dtype, "fp8"]
+def _likely_kv_formats(
+    labels: RunLabels, settings: Settings, model: Model, device: Device
+) -> list[str]:
+    """The likeliest comes first. Published runs of quantised models mostly have an FP8 cache."""
+    if settings.kv_dtype != "auto":
+        return [cache_format(settings.kv_dtype)]
+    quantised = {labels.precision, labels.gemm_quant} - {"", "bf16", "fp16"}
+    per_tensor = any(stored.scheme.weight == "fp8/tensor" for stored in model.stored)
+    if model.kv_format == "fp8" or (quantised and (per_tensor or "nvfp4" in device.peak_tflops)):
+        return ["fp8", model.dtype]
+    return [model.dtype, "fp8"]

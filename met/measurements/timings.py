@@ -16,18 +16,21 @@ from numpy.typing import NDArray
 from met.errors import MetError, install_extra
 from met.files import decode_text, read_bytes
 
+Floats = NDArray[np.float64]
+Indices = NDArray[np.int64]
+
 MAX_TABLE_BYTES = 512 << 20
 MAX_ROWS = 20_000_000
-_CHUNK_CELLS = 1 << 14
+_CHUNK_CELLS = 1 << 14  # cells held as text before they are coded
 _SEPARATORS = ",;\t|"
 _TITLE_LINES = 20  # how far down a header is looked for
 
 
 class Column(Struct, frozen=True):
-    """Each distinct cell once, so that it is parsed once, and which of them each row holds."""
+    """A column that holds each distinct cell once, so that each is parsed only once."""
 
     values: list[str]
-    codes: NDArray[np.int64]
+    codes: Indices  # each row's index into `values`
 
     def cell(self, row: int) -> str:
         return self.values[int(self.codes[row])]
@@ -37,11 +40,15 @@ class Sheet(Struct, frozen=True):
     path: Path
     header: tuple[str, ...]  # as written
     columns: dict[str, Column]  # by plain name, in the header's order
-    lines: NDArray[np.int64] | None  # where each row is in a text file
+    lines: Indices | None  # where each row is in a text file
     decimal_comma: bool = False
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())).codes)
+
+    def text(self, row: int, name: str) -> str:
+        """A cell without its padding. It is blank if the table has no such column."""
+        return self.columns[name].cell(row).strip() if name in self.columns else ""
 
     def error(self, row: int, column: str, cause: str, fix: str) -> MetError:
         line = None if self.lines is None else int(self.lines[row])
@@ -54,30 +61,33 @@ class Sheet(Struct, frozen=True):
         except ValueError:
             return float("nan")
 
-    def numbers(self, name: str) -> NDArray[np.float64]:
+    def is_count(self, text: str, least: int, most: int) -> bool:
+        # Some locales write 1000 as "1.000", which must not pass for 1.
+        value, grouped = self.number(text), text.endswith((".000", ",000"))
+        return least <= value <= most and value.is_integer() and not grouped
+
+    def numbers(self, name: str) -> Floats:
         column = self.columns[name]
         return np.array([self.number(text) for text in column.values], float)[column.codes]
 
-    def times(self, name: str) -> NDArray[np.float64]:
-        """A column of measured times, every one of them positive."""
+    def times(self, name: str, unit: str, shortest: float, longest: float) -> Floats:
+        """A column of measured times. A time outside the range is taken to be in another unit."""
         self.require([name])
-        times = self.numbers(name)
-        self._refuse_mixed_marks(name)
-        for row in np.flatnonzero(~((times > 0) & (times < np.inf)))[:1].tolist():
-            cell = self.columns[name].cell(row)
-            cause = f"{cell[:40]!r} is not a positive number" if cell.strip() else "is empty"
-            fix = "give a time above zero, with no unit or thousands mark, or remove the row"
-            raise self.error(row, name, cause, fix)
-        return times
-
-    def _refuse_mixed_marks(self, name: str) -> None:
-        column = self.columns[name]
+        column, times = self.columns[name], self.numbers(name)
         commas = np.array(["," in text for text in column.values])[column.codes]
         if self.decimal_comma and commas.any() and any("." in text for text in column.values):
             cause = "the column has both commas and points, so either could mark thousands"
-            raise self.error(
-                int(commas.argmax()), name, cause, "write times with no thousands mark"
-            )
+            fix = "write times with no thousands mark"
+            raise self.error(int(commas.argmax()), name, cause, fix)
+        for row in np.flatnonzero(~((times > 0) & (times < np.inf)))[:1].tolist():
+            cell = column.cell(row)
+            cause = f"{cell[:40]!r} is not a positive number" if cell.strip() else "is empty"
+            fix = "give a time above zero, with no unit or thousands mark, or remove the row"
+            raise self.error(row, name, cause, fix)
+        for row in np.flatnonzero((times < shortest) | (times > longest))[:1].tolist():
+            cause = f"{times[row]:g} {unit} is not a plausible time"
+            raise self.error(row, name, cause, f"give every time in {unit}")
+        return times
 
     def require(self, names: Sequence[str]) -> None:
         if missing := [name for name in names if name not in self.columns]:
@@ -111,7 +121,7 @@ class _Coder:
 
     def __init__(self) -> None:
         self._known: defaultdict[str, int] = defaultdict(count().__next__)
-        self._codes: list[NDArray[np.int64]] = []
+        self._codes: list[Indices] = []
 
     def add(self, cells: Sequence[str]) -> None:
         self._codes.append(np.fromiter(map(self._known.__getitem__, cells), np.int64, len(cells)))
@@ -141,11 +151,8 @@ def _read_parquet(path: Path, data: bytes) -> Sheet:
         import pyarrow as pa
         import pyarrow.parquet as pq
     except ImportError:
-        raise MetError(
-            "reading Parquet needs pyarrow",
-            file=path,
-            fix=f"{install_extra('fit')}, or save the table as CSV",
-        ) from None
+        fix = f"{install_extra('fit')}, or save the table as CSV"
+        raise MetError("reading Parquet needs pyarrow", file=path, fix=fix) from None
     try:
         file = pq.ParquetFile(pa.BufferReader(data))
         if file.metadata.num_rows > MAX_ROWS:
@@ -157,25 +164,22 @@ def _read_parquet(path: Path, data: bytes) -> Sheet:
             if pa.types.is_dictionary(cells.type):
                 cells = cells.cast(cells.type.value_type)
             coded = cells.combine_chunks().dictionary_encode(null_encoding="encode")
-            values = ["" if each is None else str(each) for each in coded.dictionary.to_pylist()]
+            values = ["" if cell is None else str(cell) for cell in coded.dictionary.to_pylist()]
             columns.append(Column(values, np.from_dlpack(coded.indices).astype(np.int64)))
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise MetError(
-            f"is not a Parquet table of plain columns ({error})",
-            file=path,
-            fix="export or download it again",
-        ) from None
+        cause = f"is not a Parquet table of plain columns ({error})"
+        raise MetError(cause, file=path, fix="export or download it again") from None
     return Sheet(path, tuple(table.column_names), _named(path, table.column_names, columns), None)
 
 
 def _find_header(lines: list[str], known: Collection[str]) -> tuple[int, str]:
     """The line and separator that yield the most known column names."""
 
-    def names(line: str, separator: str) -> int:
+    def known_names(line: str, separator: str) -> int:
         return sum(plain_name(cell.replace('"', "")) in known for cell in line.split(separator))
 
-    choices = [(at, separator) for at in range(len(lines)) for separator in _SEPARATORS]
-    return max(choices, key=lambda choice: names(lines[choice[0]][:10_000], choice[1]))
+    choices = [(line, separator) for line in range(len(lines)) for separator in _SEPARATORS]
+    return max(choices, key=lambda choice: known_names(lines[choice[0]][:10_000], choice[1]))
 
 
 def _read_csv(path: Path, text: str, known: Collection[str]) -> Sheet:
@@ -223,7 +227,7 @@ def _read_csv(path: Path, text: str, known: Collection[str]) -> Sheet:
             f"is not valid CSV ({error})", file=path, line=line, fix="mend the quotes near there"
         ) from None
     flush()
-    columns = _named(path, header, [each.column() for each in coders])
+    columns = _named(path, header, [coder.column() for coder in coders])
     return Sheet(path, tuple(header), columns, np.array(lines) + skipped, separator != ",")
 
 

@@ -112,6 +112,38 @@ def test_the_benchmark_that_estimate_prints_is_read_back(met, tmp_path, estimate
     assert (float(row["tpot_ms"]), float(row["estimate_tpot_ms"])) == (9, found["tpot_ms"])
 
 
+@pytest.mark.parametrize(
+    ("flags", "cells"),
+    [
+        (["--enforce-eager"], {"enforce_eager": "true"}),
+        (["--offload-gib", 4], {"offload_gib": "4"}),
+        (["--weights", "fp8"], {"weights": "fp8"}),
+        (["--max-num-seqs", 2], {"max_num_seqs": "2.0"}),
+        (["--dp", 2], {"dp": "2"}),
+        (["--kv-dtype", "fp8"], {"kv_dtype": "FP8"}),
+    ],
+)
+def test_a_setting_is_read_from_a_column_and_from_metadata(
+    met, tmp_path, table, estimate, flags, cells
+):
+    expected = estimate(*flags).json["tpot_ms"]
+    assert expected != estimate().json["tpot_ms"]  # control: the setting moves the figure
+    result = tmp_path / "result.json"
+    result.write_text(json.dumps(bench_result(device="h100-sxm", **cells)))
+    runs = table(",".join([ROW, *cells.values()]), header=",".join([HEADER, *cells]))
+    for path in (result, runs):
+        assert float(predicted(met, path)[0]["estimate_tpot_ms"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("column", "cell"),
+    [("enforce_eager", "maybe"), ("pp", "0"), ("max_num_seqs", "1.000"), ("attention_dp", "1.5")],
+)
+def test_a_bad_setting_is_refused_by_its_column(met, table, column, cell):
+    path = table(f"{ROW},{cell}", header=f"{HEADER},{column}")
+    assert met("cost", "score", path).refused(f"row 1, {column}")
+
+
 def test_appended_results_at_a_request_rate_get_their_mean_concurrency(met, tmp_path):
     paced = bench_result(device="H100 SXM", max_concurrency=None, request_rate=1.7, duration=47.5)
     path = tmp_path / "result.json"

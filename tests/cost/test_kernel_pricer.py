@@ -6,17 +6,17 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from met.calibrate.curve_fit import array_arithmetic
-from met.calibrate.dispatch_numpy import NumpyDispatcher
+from met.calibrate.dispatch_numpy import ARRAY_ARITHMETIC, NumpyDispatcher
 from met.cost import kernel_model
 from met.cost.dispatch import IntegerDispatcher
 from met.cost.fixed import ONE, Overflow
-from met.cost.kernel_call import FORMATS, KernelCall, table_format
+from met.cost.kernel_call import KernelCall
 from met.cost.kernel_library import KernelLibrary
 from met.cost.kernel_model import KernelModel, reference_ns, scalar_arithmetic
 from met.cost.kernel_pricer import KernelPricer
 from met.cost.kernel_tables import TABLES
 from met.cost.physics import rates_of
+from met.cost.table_formats import FORMATS, table_format
 from met.tree import Tree
 
 LINEAR = KernelCall("gemm", ("torch.nn.functional.linear",), m=16, n=8192, k=8192)
@@ -205,7 +205,7 @@ def test_both_dispatchers_give_the_same_bits_within_half_a_percent_of_floats(
         def run(model, call, dispatcher, rates=rates):
             return model.base_and_factor(call, *table.work(call, rates), dispatcher, [])
 
-        batch = KernelModel(table, series.coefficients, array_arithmetic())
+        batch = KernelModel(table, series.coefficients, ARRAY_ARITHMETIC)
         single = KernelModel(table, series.coefficients, scalar_arithmetic())
         bases, factors = run(batch, KernelCall(table.name, **key, **sizes), NumpyDispatcher())
         for row in range(5):

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from met.calibrate.kernel_batch import BatchPricer, Prices
-from met.calibrate.kernel_trials import device_trials, family_trials, run_trials
+from met.calibrate.kernel_batch import BatchPricer, RowPrices
+from met.calibrate.kernel_trials import family_trials, run_trials
 from met.calibrate.outcomes import Score, score_of
 from met.cost.calibration import key_of
 from met.cost.conformal import DEFAULT_ALPHA, conformal_bound
@@ -17,7 +17,8 @@ from met.render.text import markdown_table
 from met.tree import Tree
 from tools.accuracy._scatter import scatter_svg
 from tools.bench.harness import ROOT
-from tools.calibration.kernels import REGISTRY, Study, generation, residuals, study
+from tools.calibration._trials import REGISTRY, device_trials, generation
+from tools.calibration.kernels import Study, residuals, study_table
 
 TARGETS = {"gemm": 0.05, "moe": 0.13, "all_reduce": 0.08, "collectives": 0.08}  # others: 6%
 
@@ -64,14 +65,14 @@ float reference (target: 0.5%).
 
 
 def section() -> str:
-    studies = {name: study(name) for name in TABLES}
+    studies = {name: study_table(name) for name in TABLES}
     write_text(ROOT / "docs/img/kernels.svg", scatter_svg(_points(studies), "microseconds"))
-    gaps = np.concatenate([_fixed_point_gaps(each) for each in studies.values()])
+    gaps = np.concatenate([_fixed_point_gaps(study) for study in studies.values()])
     return TEXT.format(
-        rows=sum(len(each.timed.times_ns) for each in studies.values()),
+        rows=sum(len(study.timed.times_ns) for study in studies.values()),
         families=_families(studies),
         worst=_worst(studies),
-        devices=_devices([each for name, each in studies.items() if name not in COMMUNICATION]),
+        devices=_devices([study for name, study in studies.items() if name not in COMMUNICATION]),
         borrowed=_borrowed(studies),
         checked=len(gaps),
         gap=gaps.max(),
@@ -79,12 +80,12 @@ def section() -> str:
 
 
 def _score(times_ns: np.ndarray, estimate_ns: np.ndarray, upper_ns: np.ndarray) -> Score:
-    return score_of(("", "", ""), times_ns, estimate_ns, upper_ns)
+    return score_of(np.array([times_ns, estimate_ns, upper_ns]))
 
 
 def _cells(score: Score, target: float) -> list[str]:
     figures = (score.median_error, target, score.p90_error, score.coverage, score.median_margin)
-    return [f"{score.priced:,}", *(f"{each:.1%}" for each in figures)]
+    return [f"{score.priced:,}", *(f"{figure:.1%}" for figure in figures)]
 
 
 _HEADER = ("Rows", "Median error", "Target", "p90 error", "Under 90% bound", "Bound over estimate")
@@ -92,13 +93,13 @@ _HEADER = ("Rows", "Median error", "Target", "p90 error", "Under 90% bound", "Bo
 
 def _families(studies: dict[str, Study]) -> str:
     rows = []
-    for name, each in studies.items():
-        timed, estimate_ns = each.timed, each.estimates_ns["family"]
+    for name, study in studies.items():
+        timed, estimate_ns = study.timed, study.estimates_ns["family"]
         left_out = np.unique(timed.families[estimate_ns > 0])
         first_half, upper_ns = np.isin(timed.families, left_out[::2]), np.zeros_like(estimate_ns)
         for half in (first_half, ~first_half):
-            pools = residuals(each, ~half)
-            prices = run_trials(timed, family_trials(timed, each.fit), REGISTRY, pools)
+            pools = residuals(study, ~half)
+            prices = run_trials(timed, family_trials(timed, study.fit), REGISTRY, pools)
             upper_ns[half] = prices.upper_ns[half]
         score = _score(timed.times_ns, estimate_ns, upper_ns)
         rows.append([name, *_cells(score, TARGETS.get(name, 0.06))])
@@ -107,16 +108,16 @@ def _families(studies: dict[str, Study]) -> str:
 
 def _worst(studies: dict[str, Study]) -> str:
     found = []
-    for name, each in studies.items():
+    for name, study in studies.items():
         series: dict[tuple[str, ...], list[np.ndarray]] = {}
-        for batch in each.timed.batches:
-            key = " ".join(key_of(each.timed.table, batch.call))
+        for batch in study.timed.batches:
+            key = " ".join(key_of(study.timed.table, batch.call))
             label = (name, batch.device.id, batch.engine, key, *batch.call.labels)
             series.setdefault(label, []).append(batch.rows)
         for label, parts in series.items():
             rows = np.concatenate(parts)
-            estimate_ns = each.estimates_ns["family"][rows]
-            score = _score(each.timed.times_ns[rows], estimate_ns, estimate_ns)
+            estimate_ns = study.estimates_ns["family"][rows]
+            score = _score(study.timed.times_ns[rows], estimate_ns, estimate_ns)
             if score.priced >= 100:
                 found.append((score.median_error, label))
     return markdown_table(
@@ -127,16 +128,19 @@ def _worst(studies: dict[str, Study]) -> str:
 
 def _devices(studies: list[Study]) -> str:
     parts: dict[str, list[np.ndarray]] = {}
-    for each in studies:
-        pools = {at: residuals(each, each.generations != at) for at in np.unique(each.generations)}
-        for device, trial in device_trials(each.timed, each.fit, REGISTRY, kin=False).items():
-            prices = run_trials(each.timed, [trial], REGISTRY, pools[generation(device)])
-            columns = np.array([each.timed.times_ns, prices.estimate_ns, prices.upper_ns])
+    for study in studies:
+        pools = {
+            left_out: residuals(study, study.generations != left_out)
+            for left_out in np.unique(study.generations)
+        }
+        for device, trial in device_trials(study.timed, study.fit, whole_generation=False).items():
+            prices = run_trials(study.timed, [trial], REGISTRY, pools[generation(device)])
+            columns = np.array([study.timed.times_ns, prices.estimate_ns, prices.upper_ns])
             parts.setdefault(device, []).append(columns[:, prices.estimate_ns > 0])
     classes = [REGISTRY.devices[device].class_id for device in parts]
     rows = [
-        [device, *_cells(_score(*np.hstack(its)), 0.15 if classes.count(name) > 1 else 0.3)]
-        for (device, its), name in zip(parts.items(), classes, strict=True)
+        [device, *_cells(score_of(np.hstack(times)), 0.15 if classes.count(name) > 1 else 0.3)]
+        for (device, times), name in zip(parts.items(), classes, strict=True)
     ]
     return markdown_table(("Device", *_HEADER), rows)
 
@@ -144,40 +148,42 @@ def _devices(studies: list[Study]) -> str:
 def _borrowed(studies: dict[str, Study]) -> str:
     library = KernelLibrary.of_tree(Tree(), REGISTRY)
 
-    def cell(each: Study, pool: str) -> str:
-        if pool not in each.estimates_ns:
+    def cell(study: Study, pool: str) -> str:
+        if pool not in study.estimates_ns:
             return "-"
         estimate_ns, values = (
-            each.estimates_ns[pool],
-            library.table(each.timed.table.name).residuals[pool],
+            study.estimates_ns[pool],
+            library.table(study.timed.table.name).residuals[pool],
         )
-        error = _score(each.timed.times_ns, estimate_ns, estimate_ns).median_error
+        error = _score(study.timed.times_ns, estimate_ns, estimate_ns).median_error
         bound = conformal_bound(values, DEFAULT_ALPHA)
         return f"{error:.0%}, {bound.residual / ONE:.2f}x"
 
     return markdown_table(
         ("Table", "Kernel", "Format", "Generation"),
         [
-            (name, *(cell(each, pool) for pool in ("kernel", "format", "device")))
-            for name, each in studies.items()
+            (name, *(cell(study, pool) for pool in ("kernel", "format", "device")))
+            for name, study in studies.items()
         ],
     )
 
 
 def _points(studies: dict[str, Study]) -> dict[str, list[tuple[float, float]]]:
     panels = {}
-    for name, each in studies.items():
-        estimate_ns = each.estimates_ns["family"]
+    for name, study in studies.items():
+        estimate_ns = study.estimates_ns["family"]
         rows = np.random.RandomState(0).permutation(np.flatnonzero(estimate_ns))[:300]
-        panels[name] = [(each.timed.times_ns[at] / 1000, estimate_ns[at] / 1000) for at in rows]
+        panels[name] = [(study.timed.times_ns[row] / 1000, estimate_ns[row] / 1000) for row in rows]
     return panels
 
 
-def _fixed_point_gaps(each: Study) -> list[float]:
-    timed, library = each.timed, KernelLibrary.of_tree(Tree(), REGISTRY)
-    shipped = {(e.setting, e.kernel): e for e in library.table(timed.table.name).series}
+def _fixed_point_gaps(study: Study) -> list[float]:
+    timed, library = study.timed, KernelLibrary.of_tree(Tree(), REGISTRY)
+    shipped = {
+        (series.setting, series.kernel): series for series in library.table(timed.table.name).series
+    }
     batches = [batch.only(slice(None, None, len(batch.rows) // 50 + 1)) for batch in timed.batches]
-    prices = Prices.blank(len(timed.times_ns))
+    prices = RowPrices.blank(len(timed.times_ns))
     BatchPricer(library, DEFAULT_ALPHA).price(batches, prices)
     gaps = []
     for batch in batches:

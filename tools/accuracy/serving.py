@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from met.calibrate.serving_trials import QUANTITIES, residuals_of
+from met.calibrate.serving_model import QUANTITIES, residuals_of
 from met.cost.conformal import DEFAULT_ALPHA, conformal_bound
 from met.cost.fixed import ONE
 from met.files import write_text
@@ -21,16 +21,16 @@ WORST = 5
 @cache
 def upper_ns(kind: str) -> np.ndarray:
     """Each run's bounds, from the residuals of the other folds alone."""
-    it, folds = study(), study().folds[kind]
-    factors = np.ones(it.runs.measured_ns.shape)
+    measured, folds = study(), study().folds[kind]
+    factors = np.ones(measured.runs.measured_ns.shape)
     for fold in np.unique(folds):
         for pool in ("model", "device") if kind == "device" else ("model",):
-            found = residuals_of(it.runs, left_out(pool), folds != fold)
+            found = residuals_of(measured.runs, left_out(pool), folds != fold)
             for row, name in enumerate(QUANTITIES):
                 bound = conformal_bound(found[name], DEFAULT_ALPHA)
                 own = factors[row, folds == fold]
                 factors[row, folds == fold] = np.maximum(own, bound.residual / ONE)
-    far = np.array([each.estimate.basis in GUESSES for each in it.replays])
+    far = np.array([replay.estimate.basis in GUESSES for replay in measured.replays])
     return left_out(kind) * factors * np.where(far, WIDENING / ONE, 1)
 
 
@@ -50,28 +50,29 @@ def figures(kind: str) -> dict[str, float]:
 
 
 def _worst() -> str:
-    it = study()
-    ratios, rows = left_out("model") / it.runs.measured_ns, []
-    for group in np.unique(it.runs.groups):
-        own = it.runs.groups == group
-        setup = it.replays[own.argmax()].run.setup
+    measured = study()
+    ratios, rows = left_out("model") / measured.runs.measured_ns, []
+    for group in np.unique(measured.runs.groups):
+        own = measured.runs.groups == group
+        run = measured.replays[own.argmax()].run
         tpot, ttft = np.median(ratios[:, own], axis=1)
-        words = (setup.model, setup.device, setup.engine, setup.precision)
+        words = run.group
         rows.append((-abs(np.log(tpot)), *words, own.sum(), f"{tpot:.2f}", f"{ttft:.2f}"))
     header = ("Model", "Device", "Engine", "Precision", "Runs", "TPOT", "TTFT")
     return markdown_table(header, [row[1:] for row in sorted(rows)[:WORST]])
 
 
 def section() -> str:
-    it = study()
-    pairs = np.stack([it.runs.measured_ns, left_out("model")], axis=2) / 1e6
+    measured = study()
+    pairs = np.stack([measured.runs.measured_ns, left_out("model")], axis=2) / 1e6
     panels = {"TPOT": pairs[0].tolist(), "TTFT": pairs[1].tolist()}
     write_text(ROOT / "docs/img/serving.svg", scatter_svg(panels, "ms"))
     columns = [figures(kind) for kind in KINDS]
-    rows = [[name, *(f"{each[name]:.1%}" for each in columns)] for name in columns[0]]
-    groups, models, devices = (it.folds[kind].max() + 1 for kind in KINDS)
+    rows = [[name, *(f"{column[name]:.1%}" for column in columns)] for name in columns[0]]
+    groups, models, devices = (measured.folds[kind].max() + 1 for kind in KINDS)
+    runs = len(measured.replays)
     return f"""\
-All {len(it.replays):,} unflagged serving runs are priced, as `met cost predict` reads them; none is
+All {runs:,} unflagged serving runs are priced, as `met cost predict` reads them; none is
 refused. Each is predicted by a fit that saw no run of its (model, device, engine, precision)
 group, of its model, or of its device: there are {groups} groups, {models} models and {devices}
 devices. Its bound comes from the residuals of the other folds alone.

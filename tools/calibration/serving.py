@@ -5,13 +5,20 @@ from functools import cache
 
 import numpy as np
 
-from met.calibrate.serving_fit import coverage_of, measured_runs
-from met.calibrate.serving_model import Runs, codes_of, fit_engines, left_out_ns
-from met.calibrate.serving_trials import QUANTITIES, residuals_of
+from met.calibrate.serving_fit import coverage_of
+from met.calibrate.serving_model import (
+    QUANTITIES,
+    StackedRuns,
+    fit_engines,
+    left_out_ns,
+    residuals_of,
+    stack_runs,
+)
+from met.calibrate.serving_tables import measured_rows
 from met.cost.conformal import DEFAULT_ALPHA
-from met.measurements.serving_rows import SERVING_COLUMNS, TIME_COLUMNS, run_of, word
+from met.measurements.serving_rows import SERVING_COLUMNS, measurement_of
 from met.measurements.serving_runs import Replay, Replayer
-from met.measurements.timings import Sheet, read_sheet
+from met.measurements.timings import column_of, read_sheet
 from met.serving.calibration import (
     FILE,
     SCHEMA,
@@ -33,9 +40,8 @@ PRIORS = {SHARED: ServingFit()}
 
 @dataclass(frozen=True)
 class Study:
-    sheet: Sheet
     replays: list[Replay]
-    runs: Runs
+    runs: StackedRuns
     folds: dict[str, np.ndarray]  # each way of leaving runs out
 
     @property
@@ -47,14 +53,16 @@ class Study:
 def study() -> Study:
     """Every unflagged run must be priced; one that is refused stops the fit."""
     sheet = read_sheet(harness.SHARED / "measurements" / "serving.csv", SERVING_COLUMNS)
-    rows = [row for row in range(len(sheet)) if not word(sheet, row, "flag")]
     replayer = Replayer(Workspace(Tree()), harness.SHARED / "checkpoints")
-    replays = [replayer.replay(run_of(sheet, row, DEFAULT_ALPHA)) for row in rows]
-    measured_ms = np.array([sheet.times(name)[rows] for name in TIME_COLUMNS])
-    setups = [each.run.setup for each in replays]
-    runs = measured_runs(replays, [each.engine for each in setups], measured_ms)
-    folds = {name: codes_of([getattr(it, name) for it in setups]) for name in ("model", "device")}
-    return Study(sheet, replays, runs, {"group": runs.groups, **folds})
+    measured = [measurement_of(*row, DEFAULT_ALPHA) for row in measured_rows([sheet])]
+    replays = [replayer.replay(run) for run in measured]
+    runs = stack_runs(replays, [run.settings.engine for run in measured])
+    folds = {
+        "group": runs.groups,
+        "model": column_of([run.labels.model for run in measured]).codes,
+        "device": column_of([run.labels.device for run in measured]).codes,
+    }
+    return Study(replays, runs, folds)
 
 
 @cache
@@ -64,16 +72,17 @@ def left_out(kind: str) -> np.ndarray:
 
 
 def refit() -> dict[str, str]:
-    it = study()
+    measured = study()
     pools = {
-        pool: residuals_of(it.runs, left_out(pool), it.everything) for pool in ("device", "model")
+        pool: residuals_of(measured.runs, left_out(pool), measured.everything)
+        for pool in ("device", "model")
     }
     calibration = ServingCalibration(
         SCHEMA,
         "serving",
         SOURCE,
-        coverage_of(it.replays),
-        fit_engines(it.runs, it.everything, PRIORS),
+        coverage_of(measured.replays),
+        fit_engines(measured.runs, measured.everything, PRIORS),
         {name: {pool: found[name] for pool, found in pools.items()} for name in QUANTITIES},
     )
     return {FILE: calibration_text(calibration)}

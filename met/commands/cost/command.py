@@ -51,7 +51,7 @@ def fit(
 
     opened, folder = open_tree(tree), cost.calibration_folder(out)
     with progress("Fitting") as update:
-        fits = cost.fit(tables, folder, cost.setting_of(opened, alpha, checkpoints, update))
+        fits = cost.fit(tables, folder, cost.Calibrator(opened, alpha, checkpoints, update))
     renderers = {"table": fits_table, "json": record_json, "csv": fits_csv}
     emit(renderers[format](fits))
     if folder.resolve().name != "calibration" or not (folder / "../DEVICES.toml").is_file():
@@ -84,7 +84,7 @@ def predict(
 
     opened = open_tree(tree)
     with progress("Pricing") as update:
-        prediction = cost.predict(table, out, cost.setting_of(opened, alpha, checkpoints, update))
+        prediction = cost.predict(table, out, cost.Calibrator(opened, alpha, checkpoints, update))
     renderers = {"table": summary_text, "json": record_json, "csv": summary_csv}
     summary = renderers[format](prediction_document(prediction))
     if out is None:
@@ -114,6 +114,6 @@ def score(
 
     opened = open_tree(tree)
     with progress("Scoring") as update:
-        scores = cost.score(tables, cost.setting_of(opened, alpha, checkpoints, update))
+        scores = cost.score(tables, cost.Calibrator(opened, alpha, checkpoints, update))
     renderers = {"table": scores_table, "json": record_json, "csv": scores_csv}
     emit(renderers[format](scores), out)
