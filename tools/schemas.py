@@ -10,13 +10,14 @@ from met.commands.cost.text import FitDocument, PredictionDocument, ScoreDocumen
 from met.commands.device import DeviceDocument, DevicesDocument
 from met.commands.diff import PlanDiff
 from met.commands.estimate.document import EstimateDocument, SweepDocument
-from met.commands.kernels.text import CheckDocument, ScanDocument
+from met.commands.kernels.check import CheckDocument
+from met.commands.kernels.scan import ScanDocument
 from met.commands.matrix.command import MatrixDocument
 from met.commands.measure import MeasureDocument
 from met.commands.model.pins import ModelsDocument
 from met.commands.model.show import ModelDocument
 from met.commands.plan.document import PlanDocument
-from met.commands.run.text import RunDocument
+from met.commands.run.build import RunDocument
 from met.commands.search.document import SearchDocument
 from met.commands.sim.report import SimDocument
 from met.files import write_text

@@ -12,17 +12,16 @@ from met.files import write_text
 from met.render.text import record_json
 
 Document = TypeVar("Document", bound=Struct)
+Renderers = Mapping[str, Callable[[Document], str]]  # by the name of the format
 
 
-def emit(
-    document: Document,
-    format: str,
-    out: Path | None,
-    renderers: Mapping[str, Callable[[Document], str]],
-) -> None:
-    """Write a document in one format. JSON needs no renderer, since it is the record itself."""
-    render = {"json": record_json, **renderers}[format]
-    write(render(document), out)
+def emit(document: Document, format: str, out: Path | None, renderers: Renderers[Document]) -> None:
+    write(render(document, format, renderers), out)
+
+
+def render(document: Document, format: str, renderers: Renderers[Document]) -> str:
+    """A document in one format. JSON needs no renderer, since it is the record itself."""
+    return {"json": record_json, **renderers}[format](document)
 
 
 def write(text: str, out: Path | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Options and output habits that every command shares."""
+"""The options, messages and progress bar that commands share."""
 
 import sys
 import time
@@ -15,18 +15,18 @@ from met.progress import Progress
 from met.render.text import notes_text, plain
 from met.tree import Tree, find_tree
 
-_PATIENCE_S = 0.3
+_BAR_DELAY_S = 0.3  # Chosen so that a quick command shows no bar.
 
 
 def device_ids(incomplete: str) -> list[str]:
-    """For shell completion."""
+    """Complete a device's id in the shell."""
     from met.hardware.registry import load_registry
 
     return _starting(incomplete, lambda tree: load_registry(tree).devices)
 
 
 def pinned_names(incomplete: str) -> list[str]:
-    """For shell completion."""
+    """Complete a pinned checkpoint's name in the shell."""
     from met.checkpoint.pins import pinned
 
     return _starting(incomplete, pinned)
@@ -42,7 +42,7 @@ def _starting(incomplete: str, names_of: Callable[[Tree], Iterable[str]]) -> lis
 
 TreeOption = Annotated[
     Path | None,
-    typer.Option("--tree", metavar="DIR", help="A team's kernel tree; else the nearest upward."),
+    typer.Option("--tree", metavar="DIR", help="Your kernel tree. The default is the nearest one."),
 ]
 DeviceOption = Annotated[
     str,
@@ -60,7 +60,7 @@ RevisionOption = Annotated[
     str | None, typer.Option("--revision", metavar="REV", help="A Hub branch, tag or commit.")
 ]
 # A command with other choices than the two sets below puts this after its own `Literal`.
-FORMAT = typer.Option("--format", case_sensitive=False, help="How to print it.")
+FORMAT = typer.Option("--format", case_sensitive=False, help="The format of the output.")
 TextFormat = Annotated[Literal["table", "json"], FORMAT]
 TableFormat = Annotated[Literal["table", "json", "csv"], FORMAT]
 CHECKPOINT_HELP = "A pinned name, a folder, a config.json or a Hub id."
@@ -82,7 +82,7 @@ def say(message: str) -> None:
 
 
 def say_notes(notes: Iterable[str]) -> None:
-    """For a format that has no place for them."""
+    """Print notes on stderr, for a format that has no place for them."""
     sys.stderr.write(notes_text(notes))
 
 
@@ -98,7 +98,7 @@ def progress(title: str) -> Iterator[Progress]:
 
         def update(done: int, total: int) -> None:
             nonlocal draw
-            if draw is None and watched and time.monotonic() - started_s > _PATIENCE_S:
+            if draw is None and watched and time.monotonic() - started_s > _BAR_DELAY_S:
                 draw = stack.enter_context(_bar(title))
             if draw:
                 draw(done, total)

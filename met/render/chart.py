@@ -10,7 +10,7 @@ Dash = Literal["unbroken", "dashed", "dotted"]
 
 
 class Axis(Struct, frozen=True):
-    """Linear if it starts at zero, else logarithmic."""
+    """An axis is linear if it starts at zero, and logarithmic otherwise."""
 
     title: str
     low: float
@@ -18,7 +18,7 @@ class Axis(Struct, frozen=True):
 
 
 class Look(Struct, frozen=True):
-    """Colour only ever repeats what the shape says."""
+    """How a mark is drawn. Its colour never says more than its shape does."""
 
     shape: Shape
     colour: str  # a variable of page.css

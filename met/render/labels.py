@@ -10,8 +10,8 @@ from met.render.chart import Point
 
 FONT_PX = 12
 MARK_PX = 9
-_DIGIT_PX = 7.7  # in the widest usual font; a comma takes half
-_SHARED_PX, _SHARED_MOST = 10, 7  # marks this close are told by one label
+_DIGIT_PX = 7.7  # The assumed width in the widest usual font. A comma takes half.
+_SHARED_PX, _SHARED_MOST = 10, 7  # Marks this close share one label, up to this many.
 
 
 class Box(Struct, frozen=True):
@@ -41,27 +41,27 @@ class Label(Struct, frozen=True):
 def place_labels(
     marks: Sequence[tuple[Point, str]], lines: Sequence[Sequence[Point]], frame: Box
 ) -> list[Label]:
-    """Each label takes the nearest free place. One with none is left to its mark's tooltip."""
+    """Put each label at the nearest free position. If none is free, only the tooltip shows it."""
     solids = [Box(at, MARK_PX + 2, MARK_PX + 2) for at, _ in marks]
     strokes = [dot for line in lines for dot in _dots(line)]
     placed = []
     for at, texts in _gathered(marks):
         text = ",".join(texts)
         width = _DIGIT_PX * (len(text) - text.count(",") / 2) + 3
-        places = filter(frame.holds, _places(at, width, FONT_PX + 3))
-        if box := _best(at, places, solids, strokes):
+        positions = filter(frame.holds, _positions(at, width, FONT_PX + 3))
+        if box := _best(at, positions, solids, strokes):
             placed.append(Label(text, at, box))
             solids.append(box)
             strokes += _dots((at, box.nearest(at)))
     return placed
 
 
-def _best(at: Point, places: Iterator[Box], solids: list[Box], strokes: list[Box]) -> Box | None:
-    """The first free place whose leader crosses no label or other mark, else the first free one."""
+def _best(at: Point, positions: Iterator[Box], solids: list[Box], strokes: list[Box]) -> Box | None:
+    """The first free position, preferring one whose leader crosses no label or other mark."""
     near = [each for each in solids + strokes if dist(each.centre, at) < 200]
     others = [each for each in solids if dist(each.centre, at) >= _SHARED_PX]
     first = None
-    for box in places:
+    for box in positions:
         if not any(map(box.overlaps, near)):
             first = first or box
             leader = (dot for dot in _dots((at, box.nearest(at))) if dist(dot.centre, at) > 4)
@@ -72,7 +72,7 @@ def _best(at: Point, places: Iterator[Box], solids: list[Box], strokes: list[Box
 
 def _gathered(marks: Sequence[tuple[Point, str]]) -> list[tuple[Point, list[str]]]:
     groups: list[tuple[Point, list[str]]] = []
-    for at, text in (each for each in marks if each[1]):
+    for at, text in (mark for mark in marks if mark[1]):
         for other, texts in groups:
             if dist(at, other) < _SHARED_PX and len(texts) < _SHARED_MOST:
                 texts.append(text)
@@ -82,7 +82,7 @@ def _gathered(marks: Sequence[tuple[Point, str]]) -> list[tuple[Point, list[str]
     return groups
 
 
-def _places(at: Point, width: float, height: float) -> Iterator[Box]:
+def _positions(at: Point, width: float, height: float) -> Iterator[Box]:
     for gap in (7, 18, 28, 42, 60, 80):
         for degrees in (0, -45, -90, 180, 90, 45, 135, -135, -22, -68, 22, 112, 158):
             across, up = cos(radians(degrees)), sin(radians(degrees))

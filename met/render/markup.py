@@ -37,7 +37,8 @@ def tag(element: str, /, *content: Content, **attributes: object) -> Html:
         if value is not None
     )
     rest = "" if element in _VOID else f"{join(*content)}</{element}>"
-    return Html(f"<{element}{spelled}>{rest}" + "\n" * (element in _BLOCKS))
+    end = "\n" if element in _BLOCKS else ""
+    return Html(f"<{element}{spelled}>{rest}{end}")
 
 
 def percent(part: float, whole: float) -> str:
@@ -47,7 +48,7 @@ def percent(part: float, whole: float) -> str:
 
 
 def section(heading: str, *content: Content) -> Html:
-    """Left out when it would be empty."""
+    """A section under its heading, or nothing if it has no content."""
     body = join(*content)
     return tag("section", tag("h2", heading), body) if body else Html()
 

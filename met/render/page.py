@@ -29,7 +29,7 @@ def page(command: str, title: str, *content: Content) -> str:
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("link", rel="icon", href="data:,"),  # else a browser asks the server for one
+        tag("link", rel="icon", href="data:,"),  # Without it, a browser requests an icon.
         tag("title", title),
         tag("style", Html(f"\n{style}")),
     )
@@ -39,11 +39,11 @@ def page(command: str, title: str, *content: Content) -> str:
 
 
 def tiles(figures: Iterable[Tile]) -> Html:
-    def tile(each: Tile) -> Html:
-        parts = (tag("span", each.label), tag("strong", each.value), tag("small", each.detail))
-        return tag("div", parts, class_="alarm" if each.alarm else None)
+    def box(tile: Tile) -> Html:
+        parts = (tag("span", tile.label), tag("strong", tile.value), tag("small", tile.detail))
+        return tag("div", parts, class_="alarm" if tile.alarm else None)
 
-    return tag("div", map(tile, figures), class_="tiles")
+    return tag("div", map(box, figures), class_="tiles")
 
 
 def figure(panels: Sequence[Chart], *below: Html, width: int = 540, height: int = 400) -> Html:

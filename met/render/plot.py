@@ -23,8 +23,8 @@ _VARIABLES = ("ink", "muted", "rule", "card", "band", "blue", "orange", "green",
 _COLOURS = {name: f"#0000{index:02x}" for index, name in enumerate(_VARIABLES, 1)}
 _MARKERS = {"circle": "o", "square": "s", "triangle": "^", "cross": "X"}
 _DASHES = {"unbroken": "-", "dashed": "--", "dotted": ":"}
-_LEFT, _BOTTOM, _RIGHT, _TOP = 62, 44, 14, 8  # fixed, so that no font moves the plot
-_DPI = 72  # at which a point is a pixel
+_LEFT, _BOTTOM, _RIGHT, _TOP = 62, 44, 14, 8  # Margins in pixels, so no font moves the plot.
+_DPI = 72  # At this resolution, a point is a pixel.
 _NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 
 
@@ -43,7 +43,7 @@ def svg(chart: Chart, variant: str, width: int, height: int) -> Html:
         for line in chart.lines:
             colour, dash = _COLOURS[line.colour], _DASHES[line.dash]
             axes.plot(*zip(*line.points, strict=True), dash, color=colour, linewidth=line.width)
-        for index, mark in reversed(list(enumerate(chart.marks))):  # the first lies on top
+        for index, mark in reversed(list(enumerate(chart.marks))):  # The first lies on top.
             _draw_mark(axes, mark, f"mark-{index}")
         centre = (_LEFT + inner_width / 2, _BOTTOM + inner_height / 2)
         _draw_labels(axes, chart, Box(centre, inner_width, inner_height))
@@ -54,7 +54,7 @@ def svg(chart: Chart, variant: str, width: int, height: int) -> Html:
 @contextmanager
 def _settings(salt: str) -> Iterator[None]:
     with matplotlib.rc_context():
-        matplotlib.rcdefaults()  # a user's matplotlibrc must not move a byte
+        matplotlib.rcdefaults()  # A user's matplotlibrc must not change the output.
         matplotlib.rc("svg", hashsalt=salt, fonttype="none")
         matplotlib.rc("text", parse_math=False, color=_COLOURS["ink"])
         matplotlib.rc("font", size=FONT_PX)
@@ -106,7 +106,7 @@ def _draw_mark(axes: Axes, mark: Mark, name: str) -> None:
     axes.plot(
         *mark.at,
         marker=_MARKERS[mark.look.shape],
-        markersize=MARK_PX - 1.5 * (mark.look.shape == "square"),
+        markersize=MARK_PX - 1.5 if mark.look.shape == "square" else MARK_PX,
         markerfacecolor=colour,
         markeredgecolor=card,
         markeredgewidth=0.6,
@@ -132,9 +132,9 @@ def _draw_labels(axes: Axes, chart: Chart, frame: Box) -> None:
 
 
 def _inline(text: str, chart: Chart, variant: str, width: int) -> Html:
-    """Make a file's SVG fit for a page that holds several."""
+    """Adapt a standalone SVG to a page that holds several."""
     root = ElementTree.fromstring(text)
-    del root[0]  # its style sheet, which would apply to the whole page
+    del root[0]  # This is its style sheet, which would apply to the whole page.
     for element in list(root.iter()):
         element.tag = element.tag.rpartition("}")[2]
         element.tail = None

@@ -55,7 +55,7 @@ def screen_columns() -> int:
 def paragraph(label: str, text: str, indent: int = 8, most_columns: int = _PIPE_COLUMNS) -> str:
     """Text wrapped to the terminal, hanging after its label."""
     width = min(max(screen_columns(), 40), most_columns)
-    first, later = label.ljust(indent * bool(label)), " " * (indent * bool(label))
+    first, later = (label.ljust(indent), " " * indent) if label else ("", "")
     wrapper = textwrap.TextWrapper(
         width, first, later, break_on_hyphens=False, break_long_words=False
     )
@@ -105,7 +105,7 @@ def record_json(record: msgspec.Struct) -> str:
     document = {"schema": SCHEMA, **msgspec.to_builtins(record)}
     try:
         encoded = msgspec.json.encode(document)
-    except UnicodeEncodeError:  # a name that is not UTF-8, which only this writer escapes
+    except UnicodeEncodeError:  # A file name may not be UTF-8, and only `json` can escape it.
         import json
 
         return json.dumps(document, indent=2) + "\n"

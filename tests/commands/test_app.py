@@ -28,6 +28,18 @@ def test_a_command_is_imported_only_when_it_is_chosen():
     assert b"init" in imported("init", "--help") - frame
 
 
+def test_run_says_which_extra_it_needs_and_its_help_needs_none():
+    def without_the_extra(*words):
+        script = "import sys\nfrom met.commands.app import main\n"
+        script += "sys.modules.update(ml_dtypes=None, tokenizers=None)\nmain()"
+        command = [sys.executable, "-c", script, "circuit", "run", *words]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    assert "--prompt" in without_the_extra("--help").stdout
+    refused = without_the_extra("x", "--device", "t4", "--prompt", "Hi")
+    assert refused.returncode == 2 and ".[run]" in refused.stderr
+
+
 def test_a_misspelt_command_is_one_error(met):
     assert met("circuit", "plon").refused("plan")
 

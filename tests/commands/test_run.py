@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from met.checkpoint.source import open_folder
-from met.commands.run import build as workflow
+from met.commands.run import build
 from met.executor import memory as run_memory
 from met.executor.tokens import open_tokeniser
 from tools.oracles import logits_cases as cases
@@ -235,7 +235,7 @@ def test_a_model_too_large_for_this_machine_is_refused_before_the_hub_is_asked(r
     def ask(*arguments):
         raise Asked
 
-    monkeypatch.setattr(workflow, "open_repository", ask)
+    monkeypatch.setattr(build, "open_repository", ask)
     monkeypatch.setattr(run_memory, "available_bytes", lambda: 64 << 30)
     assert run("Qwen/Qwen3-32B-FP8").refused("too large for this machine's memory", "64.00 GiB")
     monkeypatch.setattr(run_memory, "available_bytes", lambda: 256 << 30)

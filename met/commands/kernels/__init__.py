@@ -1,1 +1,1 @@
-"""The `kernels` command: its flags, its record and its text."""
+"""`met kernels`: check a kernel tree, and scan CUDA sources."""

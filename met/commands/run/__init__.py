@@ -1,1 +1,1 @@
-"""The `run` command: its flags, its record and its text."""
+"""`met circuit run`: execute a checkpoint on the CPU."""

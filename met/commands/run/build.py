@@ -1,8 +1,10 @@
 """`met circuit run`: execute a checkpoint's circuit on numbers, as its plan says."""
 
 import os
+import re
 from functools import partial
 from pathlib import Path
+from typing import Any, get_args
 
 import numpy as np
 from msgspec import Struct
@@ -11,15 +13,21 @@ from met.checkpoint.hub import open_repository
 from met.checkpoint.model import Model
 from met.checkpoint.source import Source, open_folder
 from met.circuit.build import build_circuit
-from met.commands.run.formats import Formats, Prepared, prepare
-from met.commands.run.text import RunDocument
+from met.commands.run.formats import Formats, Prepared, Products, prepare
 from met.engines.settings import Settings
 from met.errors import MetError
 from met.executor import memory as run_memory
-from met.executor.compare import Trace, compare, trace
-from met.executor.diagnostics import CudaDiagnostics
-from met.executor.protocol import Executor, Fault, device_profile, find_executor
-from met.executor.quantise import Array
+from met.executor.checks import Anomaly
+from met.executor.compare import Change, Trace, compare, trace
+from met.executor.diagnostics import CudaDiagnostics, ReadbackPlan
+from met.executor.protocol import (
+    Executor,
+    Fault,
+    FaultStage,
+    Snapshot,
+    device_profile,
+    find_executor,
+)
 from met.executor.runner import Generation, Runner, generate, refuse_unsupported
 from met.executor.tensors import Tensors, weight_files
 from met.executor.tokens import Tokeniser, open_tokeniser, stop_tokens
@@ -28,27 +36,43 @@ from met.files import atomic_writer
 from met.workspace import ShowProgress, Workspace
 
 
-class Request(Struct, frozen=True):
+class RunRequest(Struct, frozen=True, kw_only=True):
     checkpoint: str
     device: str
     prompt: str | tuple[int, ...]  # text, or token ids
-    max_new_tokens: int = 20
-    formats: Formats = Formats()
-    every_logit: bool = False
-    chat: bool = False
-    ignore_eos: bool = False
-    engine: str = "vllm"
-    executor: str = "modelled"
-    revision: str | None = None
-    fault: Fault | None = None
+    max_new_tokens: int
+    formats: Formats
+    logits: Path | None  # where to save a row of logits for each prompt token
+    chat: bool
+    ignore_eos: bool
+    engine: str
+    executor: str
+    revision: str | None
+    fault: Fault | None
 
 
-class RunResult(Struct, frozen=True):
-    document: RunDocument
-    logits: Array  # float32: a row for each prompt token if that was asked for, else the last's
+class RunDocument(Struct, frozen=True):
+    checkpoint: str
+    device: str
+    engine: str
+    executor: str
+    prompt_tokens: list[int]
+    tokens: list[int]
+    text: str | None  # None without a tokeniser
+    stop: str
+    products: tuple[Products, ...]
+    counters: Snapshot
+    planned_flops: int
+    findings: tuple[Anomaly, ...]
+    diagnostics: ReadbackPlan
+    cuda_calls: list[str] | None
+    change: Change | None  # these three are None unless a format was changed
+    reference_tokens: list[int] | None
+    reference_text: str | None
+    notes: tuple[str, ...]
 
 
-def run_circuit(workspace: Workspace, request: Request) -> RunResult:
+def run_circuit(workspace: Workspace, request: RunRequest) -> RunDocument:
     device, show = workspace.registry.device(request.device), workspace.show
     make_executor = find_executor(request.executor)
     model = workspace.model(request.checkpoint, Settings(), request.revision)
@@ -74,7 +98,7 @@ def run_circuit(workspace: Workspace, request: Request) -> RunResult:
         unchanged = plan_for(Formats(), len(prompt))
         reference = passes.reference(unchanged, make_executor(device_profile(device)))
     runner = passes.load(prepared, executor)
-    generation = passes.generate(runner, every_logit=request.every_logit)
+    generation = passes.generate(runner, every_logit=bool(request.logits))
     diagnosis, counters = executor.diagnose(), executor.snapshot()
     planned_flops = runner.planned_flops
     change = None
@@ -90,7 +114,10 @@ def run_circuit(workspace: Workspace, request: Request) -> RunResult:
     notes = [*prepared.program.circuit.model.notes, *prepared.notes]
     if reference and model.stored:
         notes.append("The change is against this checkpoint, which is itself quantised.")
-    document = RunDocument(
+    if request.logits:
+        with atomic_writer(request.logits) as stream:
+            np.save(stream, np.ascontiguousarray(generation.prompt_logits), allow_pickle=False)
+    return RunDocument(
         checkpoint=model.checkpoint,
         device=device.id,
         engine=workspace.catalogs.of(request.engine, model, device).engine,
@@ -110,18 +137,22 @@ def run_circuit(workspace: Workspace, request: Request) -> RunResult:
         reference_text=None if unchanged_tokens is None else text_of(unchanged_tokens),
         notes=tuple(notes),
     )
-    return RunResult(document, generation.prompt_logits)
 
 
-def save_logits(logits: Array, path: Path) -> None:
-    with atomic_writer(path) as stream:
-        np.save(stream, np.ascontiguousarray(logits), allow_pickle=False)
+def parse_fault(text: str) -> Fault:
+    stages = get_args(FaultStage)
+    match = re.fullmatch(f"({'|'.join(stages)})(?::([0-9]{{1,9}}))?", text.strip().lower())
+    if not match:
+        fix = f"give one of {', '.join(stages)}, then :N to let N succeed first"
+        raise MetError(f"{text[:40]!r} is not a fault", field="--fault", fix=fix)
+    stage: Any = match[1]
+    return Fault(stage, int(match[2] or 0))
 
 
 class _Passes(Struct, frozen=True):
     """The steps that the run and its unchanged reference have in common."""
 
-    request: Request
+    request: RunRequest
     weights: Weights
     prompt: list[int]
     stops: list[int]
@@ -136,14 +167,10 @@ class _Passes(Struct, frozen=True):
             return Runner(prepared.program, executor, load, progress)
 
     def generate(self, runner: Runner, *, every_logit: bool = False) -> Generation:
+        count, stops = self.request.max_new_tokens, self.stops
         with self.show("Generating") as progress:
             return generate(
-                runner,
-                self.prompt,
-                self.request.max_new_tokens,
-                progress,
-                stop_tokens=self.stops,
-                every_logit=every_logit,
+                runner, self.prompt, count, progress, stop_tokens=stops, every_logit=every_logit
             )
 
     def reference(self, unchanged: Prepared, executor: Executor) -> Trace:
@@ -153,7 +180,7 @@ class _Passes(Struct, frozen=True):
             return trace(runner, tokens, progress)
 
 
-def _open_source(request: Request, model: Model) -> Source:
+def _open_source(request: RunRequest, model: Model) -> Source:
     path = Path(os.path.expanduser(request.checkpoint))  # noqa: PTH111 (as `load_model` does)
     if os.path.exists(path):  # noqa: PTH110
         return open_folder(path if path.is_dir() else path.parent)
@@ -161,7 +188,7 @@ def _open_source(request: Request, model: Model) -> Source:
 
 
 def _prompt(
-    request: Request, model: Model, source: Source, tokeniser: Tokeniser | None
+    request: RunRequest, model: Model, source: Source, tokeniser: Tokeniser | None
 ) -> list[int]:
     if not isinstance(request.prompt, str):
         flag, tokens = "--prompt-tokens", list(request.prompt)
@@ -173,24 +200,20 @@ def _prompt(
     if not tokens:
         raise MetError("has no tokens", field=flag, fix="give at least one")
     if outside := [token for token in tokens if not 0 <= token < model.vocab]:
-        raise MetError(
-            f"has token {outside[0]}, outside the vocabulary of {model.vocab:,}",
-            field=flag,
-            fix="use the tokeniser that belongs to these weights",
-        )
+        cause = f"has token {outside[0]}, outside the vocabulary of {model.vocab:,}"
+        raise MetError(cause, field=flag, fix="use the tokeniser that belongs to these weights")
     if len(tokens) + request.max_new_tokens > model.max_tokens:
-        raise MetError(
+        cause = (
             f"has {len(tokens):,} tokens, and with {request.max_new_tokens:,} new ones "
-            f"passes the model's context of {model.max_tokens:,}",
-            field=flag,
-            fix="shorten it, or lower --max-new-tokens",
+            f"passes the model's context of {model.max_tokens:,}"
         )
+        raise MetError(cause, field=flag, fix="shorten it, or lower --max-new-tokens")
     return tokens
 
 
-def _host_bytes(request: Request, prepared: Prepared, prompt_tokens: int) -> int:
+def _host_bytes(request: RunRequest, prepared: Prepared, prompt_tokens: int) -> int:
     circuit, tokens = prepared.program.circuit, prompt_tokens + request.max_new_tokens
-    logit_rows = prompt_tokens if request.every_logit else 1
+    logit_rows = prompt_tokens if request.logits else 1
     if not request.formats:
         return run_memory.host_bytes(circuit, tokens, prompt_tokens, logit_rows)
     traced_bytes = 4 * tokens * circuit.model.depth * circuit.model.hidden

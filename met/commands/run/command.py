@@ -3,26 +3,24 @@
 import re
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+from typing import Annotated
 
 import typer
 
+from met.commands.output import emit
 from met.commands.shared import (
-    FORMAT,
     CheckpointArgument,
     DeviceOption,
     OutOption,
     RevisionOption,
+    TextFormat,
     TreeOption,
-    emit,
     open_tree,
     progress,
 )
+from met.engines.settings import MAX_TOKENS, check_range
 from met.errors import MetError, install_extra
-from met.render.text import record_json
-
-if TYPE_CHECKING:
-    from met.executor.protocol import Fault
+from met.workspace import Workspace
 
 _EXTRA = ("jinja2", "ml_dtypes", "psutil", "tokenizers")
 
@@ -31,59 +29,46 @@ def run(
     checkpoint: CheckpointArgument,
     device: DeviceOption,
     prompt: Annotated[
-        str | None, typer.Option("--prompt", metavar="TEXT", help="Tokenised as typed.")
+        str | None, typer.Option(metavar="TEXT", help="The text to continue.")
     ] = None,
     prompt_tokens: Annotated[
-        str | None,
-        typer.Option(
-            "--prompt-tokens", metavar="ID,ID...", help="Token ids, in place of --prompt."
-        ),
+        str | None, typer.Option(metavar="ID,ID...", help="Token ids, in place of --prompt.")
     ] = None,
     chat: Annotated[
         bool, typer.Option("--chat", help="Put the prompt in the checkpoint's chat template.")
     ] = False,
     max_new_tokens: Annotated[
-        int,
-        typer.Option("--max-new-tokens", metavar="N", help="Generate greedily, up to this many."),
+        int, typer.Option(metavar="N", help="Generate greedily, up to this many tokens.")
     ] = 20,
     ignore_eos: Annotated[
         bool, typer.Option("--ignore-eos", help="Go on past an end-of-sequence token.")
     ] = False,
     weights: Annotated[
         str | None,
-        typer.Option(
-            "--weights", metavar="FORMAT", help="Quantise the weights, and report the change."
-        ),
+        typer.Option(metavar="FORMAT", help="Quantise the weights, and report the change."),
     ] = None,
     activations: Annotated[
-        str | None,
-        typer.Option("--activations", metavar="FORMAT", help="The same for the activations."),
+        str | None, typer.Option(metavar="FORMAT", help="Quantise the activations likewise.")
     ] = None,
     logits: Annotated[
         Path | None,
-        typer.Option(
-            "--logits", metavar="FILE.npy", help="Save float32 logits, a row a prompt token."
-        ),
+        typer.Option(metavar="FILE.npy", help="Save each prompt token's float32 logits."),
     ] = None,
     engine: Annotated[
         str,
-        typer.Option(
-            "--engine", metavar="NAME", help="Whose kernels decide how each product is done."
-        ),
+        typer.Option(metavar="NAME", help="Do each matrix product as this engine's kernel does."),
     ] = "vllm",
     revision: RevisionOption = None,
     executor: Annotated[
-        str, typer.Option("--executor", metavar="NAME", help="A `met.executors` entry point.")
+        str, typer.Option(metavar="NAME", help="The `met.executors` entry point to run on.")
     ] = "modelled",
     fault: Annotated[
         str | None,
         typer.Option(
-            "--fault",
-            metavar="STAGE[:N]",
-            help="Fail at submission, execution or readback, after N.",
+            metavar="STAGE[:N]", help="Fail at submission, execution or readback, after N."
         ),
     ] = None,
-    format: Annotated[Literal["table", "json"], FORMAT] = "table",
+    format: TextFormat = "table",
     out: OutOption = None,
     tree: TreeOption = None,
 ) -> None:
@@ -95,34 +80,30 @@ def run(
     if missing := [name for name in _EXTRA if not find_spec(name)]:
         cause = f"`met circuit run` needs {', '.join(missing)}"
         raise MetError(cause, fix=install_extra("run"))
-    from met.commands.run.build import Request, run_circuit, save_logits
+    # These need the extra, and `--help` must work without it.
+    from met.commands.run.build import RunRequest, parse_fault, run_circuit
     from met.commands.run.formats import Formats
     from met.commands.run.text import run_text
-    from met.engines.settings import MAX_TOKENS, check_range
-    from met.workspace import Workspace
 
     check_range("--max-new-tokens", max_new_tokens, 0, MAX_TOKENS)
     if logits and logits.is_dir():
         raise MetError("is a folder", file=logits, fix="give --logits a file, such as logits.npy")
-    request = Request(
+    request = RunRequest(
         checkpoint=checkpoint,
         device=device,
         prompt=_prompt(prompt, prompt_tokens, chat),
         max_new_tokens=max_new_tokens,
         formats=Formats(weights or "", activations or ""),
-        every_logit=logits is not None,
+        logits=logits,
         chat=chat,
         ignore_eos=ignore_eos,
         engine=engine,
         executor=executor,
         revision=revision,
-        fault=None if fault is None else _fault(fault),
+        fault=None if fault is None else parse_fault(fault),
     )
-    result = run_circuit(Workspace(open_tree(tree), progress), request)
-    if logits:
-        save_logits(result.logits, logits)
-    renderers = {"table": run_text, "json": record_json}
-    emit(renderers[format](result.document), out)
+    document = run_circuit(Workspace(open_tree(tree), progress), request)
+    emit(document, format, out, {"table": run_text})
 
 
 def _prompt(text: str | None, ids: str | None, chat: bool) -> str | tuple[int, ...]:
@@ -137,15 +118,3 @@ def _prompt(text: str | None, ids: str | None, chat: bool) -> str | tuple[int, .
         cause = f"{wrong[0][:40]!r} is not a token id"
         raise MetError(cause, field="--prompt-tokens", fix="give whole numbers, such as 1,17,42")
     return tuple(map(int, words))
-
-
-def _fault(text: str) -> "Fault":
-    from met.executor.protocol import Fault, FaultStage
-
-    stages = get_args(FaultStage)
-    match = re.fullmatch(f"({'|'.join(stages)})(?::([0-9]{{1,9}}))?", text.strip().lower())
-    if not match:
-        fix = f"give one of {', '.join(stages)}, then :N to let N succeed first"
-        raise MetError(f"{text[:40]!r} is not a fault", field="--fault", fix=fix)
-    stage: Any = match[1]
-    return Fault(stage, int(match[2] or 0))

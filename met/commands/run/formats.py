@@ -9,18 +9,17 @@ from msgspec.structs import replace
 from met.checkpoint.model import Model, Module
 from met.circuit.overrides import usual_scheme, with_weights
 from met.circuit.schemes import assign_schemes
-from met.commands.run.text import Products
 from met.engines.settings import Settings
 from met.executor.program import Program, arithmetic, lower
 from met.executor.runner import refuse_format
-from met.formats import Scheme, parse_format
+from met.formats import Execution, Scheme, parse_format
 from met.hardware.device import Device
 from met.planner.plan import NO_FORMAT, Plan, Site, step_of
 from met.workspace import Workspace
 
 
 class Formats(Struct, frozen=True):
-    """A what-if. Empty fields leave the checkpoint as it is."""
+    """The formats that the user asks to try. An empty field leaves the checkpoint as it is."""
 
     weights: str = ""
     activations: str = ""
@@ -44,6 +43,16 @@ class Formats(Struct, frozen=True):
         """The type that every op's result is rounded to, if `activations` is not quantised."""
         plain = self.activations and not self.quantised_input
         return str(parse_format(self.activations)) if plain else ""
+
+
+class Products(Struct, frozen=True):
+    """Matrix products that were all done one way."""
+
+    weight_format: str
+    activation_format: str
+    execution: Execution
+    kernel: str | None
+    count: int
 
 
 class Prepared(Struct, frozen=True):

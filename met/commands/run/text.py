@@ -1,65 +1,27 @@
-"""What `met circuit run` reports, as JSON and as text."""
+"""What `met circuit run` reports, as text."""
 
-from msgspec import Struct
-
+from met.commands.run.build import RunDocument
 from met.executor.checks import KINDS, Anomaly
 from met.executor.compare import Change
-from met.executor.diagnostics import ReadbackPlan
-from met.executor.protocol import Snapshot
-from met.formats import Execution
-from met.render.text import notes_text, plain, size, text_table
+from met.render.text import notes_text, plain, sections, size, text_table
 
 _SITES_SHOWN = 3  # of each kind
 
 
-class Products(Struct, frozen=True):
-    """Matrix products that were all done one way."""
-
-    weight_format: str
-    activation_format: str
-    execution: Execution
-    kernel: str | None
-    count: int
-
-
-class RunDocument(Struct, frozen=True):
-    checkpoint: str
-    device: str
-    engine: str
-    executor: str
-    prompt_tokens: list[int]
-    tokens: list[int]
-    text: str | None  # None without a tokeniser
-    stop: str
-    products: tuple[Products, ...]
-    counters: Snapshot
-    planned_flops: int
-    findings: tuple[Anomaly, ...]
-    diagnostics: ReadbackPlan
-    cuda_calls: list[str] | None
-    change: Change | None  # these three are None without a what-if
-    reference_tokens: list[int] | None
-    reference_text: str | None
-    notes: tuple[str, ...]
-
-
 def run_text(document: RunDocument) -> str:
-    sections = [
+    products = (
+        (row.count, row.weight_format, row.activation_format, row.execution, row.kernel or "-")
+        for row in document.products
+    )
+    return sections(
         _generated(document.text, document.tokens),
         _summary(document),
-        text_table(
-            ("products", "weights", "activations", "execution", "kernel"),
-            (
-                (it.count, it.weight_format, it.activation_format, it.execution, it.kernel or "-")
-                for it in document.products
-            ),
-        ),
+        text_table(("products", "weights", "activations", "execution", "kernel"), products),
         _counters(document),
         _change(document, document.change) if document.change else "",
         _findings(document.findings),
         notes_text(document.notes),
-    ]
-    return "\n".join(filter(None, sections))
+    )
 
 
 def _generated(text: str | None, tokens: list[int]) -> str:
@@ -95,7 +57,7 @@ def _change(document: RunDocument, change: Change) -> str:
     def figure(value: float | None, layout: str) -> str:
         return "not finite" if value is None else format(value, layout)
 
-    worst = (f"{it.layer} ({figure(it.relative_error, '.2%')})" for it in change.worst_layers)
+    worst = (f"{row.layer} ({figure(row.relative_error, '.2%')})" for row in change.worst_layers)
     same = document.reference_tokens == document.tokens
     before = _generated(document.reference_text, document.reference_tokens or [])
     return (
@@ -117,10 +79,9 @@ def _findings(findings: tuple[Anomaly, ...]) -> str:
         # A NaN or an infinity spreads from the first site to have one; the others do not.
         if kind in ("saturation", "underflow"):
             alike.sort(key=lambda each: -each.count / each.checked)
-        rows += [
-            (kind, it.site, f"{it.count:,}", f"{it.count / it.checked:.2%}", it.first_token)
-            for it in alike[:_SITES_SHOWN]
-        ]
+        for anomaly in alike[:_SITES_SHOWN]:
+            share = f"{anomaly.count / anomaly.checked:.2%}"
+            rows.append((kind, anomaly.site, f"{anomaly.count:,}", share, anomaly.first_token))
     table = text_table(("finding", "site", "values", "share", "first token"), rows)
     more = len(findings) - len(rows)
     return table + (f"and {more:,} more, which --format json lists\n" if more else "")
