@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from met.commands.cost.text import FitDocument, PredictionDocument, ScoreDocument
+from met.commands.cost.command import FitDocument, PredictionDocument, ScoreDocument
 from met.commands.device import DeviceDocument, DevicesDocument
 from met.commands.diff import PlanDiff
 from met.commands.estimate.document import EstimateDocument, SweepDocument

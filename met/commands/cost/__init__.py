@@ -1,1 +1,1 @@
-"""The `cost` command: its flags, its record and its text."""
+"""`met cost`: fit, apply and score the latency model."""

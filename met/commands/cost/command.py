@@ -1,59 +1,76 @@
 """`met cost fit`, `predict` and `score`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
+from msgspec import Struct
 
+from met.calibrate.outcomes import Fitted, Score
+from met.calibrate.tables import Calibrator
+from met.commands.cost.priced_csv import prediction_csv
+from met.commands.output import emit, render, write
 from met.commands.shared import (
-    FORMAT,
     OutOption,
+    TableFormat,
     TreeOption,
-    emit,
     open_tree,
     progress,
     say,
 )
+from met.cost.calibration import FOLDER
+from met.errors import MetError
 from met.files import atomic_writer
-from met.render.text import record_json
+from met.render.text import Row, records_csv, text_table
+from met.tree import BUILT_IN
 
 Tables = Annotated[
     list[Path],
     typer.Argument(metavar="TABLE...", help="CSV or Parquet, or `vllm bench serve` results."),
 ]
 AlphaOption = Annotated[
-    float, typer.Option("--alpha", metavar="F", help="The share of times that may pass the bound.")
+    float, typer.Option(metavar="F", help="The share of times that may exceed the upper bound.")
 ]
 CheckpointsOption = Annotated[
-    Path | None,
-    typer.Option(
-        "--checkpoints", metavar="DIR", help="Holds ORG--NAME/config.json for runs' models."
-    ),
+    Path | None, typer.Option(metavar="DIR", help="A folder with each ORG--NAME/config.json.")
 ]
+
+
+class PredictionDocument(Struct, frozen=True):
+    """How many rows were priced. The prices themselves are CSV."""
+
+    table: str
+    rows: int
+    priced: int
+
+
+class ScoreDocument(Struct, frozen=True):
+    scores: tuple[Score, ...]
+
+
+class FitDocument(Struct, frozen=True):
+    fits: tuple[Fitted, ...]
 
 
 def fit(
     tables: Tables,
-    out: Annotated[
-        Path, typer.Option("--out", metavar="DIR", help="Your tree's calibration folder.")
-    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Your tree's calibration folder.")],
     checkpoints: CheckpointsOption = None,
     alpha: AlphaOption = 0.1,
-    format: Annotated[Literal["table", "json", "csv"], FORMAT] = "table",
+    format: TableFormat = "table",
     tree: TreeOption = None,
 ) -> None:
     """Fit a calibration to your own timings. In your tree, it overrides the built-in one.
 
     Example: met cost fit gemm.csv --out kernels/calibration
     """
-    from met.commands.cost import build as cost
-    from met.commands.cost.text import fits_csv, fits_table
-
-    opened, folder = open_tree(tree), cost.calibration_folder(out)
+    opened, folder = open_tree(tree), _calibration_folder(out)
     with progress("Fitting") as update:
-        fits = cost.fit(tables, folder, cost.Calibrator(opened, alpha, checkpoints, update))
-    renderers = {"table": fits_table, "json": record_json, "csv": fits_csv}
-    emit(renderers[format](fits))
+        document = FitDocument(
+            tuple(Calibrator(opened, alpha, checkpoints, update).fit(tables, folder))
+        )
+    as_csv = records_csv(Fitted.__struct_fields__, document.fits)
+    emit(document, format, None, {"table": _fits_text, "csv": lambda _: as_csv})
     if folder.resolve().name != "calibration" or not (folder / "../DEVICES.toml").is_file():
         say("To use this calibration, move its files to kernels/calibration in your tree.")
 
@@ -63,45 +80,39 @@ def predict(
         Path, typer.Argument(help="Kernel calls or serving runs: CSV, Parquet or JSON.")
     ],
     out: Annotated[
-        Path | None, typer.Option("--out", metavar="FILE.csv", help="Write here, not to stdout.")
+        Path | None, typer.Option(metavar="FILE.csv", help="Write here, not to stdout.")
     ] = None,
     checkpoints: CheckpointsOption = None,
     alpha: AlphaOption = 0.1,
-    format: Annotated[Literal["table", "json", "csv"], FORMAT] = "table",
+    format: TableFormat = "table",
     tree: TreeOption = None,
 ) -> None:
     """Write a table's rows again as CSV, each with its estimate and upper bound.
 
     Example: met cost predict gemm.csv --out priced.csv
     """
-    from met.commands.cost import build as cost
-    from met.commands.cost.text import (
-        prediction_csv,
-        prediction_document,
-        summary_csv,
-        summary_text,
-    )
-
     opened = open_tree(tree)
+    if out and (out.resolve() == table.resolve() or out.suffix.lower() == ".parquet"):
+        raise MetError("cannot take the predictions", file=out, fix="give --out a new .csv file")
     with progress("Pricing") as update:
-        prediction = cost.predict(table, out, cost.Calibrator(opened, alpha, checkpoints, update))
-    renderers = {"table": summary_text, "json": record_json, "csv": summary_csv}
-    summary = renderers[format](prediction_document(prediction))
+        prediction = Calibrator(opened, alpha, checkpoints, update).predict(table)
+    document = PredictionDocument(prediction.table, len(prediction.sheet), prediction.priced)
+    summary = render(document, format, {"table": _summary_text, "csv": _summary_csv})
     if out is None:
         for chunk in prediction_csv(prediction):
-            emit(chunk.decode())
+            write(chunk.decode())
         say(summary.rstrip())
         return
     with progress("Writing"), atomic_writer(out) as stream:
         stream.writelines(prediction_csv(prediction))
-    emit(summary)
+    write(summary)
 
 
 def score(
     tables: Tables,
     checkpoints: CheckpointsOption = None,
     alpha: AlphaOption = 0.1,
-    format: Annotated[Literal["table", "json", "csv"], FORMAT] = "table",
+    format: TableFormat = "table",
     out: OutOption = None,
     tree: TreeOption = None,
 ) -> None:
@@ -109,11 +120,55 @@ def score(
 
     Example: met cost score gemm.csv
     """
-    from met.commands.cost import build as cost
-    from met.commands.cost.text import scores_csv, scores_table
-
     opened = open_tree(tree)
     with progress("Scoring") as update:
-        scores = cost.score(tables, cost.Calibrator(opened, alpha, checkpoints, update))
-    renderers = {"table": scores_table, "json": record_json, "csv": scores_csv}
-    emit(renderers[format](scores), out)
+        scores = Calibrator(opened, alpha, checkpoints, update).score(tables)
+    as_csv = records_csv(Score.__struct_fields__, scores)
+    emit(
+        ScoreDocument(tuple(scores)), format, out, {"table": _scores_text, "csv": lambda _: as_csv}
+    )
+
+
+def _calibration_folder(out: Path) -> Path:
+    """Where a fit goes: `out`, or its calibration folder if `out` is a tree."""
+    folder = out / FOLDER if (out / "DEVICES.toml").is_file() else out
+    if folder.resolve() == BUILT_IN / FOLDER:
+        fix = "write to your own tree, which `met init` makes"
+        raise MetError("holds the built-in calibration", file=folder, fix=fix)
+    if folder.exists() and not folder.is_dir():
+        fix = "give --out a folder, such as kernels/calibration"
+        raise MetError("is not a folder", file=folder, fix=fix)
+    return folder
+
+
+def _summary_csv(document: PredictionDocument) -> str:
+    return records_csv(document.__struct_fields__, [document])
+
+
+def _summary_text(document: PredictionDocument) -> str:
+    rows, priced = document.rows, document.priced
+    rest = "" if priced == rows else "; the `reason` column says why the rest were not"
+    return f"Priced {priced:,} of {rows:,} {document.table} rows{rest}.\n"
+
+
+def _scores_text(document: ScoreDocument) -> str:
+    def row(score: Score) -> Row:
+        shares = map(_percent, (score.median_error, score.p90_error, score.coverage))
+        counts = f"{score.rows:,}", f"{score.priced:,}"
+        return score.table, score.device, score.quantity, *counts, *shares
+
+    header = "table", "device", "time", "rows", "priced", "median error", "p90 error", "under bound"
+    return text_table(header, map(row, document.scores))
+
+
+def _fits_text(document: FitDocument) -> str:
+    def row(fitted: Fitted) -> Row:
+        shares = map(_percent, (fitted.left_out_error, fitted.bound_level))
+        return fitted.table, fitted.file, f"{fitted.rows:,}", fitted.series, *shares
+
+    header = "table", "file", "rows", "series", "left-out error", "bound level"
+    return text_table(header, map(row, document.fits))
+
+
+def _percent(fraction: float | None) -> str:
+    return "-" if fraction is None else f"{fraction:.1%}"
