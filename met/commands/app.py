@@ -10,8 +10,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from met.commands.output import write
-from met.commands.shared import say
+from met.commands.output import say, write
 from met.errors import MetError
 
 # Each command's function within `met.commands`, and its line in `--help`.

@@ -7,23 +7,10 @@ from msgspec import Struct, field
 from msgspec.structs import asdict
 
 from met.commands.output import emit
-from met.commands.shared import (
-    OutOption,
-    TableFormat,
-    TextFormat,
-    TreeOption,
-    open_tree,
-)
+from met.commands.shared import OutOption, TableFormat, TextFormat, TreeOption, open_tree
 from met.hardware.device import Device, Roofline
 from met.hardware.registry import load_registry
-from met.render.text import (
-    Row,
-    csv_text,
-    facts_text,
-    plural,
-    size,
-    text_table,
-)
+from met.render.text import Row, csv_text, facts_text, plural, size, text_table
 
 _PEAKS = ("bf16", "fp8", "nvfp4", "int8")
 

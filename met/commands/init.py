@@ -5,9 +5,7 @@ from typing import Annotated
 
 import typer
 
-from met.commands.shared import (
-    say,
-)
+from met.commands.output import say
 from met.files import read_text, write_text
 from met.tree import STARTER
 

@@ -8,15 +8,8 @@ import typer
 from msgspec import UNSET, Struct, UnsetType, field, to_builtins
 from msgspec.structs import asdict
 
-from met.commands.output import emit
-from met.commands.shared import (
-    FORMAT,
-    OutOption,
-    TreeOption,
-    open_tree,
-    progress,
-    say_notes,
-)
+from met.commands.output import emit, progress, say_notes
+from met.commands.shared import FORMAT, OutOption, TreeOption, open_tree
 from met.cuda.assemble import assembles, guard_macros
 from met.cuda.compiler import INSTALL, find_compiler
 from met.cuda.driver import Gpu

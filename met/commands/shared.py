@@ -1,21 +1,17 @@
-"""The options, messages and progress bar that commands share."""
+"""The options and arguments that commands share."""
 
-import sys
-import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
+from met.commands.output import progress as progress
+from met.commands.output import say as say
+from met.commands.output import say_notes as say_notes
 from met.commands.output import write
 from met.errors import MetError
-from met.progress import Progress
-from met.render.text import notes_text, plain
 from met.tree import Tree, find_tree
-
-_BAR_DELAY_S = 0.3  # Chosen so that a quick command shows no bar.
 
 
 def device_ids(incomplete: str) -> list[str]:
@@ -76,42 +72,4 @@ def open_tree(given: Path | None) -> Tree:
     return tree
 
 
-def say(message: str) -> None:
-    """Tell the user something that is not data."""
-    sys.stderr.write("".join(plain(line) + "\n" for line in message.split("\n")))
-
-
-def say_notes(notes: Iterable[str]) -> None:
-    """Print notes on stderr, for a format that has no place for them."""
-    sys.stderr.write(notes_text(notes))
-
-
 emit = write  # until every command calls `output.emit`
-
-
-@contextmanager
-def progress(title: str) -> Iterator[Progress]:
-    """Yield `update(done, total)`. On a terminal, a bar appears once the work has taken a while."""
-    started_s, watched = time.monotonic(), sys.stderr.isatty()
-    with ExitStack() as stack:
-        draw: Progress | None = None
-
-        def update(done: int, total: int) -> None:
-            nonlocal draw
-            if draw is None and watched and time.monotonic() - started_s > _BAR_DELAY_S:
-                draw = stack.enter_context(_bar(title))
-            if draw:
-                draw(done, total)
-
-        yield update
-
-
-@contextmanager
-def _bar(title: str) -> Iterator[Progress]:
-    from rich.console import Console
-    from rich.markup import escape
-    from rich.progress import Progress as Bar
-
-    with Bar(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(escape(plain(title)), total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -9,15 +9,8 @@ from msgspec import Struct
 from met.calibrate.outcomes import Fitted, Score
 from met.calibrate.tables import Calibrator
 from met.commands.cost.priced_csv import prediction_csv
-from met.commands.output import emit, render, write
-from met.commands.shared import (
-    OutOption,
-    TableFormat,
-    TreeOption,
-    open_tree,
-    progress,
-    say,
-)
+from met.commands.output import emit, progress, render, say, write
+from met.commands.shared import OutOption, TableFormat, TreeOption, open_tree
 from met.cost.calibration import FOLDER
 from met.errors import MetError
 from met.files import atomic_writer

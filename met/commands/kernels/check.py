@@ -7,14 +7,8 @@ from typing import Annotated
 import typer
 from msgspec import Struct, structs
 
-from met.commands.output import emit
-from met.commands.shared import (
-    OutOption,
-    TableFormat,
-    TreeOption,
-    open_tree,
-    progress,
-)
+from met.commands.output import emit, progress
+from met.commands.shared import OutOption, TableFormat, TreeOption, open_tree
 from met.cuda.claims import compile_tree
 from met.cuda.scan import Build, Kernel, relative_name, scan
 from met.engines.facts import device_facts

@@ -6,16 +6,8 @@ from typing import Annotated
 import typer
 from msgspec import Struct, structs
 
-from met.commands.output import emit
-from met.commands.shared import (
-    DeviceOption,
-    OutOption,
-    TableFormat,
-    TreeOption,
-    open_tree,
-    progress,
-    say_notes,
-)
+from met.commands.output import emit, progress, say_notes
+from met.commands.shared import DeviceOption, OutOption, TableFormat, TreeOption, open_tree
 from met.cuda import scan as scanner
 from met.cuda.predefined import TOOLKIT
 from met.cuda.scan import Build, Kernel, relative_name
@@ -23,12 +15,7 @@ from met.errors import MetError
 from met.hardware.device import Device
 from met.hardware.registry import Registry, load_registry
 from met.progress import Progress
-from met.render.text import (
-    csv_text,
-    notes_text,
-    plain,
-    text_table,
-)
+from met.render.text import csv_text, notes_text, plain, text_table
 
 _MOST_MISSING_NOTED = 8
 _AVAILABLE = {True: "yes", False: "no", None: "unknown"}
@@ -103,9 +90,8 @@ def _document(
     noted = list(missing.values())[:_MOST_MISSING_NOTED]
     notes = [f"missing include {header.name} ({header.file}:{header.line})" for header in noted]
     if missing:
-        more = (
-            f"{len(missing) - len(noted)} more are missing. " if len(missing) > len(noted) else ""
-        )
+        unnoted = len(missing) - len(noted)
+        more = f"{unnoted} more are missing. " if unnoted else ""
         notes.append(f"{more}Use -I DIR to say where the headers are.")
     compiler = TOOLKIT if device_class.vendor == "nvidia" else "the vendor's compiler"
     notes.append(f"This was read as {compiler} would. A build may set macros or skip whole files.")

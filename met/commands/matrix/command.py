@@ -18,11 +18,11 @@ from met.commands.matrix.build import (
     make_goldens,
 )
 from met.commands.matrix.plans_folder import Drift, find_drifts, write_plans
-from met.commands.output import emit
+from met.commands.output import emit, progress, say
 from met.commands.plan.document import PlanDocument
 from met.commands.plan.page import EXECUTION_LOOKS, execution_legend, kernel_table, memory_bar
 from met.commands.plan.text import main_groups, microseconds, summary, title
-from met.commands.shared import FORMAT, OutOption, TreeOption, open_tree, progress, say
+from met.commands.shared import FORMAT, OutOption, TreeOption, open_tree
 from met.errors import MetError
 from met.render import markup
 from met.render.markup import Html, bullets, caption, join, section, tag

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from met.checkpoint.pins import find_pin, pin_path, pin_text, pinned
 from met.commands.model.show import describe
-from met.commands.output import emit
+from met.commands.output import emit, progress, say
 from met.commands.shared import (
     CheckpointArgument,
     OutOption,
@@ -18,18 +18,11 @@ from met.commands.shared import (
     TableFormat,
     TreeOption,
     open_tree,
-    progress,
-    say,
 )
 from met.errors import MetError
 from met.files import write_text
 from met.loader.load import load_model, load_pin
-from met.render.text import (
-    Row,
-    records_csv,
-    size,
-    text_table,
-)
+from met.render.text import Row, records_csv, size, text_table
 from met.tree import BUILT_IN
 
 

@@ -11,7 +11,7 @@ from met.checkpoint import parts
 from met.checkpoint.model import Model, spell_layers
 from met.circuit.build import build_circuit
 from met.circuit.graph import Block, Circuit, Edge, distinct_weights
-from met.commands.output import emit
+from met.commands.output import emit, progress
 from met.commands.shared import (
     CheckpointArgument,
     OutOption,
@@ -19,17 +19,10 @@ from met.commands.shared import (
     TextFormat,
     TreeOption,
     open_tree,
-    progress,
 )
 from met.formats import Scheme
 from met.loader.load import load_model
-from met.render.text import (
-    facts_text,
-    notes_text,
-    sections,
-    size,
-    text_table,
-)
+from met.render.text import facts_text, notes_text, sections, size, text_table
 
 
 class LayerRow(Struct, frozen=True):

@@ -94,7 +94,7 @@ def run_circuit(workspace: Workspace, request: RunRequest) -> RunDocument:
     stops = [] if request.ignore_eos else stop_tokens(source)
     passes = _Passes(request, Weights(Tensors(source, files), stored), prompt, stops, show)
     reference = None
-    if request.formats:  # first, so that only one copy of the weights is held at a time
+    if request.formats:  # This goes first, so that one copy of the weights is held at a time.
         unchanged = plan_for(Formats(), len(prompt))
         reference = passes.reference(unchanged, make_executor(device_profile(device)))
     runner = passes.load(prepared, executor)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from met.commands.output import emit
+from met.commands.output import emit, progress
 from met.commands.shared import (
     CheckpointArgument,
     DeviceOption,
@@ -16,7 +16,6 @@ from met.commands.shared import (
     TextFormat,
     TreeOption,
     open_tree,
-    progress,
 )
 from met.engines.settings import MAX_TOKENS, check_range
 from met.errors import MetError, install_extra
@@ -48,7 +47,8 @@ def run(
         typer.Option(metavar="FORMAT", help="Quantise the weights, and report the change."),
     ] = None,
     activations: Annotated[
-        str | None, typer.Option(metavar="FORMAT", help="Quantise the activations likewise.")
+        str | None,
+        typer.Option(metavar="FORMAT", help="Quantise the activations, and report the change."),
     ] = None,
     logits: Annotated[
         Path | None,
@@ -65,7 +65,8 @@ def run(
     fault: Annotated[
         str | None,
         typer.Option(
-            metavar="STAGE[:N]", help="Fail at submission, execution or readback, after N."
+            metavar="STAGE[:N]",
+            help="Fail at submission, execution or readback; N succeed first.",
         ),
     ] = None,
     format: TextFormat = "table",

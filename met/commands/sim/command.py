@@ -10,25 +10,14 @@ from typing import Annotated, Literal
 
 import typer
 
-from met.commands.output import emit, write
-from met.commands.shared import (
-    FORMAT,
-    DeviceOption,
-    OutOption,
-    TreeOption,
-    open_tree,
-    progress,
-    say,
-)
+from met.commands.output import emit, progress, say, write
+from met.commands.shared import FORMAT, DeviceOption, OutOption, TreeOption, open_tree
 from met.commands.sim import report
 from met.errors import MetError
 from met.files import decode_text, read_bytes
 from met.hardware.registry import load_registry
 from met.kernelsim.kernel import simulate
-from met.render.text import (
-    record_json,
-    sections,
-)
+from met.render.text import record_json, sections
 from met.timeline.text import tree_text
 from met.timeline.trace import trace_text
 
