@@ -10,6 +10,7 @@ from met.calibrate.dispatch_numpy import ARRAY_ARITHMETIC, NumpyDispatcher
 from met.cost.borrowing import FittedCurves, SeriesQuery
 from met.cost.dispatch import NodeValues
 from met.cost.fixed import LONGEST_NS, multiply_ns
+from met.cost.kernel_call import BASES
 from met.cost.kernel_library import EXTRAPOLATED, FittedRange, KernelLibrary
 from met.cost.kernel_model import KernelModel
 from met.cost.kernel_tables import COMMUNICATION, TABLES
@@ -17,8 +18,8 @@ from met.cost.physics import NETWORK_NS, rates_of
 from met.measurements.kernel_rows import KernelBatch
 from met.measurements.timings import Floats, Indices
 
-BASES = ("", "measured", "borrowed", "extrapolated")
-_CHUNK_ROWS = 8192  # the circuit's arrays then stay in the CPU's cache
+ROW_BASES = ("", *BASES)  # a row with no price has the blank one
+_CHUNK_ROWS = 8192  # chosen by hand, so that the circuit's arrays stay in the CPU's cache
 
 
 class RowPrices(Struct, frozen=True):
@@ -27,7 +28,7 @@ class RowPrices(Struct, frozen=True):
     estimate_ns: Indices
     upper_ns: Indices
     level: Floats
-    basis: Indices  # an index into BASES
+    basis: Indices  # an index into ROW_BASES
     reach: Indices
 
     @classmethod
@@ -46,8 +47,8 @@ class BatchPricer:
         """Fill in the batches' rows of `prices`. A row whose time overflows is left blank."""
         for batch in batches:
             table = TABLES[batch.call.table]
-            want = SeriesQuery(batch.device, batch.engine, batch.call, planned=False)
-            sources = self.library.sources(table, want)
+            query = SeriesQuery(batch.device, batch.engine, batch.call, planned=False)
+            sources = self.library.sources(table, query)
             # With no kernel named, a row takes the one that was timed at shapes like its own.
             distances = [FittedRange(table, source).distance(batch.call) for source in sources]
             nearest = np.argmin(distances, axis=0)
@@ -86,8 +87,8 @@ class BatchPricer:
         prices.estimate_ns[rows], prices.upper_ns[rows] = estimate_ns[priced], upper_ns[priced]
         prices.level[rows] = np.array([margin.level for margin in margins])[reach]
         prices.reach[rows] = reach
-        basis = BASES.index("measured" if source.measured else "borrowed")
-        prices.basis[rows] = np.where(reach == EXTRAPOLATED, BASES.index("extrapolated"), basis)
+        basis = ROW_BASES.index("measured" if source.measured else "borrowed")
+        prices.basis[rows] = np.where(reach == EXTRAPOLATED, ROW_BASES.index("extrapolated"), basis)
 
 
 def _scaled(time_ns: Any, factor: Any) -> Indices:

@@ -121,8 +121,8 @@ def _fit_series(
     host_bound = bool(table.name == "gemm" and has_tiny_calls and times_ns.min() > _HOST_BOUND_NS)
     prior = np.zeros(table.coefficients)
     if known is not None and (len(rows) < _FEW_ROWS or len(np.unique(families)) < _FEW_FAMILIES):
-        want = SeriesQuery(first.device, first.engine, first.call, planned=not host_bound)
-        prior = np.array(known.sources(table, want)[0].coefficients, float) * STORED_STEP
+        query = SeriesQuery(first.device, first.engine, first.call, planned=not host_bound)
+        prior = np.array(known.sources(table, query)[0].coefficients, float) * STORED_STEP
     fit = partial(fitter.fit, ordered=(smaller, larger), prior=prior)
 
     def series(kept: Indices, logs: Floats) -> Series:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from met.calibrate.kernel_batch import BASES, BatchPricer, RowPrices
+from met.calibrate.kernel_batch import ROW_BASES, BatchPricer, RowPrices
 from met.calibrate.kernel_fit import TimedRows, fit_table, timed_rows
 from met.calibrate.kernel_trials import family_residuals, family_trials, run_trials
 from met.calibrate.outcomes import Fitted, Prediction, Score, score_of, scores_by_device
@@ -43,7 +43,7 @@ class KernelTables:
         added: dict[str, Column | Floats] = {
             "estimate_us": np.where(priced, prices.estimate_ns / 1000, np.nan),
             "upper_us": np.where(priced, prices.upper_ns / 1000, np.nan),
-            "basis": Column(list(BASES), prices.basis),
+            "basis": Column(list(ROW_BASES), prices.basis),
             "bound_level": Column([f"{level:g}" if level else "" for level in levels], level_codes),
             "reason": Column(reasons, codes),
         }
@@ -94,7 +94,7 @@ class KernelTables:
                 prices.estimate_ns[row] = prices.level[row] = prices.basis[row] = 0
                 continue
             prices.estimate_ns[row], prices.upper_ns[row] = price.estimate_ns, price.upper_ns
-            prices.level[row], prices.basis[row] = price.level, BASES.index(price.basis)
+            prices.level[row], prices.basis[row] = price.level, ROW_BASES.index(price.basis)
 
     def _fit_table(
         self, timed: TimedRows, folder: Path, tables_done: int, tables: int

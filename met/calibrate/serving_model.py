@@ -14,7 +14,7 @@ from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from met.cost.conformal import residuals_by_group
-from met.measurements.serving_runs import Replay
+from met.measurements.replay import Replay
 from met.measurements.timings import Floats, Indices, column_of
 from met.serving.calibration import SHARED, Quantity, Ratios, ServingFit
 from met.serving.closed_form import SteadyState, latency

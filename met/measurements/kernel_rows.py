@@ -81,12 +81,9 @@ def table_of(sheet: Sheet) -> KernelTable:
 
     table = max(TABLES.values(), key=likeness)
     if not any(name in sheet.columns for name in table.sizes):
-        raise MetError(
-            "has the columns of no known table",
-            file=sheet.path,
-            fix="begin with a header such as device,engine,format,m,n,k,latency_us; "
-            "docs/calibration.md lists each table's columns",
-        )
+        usual = "device,engine,format,m,n,k,latency_us"
+        fix = f"begin with a header such as {usual}; docs/calibration.md lists each table's columns"
+        raise MetError("has the columns of no known table", file=sheet.path, fix=fix)
     sheet.require(["device", *_required(table)])
     return table
 

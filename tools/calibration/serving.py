@@ -5,7 +5,6 @@ from functools import cache
 
 import numpy as np
 
-from met.calibrate.serving_fit import coverage_of
 from met.calibrate.serving_model import (
     QUANTITIES,
     StackedRuns,
@@ -14,10 +13,10 @@ from met.calibrate.serving_model import (
     residuals_of,
     stack_runs,
 )
-from met.calibrate.serving_tables import measured_rows
+from met.calibrate.serving_tables import coverage_of, measured_rows
 from met.cost.conformal import DEFAULT_ALPHA
+from met.measurements.replay import Replay, Replayer
 from met.measurements.serving_rows import SERVING_COLUMNS, measurement_of
-from met.measurements.serving_runs import Replay, Replayer
 from met.measurements.timings import column_of, read_sheet
 from met.serving.calibration import (
     FILE,
