@@ -8,7 +8,7 @@ from typing import Literal
 
 from met.cuda.compiler import Compiler
 
-# `accepted`: it assembles, and with no disassembler we cannot tell native from emulated.
+# `accepted` means that it assembles, but no disassembler was there to tell native from emulated.
 Support = Literal["native", "emulated", "accepted", "rejected"]
 
 _PTX_VERSIONS = ("9.0", "8.8", "8.7", "8.0", "7.8")

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from met.cuda.assemble import PROBES, Support, instruction_support, ptx_version
 from met.cuda.compiler import INSTALL, Built, Compiler, find_compiler
+from met.cuda.predefined import TOOLKIT
 from met.errors import MetError
 from met.hardware.check import Contradiction, subject_of
 from met.hardware.device import DeviceClass
@@ -41,21 +42,14 @@ def compile_tree(
     findings: list[Contradiction] = []
     archs: dict[str, str] = {}  # by class
     for device_class in sorted(classes, key=lambda each: (each.capability, each.id)):
-        if device_class.arch and ptx_version(compiler, device_class.arch):
-            archs[device_class.id] = device_class.arch
+        arch = device_class.arch
+        if arch and ptx_version(compiler, arch):
+            archs[device_class.id] = arch
         else:
-            problem = (
-                f"ptxas does not know {device_class.arch}, the arch of class {device_class.id}"
-            )
-            fix = "mend the arch, or use CUDA 13.0"
-            findings.append(
-                Contradiction(
-                    subject_of(registry, device_class),
-                    problem,
-                    fix,
-                    f"{device_class.id}/HARDWARE.toml",
-                )
-            )
+            problem = f"ptxas does not know {arch}, the arch of class {device_class.id}"
+            fix = f"correct the arch, or use {TOOLKIT}"
+            subject, file = subject_of(registry, device_class), f"{device_class.id}/HARDWARE.toml"
+            findings.append(Contradiction(subject, problem, fix, file))
     if archs:
         _require_working(compiler, next(iter(archs.values())))
     builds = list(product(sources, archs))
@@ -79,7 +73,7 @@ def compile_tree(
             if built.cubin is None:
                 subject = subject_of(registry, registry.classes[name])
                 problem = f"does not compile for {archs[name]}: {_relative(built.error, roots)}"
-                fix = "mend it, or put it behind a guard"
+                fix = "correct the source, or put it behind a guard"
                 findings.append(Contradiction(subject, problem, fix, sources[source]))
     finally:
         pool.shutdown(cancel_futures=True)

@@ -74,30 +74,29 @@ class Judge:
         self, device_class: DeviceClass, named: Callable[[str], list[CudaFunction]]
     ) -> None:
         self.device_class, self.named = device_class, named
-        self._verdicts: dict[int, Judgement] = {}
+        self._judged: dict[int, Judgement] = {}
 
-    def verdict(self, function: CudaFunction) -> Judgement:
-        if id(function) not in self._verdicts:
-            self._verdicts[id(function)] = Judgement(True)  # what a recursive call sees
+    def judgement(self, function: CudaFunction) -> Judgement:
+        if id(function) not in self._judged:
+            self._judged[id(function)] = Judgement(True)  # what a recursive call sees
             try:
-                self._verdicts[id(function)] = self._judge(function)
+                self._judged[id(function)] = self._judge(function)
             except RecursionError:
-                self._verdicts[id(function)] = Judgement(
-                    None, "its calls or blocks nest too deeply"
-                )
-        return self._verdicts[id(function)]
+                reason = "its calls or blocks nest too deeply"
+                self._judged[id(function)] = Judgement(None, reason)
+        return self._judged[id(function)]
 
     def _judge(self, function: CudaFunction) -> Judgement:
         if function.context.removed_by:
             return Judgement(False, f"compiled out by {function.context.removed_by}")
-        verdicts = [self._read(reading) for reading in readings(function.body)]
-        verdict = verdicts[0]
-        if any(each.available != verdict.available for each in verdicts):
-            fails = any(each.fails for each in verdicts)
-            verdict = Judgement(None, next(forks(function.body)).cause, fails)
-        if function.context.doubt and verdict.available:
-            return Judgement(None, function.context.doubt, False, verdict.instructions)
-        return verdict
+        judgements = [self._read(reading) for reading in readings(function.body)]
+        judgement = judgements[0]
+        if any(each.available != judgement.available for each in judgements):
+            fails = any(each.fails for each in judgements)
+            judgement = Judgement(None, next(forks(function.body)).cause, fails)
+        if function.context.doubt and judgement.available:
+            return Judgement(None, function.context.doubt, False, judgement.instructions)
+        return judgement
 
     def _read(self, reading: Reading) -> Judgement:
         removed = f" by {reading.skipped[0]}" if reading.skipped else ""
@@ -149,18 +148,20 @@ class Judge:
         return Judgement(False, f"left empty{removed}" if removed else nothing)
 
     def _callee(self, name: str) -> Judgement | None:
-        """The verdict on a call, if every device function of that name has the same one."""
+        """The judgement of a call, if every device function of that name has the same one."""
         functions = self.named(name)
-        verdicts = [self.verdict(each) for each in functions if not each.context.removed_by]
+        judgements = [self.judgement(each) for each in functions if not each.context.removed_by]
         # Old archs get stand-ins for the toolkit's own functions, which newer ones then leave out.
-        if not verdicts and functions and not name.startswith(("__", "atomic", "make_")):
-            return Judgement(None, self.verdict(functions[0]).reason, fails=True)
-        if not verdicts:
+        if not judgements and functions and not name.startswith(("__", "atomic", "make_")):
+            return Judgement(None, self.judgement(functions[0]).reason, fails=True)
+        if not judgements:
             return None
-        if len({(each.available, each.fails) for each in verdicts}) > 1:
+        if len({(each.available, each.fails) for each in judgements}) > 1:
             return Judgement(True)
-        shared = [n for n in verdicts[0].instructions if all(n in v.instructions for v in verdicts)]
-        return structs.replace(verdicts[0], instructions=tuple(shared))
+        shared = [
+            n for n in judgements[0].instructions if all(n in v.instructions for v in judgements)
+        ]
+        return structs.replace(judgements[0], instructions=tuple(shared))
 
     def _instructions(self, statement: Statement) -> Iterator[str]:
         yield from _instructions_in(_ptx(statement.tokens))

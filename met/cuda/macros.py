@@ -19,7 +19,7 @@ class Macro(Struct, frozen=True):
     body: tuple[str, ...]
     parameters: tuple[str, ...] | None = None
     variadic: bool = False
-    doubt: str = ""  # why it may hold something else
+    doubt: str = ""  # why the macro may have another value
     surely_defined: bool = True
 
 
@@ -65,7 +65,7 @@ class Macros:
 
     @contextmanager
     def trial(self) -> Iterator[dict[str, Macro | None]]:
-        """Undo what the block defines, and leave it in the yielded table instead."""
+        """Undo what the `with` block defines, and record it in the yielded table instead."""
         start, changes = len(self._journal), dict[str, Macro | None]()
         yield changes
         while len(self._journal) > start:

@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 from met.cuda.preprocess import CodeItem, Enter, Fork, Leave, Skipped
 from met.cuda.source import is_name
 
-# These take parentheses in a signature, and are never its name.
+# These words take parentheses in a signature, but are never a function's name.
 _NOT_NAMES = frozenset(
     "decltype alignas noexcept requires sizeof throw void int float bool typeof".split()  # noqa: SIM905
 )
@@ -26,7 +26,7 @@ class CudaFunction(Struct, frozen=True):
     name: str
     line: int
     is_kernel: bool
-    guarded: bool  # a conditional lies around it
+    guarded: bool  # whether an #if encloses it
     body: list[CodeItem]
     context: Enclosure
 

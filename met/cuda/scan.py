@@ -114,16 +114,16 @@ def _unit_kernels(
         for name, versions in _by_name(functions).items():
             is_kernel = any(each.is_kernel for each in versions)
             if is_kernel or (path in wanted and any(map(_depends_on_a_guard, versions))):
-                shown, verdict = _best(versions, judge)
-                verdict = _within_unit(verdict, unit, device_class)
+                shown, judgement = _best(versions, judge)
+                judgement = _within_unit(judgement, unit, device_class)
                 yield Kernel(
                     name=name,
                     file=relative_name(path, root),
-                    available=verdict.available,
-                    reason=verdict.reason or "compiled in",
+                    available=judgement.available,
+                    reason=judgement.reason or "compiled in",
                     line=shown.line,
                     kind="kernel" if is_kernel else "function",
-                    instructions=verdict.instructions,
+                    instructions=judgement.instructions,
                 )
 
 
@@ -156,20 +156,20 @@ def _best(versions: list[CudaFunction], judge: Judge) -> tuple[CudaFunction, Jud
     live = [each for each in versions if not each.context.removed_by]
     removed = [each for each in versions if each.context.removed_by]
     judged = sorted(
-        ((each, judge.verdict(each)) for each in live or removed),
+        ((each, judge.judgement(each)) for each in live or removed),
         key=lambda pair: _BEST_FIRST.index(pair[1].available),
     )
-    function, verdict = judged[0]
-    reason = verdict.reason
-    if verdict.available is False and live and removed and "`" not in reason:
-        reason = f"a stub ({reason}); the real one is {judge.verdict(removed[0]).reason}"
-    elif verdict.available and not judged[-1][1].available:
+    function, judgement = judged[0]
+    reason = judgement.reason
+    if judgement.available is False and live and removed and "`" not in reason:
+        reason = f"a stub ({reason}); the real one is {judge.judgement(removed[0]).reason}"
+    elif judgement.available and not judged[-1][1].available:
         other = f"but for the overload at line {judged[-1][0].line}: {judged[-1][1].reason}"
         reason = f"{reason or 'compiled in'}; {other}"
-    return function, structs.replace(verdict, reason=reason)
+    return function, structs.replace(judgement, reason=reason)
 
 
-def _within_unit(verdict: Judgement, unit: Unit, device_class: DeviceClass) -> Judgement:
+def _within_unit(judgement: Judgement, unit: Unit, device_class: DeviceClass) -> Judgement:
     """Apply what holds for a whole translation unit."""
     if device_class.vendor not in ("nvidia", "amd"):
         return Judgement(False, f"class {device_class.id} runs neither CUDA nor HIP")
@@ -177,6 +177,6 @@ def _within_unit(verdict: Judgement, unit: Unit, device_class: DeviceClass) -> J
         return Judgement(None, f"class {device_class.id} names no CUDA arch, such as sm_90a")
     if unit.error:
         return Judgement(False, unit.error)
-    if unit.possible_error and verdict.available:
+    if unit.possible_error and judgement.available:
         return Judgement(None, f"the build {unit.possible_error}")
-    return verdict
+    return judgement

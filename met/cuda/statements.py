@@ -8,7 +8,7 @@ from msgspec import Struct
 from met.cuda.expression import Unknown, evaluate
 from met.cuda.preprocess import CodeItem, Enter, Fork, Leave, Skipped
 
-# Past this many ways to read one body, its forks are varied in step, not in every combination.
+# If a body can be read in more ways than this, all its forks take the same branch together.
 MAX_READINGS = 16
 _FIRST_THREAD = re.compile(
     r"(?:(?:(?:thread|block)Idx\.[xyz] == 0|(?:cute::)?thread0\(\))(?: && )?)+"

@@ -88,7 +88,7 @@ class Call(Struct, frozen=True):
 
     @property
     def queued_bytes(self) -> int:
-        """Its inputs and its outputs."""
+        """The bytes of its inputs and its outputs together."""
         first = self.inputs[0]
         output_bytes = 4 * first.shape[0] * sum(self.widths) or first.nbytes
         return sum(each.nbytes for each in self.inputs) + output_bytes

@@ -59,7 +59,7 @@ def weight_files(source: Source) -> list[str]:
     )
 
 
-class Tensors:
+class TensorFiles:
     def __init__(self, source: Source, files: list[str]) -> None:
         self._source = source
         self._paths: dict[str, Path] = {}

@@ -20,7 +20,7 @@ from met.executor.quantise import (
     round_float,
     to_float32,
 )
-from met.executor.tensors import Tensors
+from met.executor.tensors import TensorFiles
 from met.formats import Format, Scheme, ceil_div, parse_format
 
 # Where wrappers, and versions of transformers, put the language model.
@@ -47,7 +47,7 @@ def refuse_unreadable(circuit: Circuit) -> None:
 class Weights:
     """`circuit` is the checkpoint's own, so its formats say how each tensor is stored."""
 
-    def __init__(self, tensors: Tensors, circuit: Circuit) -> None:
+    def __init__(self, tensors: TensorFiles, circuit: Circuit) -> None:
         self._tensors, self._names = tensors, circuit.model.names
         self._stored = {
             (weight.name, layer): (node, weight)
@@ -170,14 +170,14 @@ def _unreadable_layout(scheme: Scheme) -> str:
     return name if scheme.dialect == "awq" and format.bits != 4 else ""
 
 
-def read_matrix(tensors: Tensors, module: str, shape: Dims, scheme: Scheme) -> Quantised:
+def read_matrix(tensors: TensorFiles, module: str, shape: Dims, scheme: Scheme) -> Quantised:
     """`module` is the tensors' name up to `.weight`."""
     format = parse_format(scheme.weight)
     read = {"gptq": _read_gptq, "awq": _read_awq}.get(scheme.dialect, _read_rows)
     return read(tensors, module, shape, format)
 
 
-def _read_rows(tensors: Tensors, module: str, shape: Dims, format: Format) -> Quantised:
+def _read_rows(tensors: TensorFiles, module: str, shape: Dims, format: Format) -> Quantised:
     """The layout that fp8, ModelOpt and compressed-tensors share: a row for each output."""
     (rows, columns), dtype = shape, ELEMENTS[format.element].dtype
     name = tensors.first(f"{module}.weight", f"{module}.weight_packed")
@@ -201,14 +201,14 @@ def _read_rows(tensors: Tensors, module: str, shape: Dims, format: Format) -> Qu
     return Quantised(str(format), codes, scales, overall, input_scale)
 
 
-def _read_gptq(tensors: Tensors, module: str, shape: Dims, format: Format) -> Quantised:
+def _read_gptq(tensors: TensorFiles, module: str, shape: Dims, format: Format) -> Quantised:
     rows, columns = shape
     words = tensors.read(f"{module}.qweight", (ceil_div(columns * format.bits, 32), rows), _WORDS)
     codes = _signed(words.T, format.bits)[:, :columns]
     return Quantised(str(format), codes, _scales_by_column(tensors, module, shape, format))
 
 
-def _read_awq(tensors: Tensors, module: str, shape: Dims, format: Format) -> Quantised:
+def _read_awq(tensors: TensorFiles, module: str, shape: Dims, format: Format) -> Quantised:
     (rows, columns), group = shape, format.size or shape[1]
 
     def read(name: str, height: int) -> Array:
@@ -248,12 +248,12 @@ def _signed(words: Array, bits: int) -> Array:
     return signed
 
 
-def _scales_by_column(tensors: Tensors, module: str, shape: Dims, format: Format) -> Array:
+def _scales_by_column(tensors: TensorFiles, module: str, shape: Dims, format: Format) -> Array:
     grid = (ceil_div(shape[1], format.size or shape[1]), shape[0])
     return np.ascontiguousarray(tensors.read_floats(f"{module}.scales", grid).T)
 
 
-def _scalar(tensors: Tensors, name: str, reciprocal: str) -> float:
+def _scalar(tensors: TensorFiles, name: str, reciprocal: str) -> float:
     """ModelOpt stores a tensor's scale, and compressed-tensors its reciprocal."""
     found = tensors.first(name, reciprocal)
     value = tensors.read_floats(found, (1,))[0]

@@ -27,7 +27,7 @@ from met.timeline.events import Span, fold_runs
 from met.timeline.scheduler import schedule
 from met.timeline.stream import COMPUTE, DMA, TENSOR
 
-Dialect = Literal["mosaic", "llo", "ttgir"]
+IrDialect = Literal["mosaic", "llo", "ttgir"]
 # A stream that is busy for this share of the run is named as its bottleneck. It is assumed.
 _SATURATED = 0.85
 
@@ -42,7 +42,7 @@ class Simulation(Struct, frozen=True):
     """On a GPU, the tree is of the SM that finishes last; FLOPs and bytes are the grid's."""
 
     kernel: str
-    dialect: Dialect
+    dialect: IrDialect
     device: str
     tree: Span
     analysis: Analysis
@@ -78,7 +78,7 @@ def simulate(
     return run.on_gpu(grid, text) if dialect == "ttgir" else run.on_tpu(grid)
 
 
-def _dialect(kernel: MlirFunction, text: str) -> Dialect:
+def _dialect(kernel: MlirFunction, text: str) -> IrDialect:
     if kernel.op.name == "tt.func":
         if "ttg." in text:
             return "ttgir"
@@ -98,7 +98,7 @@ def _dialect(kernel: MlirFunction, text: str) -> Dialect:
 
 class _Simulator(Struct, frozen=True):
     job: KernelJob
-    dialect: Dialect
+    dialect: IrDialect
     progress: Progress
 
     def on_tpu(self, grid: Sequence[int] | None) -> Simulation:

@@ -1,4 +1,4 @@
-"""Run a program's scalars, and write down the tasks that it issues. It knows no time."""
+"""Run a program's scalars, and write down the tasks that it issues. Timing comes later."""
 
 from collections import deque
 from collections.abc import Callable

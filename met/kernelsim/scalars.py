@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
-Slopes: TypeAlias = tuple[tuple[int, int], ...]  # (probe level, slope), by level; no slope is 0
+Slopes: TypeAlias = tuple[tuple[int, int], ...]  # (probe level, nonzero slope), by level
 
 
 class Drifting(Struct, frozen=True):
@@ -69,7 +69,7 @@ class Guards:
             self.margins[number.slopes] = min(number.now, tightest)
 
     def horizon(self, level: int) -> int | None:
-        """How many more periods keep every guard; None if any number does."""
+        """For how many more periods every guard holds, or None if there is no limit."""
         falling = [(margin, slopes[-1]) for slopes, margin in self.margins.items()]
         return min((m // -s for m, (at, s) in falling if at == level and s < 0), default=None)
 

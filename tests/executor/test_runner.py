@@ -9,7 +9,7 @@ from met.executor.compare import compare, kl_divergence, trace
 from met.executor.modelled import ModelledExecutor
 from met.executor.protocol import device_profile
 from met.executor.runner import Runner, generate
-from met.executor.tensors import Tensors, weight_files
+from met.executor.tensors import TensorFiles, weight_files
 from met.executor.weights import Weights
 from met.loader.load import load_model
 from met.tree import Tree
@@ -34,7 +34,7 @@ def load(tmp_path_factory):
         folder = write_checkpoint(tmp_path_factory.mktemp("tiny"), config, tensors)
         model, source = load_model(workspace.tree, str(folder)), open_folder(folder)
         program = prepare(workspace, model, device, "vllm", Formats(), len(PROMPT)).program
-        weights = Weights(Tensors(source, weight_files(source)), build_circuit(model))
+        weights = Weights(TensorFiles(source, weight_files(source)), build_circuit(model))
         executor = ModelledExecutor(replace(device_profile(device), **limits))
         return Runner(program, executor, weights.load, quiet)
 

@@ -6,7 +6,7 @@ import pytest
 from met.checkpoint.source import open_folder
 from met.errors import MetError
 from met.executor.quantise import dequantise
-from met.executor.tensors import Tensors
+from met.executor.tensors import TensorFiles
 from met.executor.weights import read_matrix
 from met.formats import Scheme
 from tools.oracles.logits_weights import write_safetensors
@@ -16,7 +16,7 @@ from tools.oracles.logits_weights import write_safetensors
 def read(tmp_path):
     def matrix(shape, scheme, **tensors):
         write_safetensors(tmp_path / "w", {f"m.{name}": data for name, data in tensors.items()})
-        return read_matrix(Tensors(open_folder(tmp_path), ["w"]), "m", shape, scheme)
+        return read_matrix(TensorFiles(open_folder(tmp_path), ["w"]), "m", shape, scheme)
 
     return matrix
 

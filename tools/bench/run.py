@@ -60,7 +60,7 @@ def _met(folder):
     from met.executor.modelled import ModelledExecutor
     from met.executor.protocol import device_profile
     from met.executor.runner import Runner
-    from met.executor.tensors import Tensors, weight_files
+    from met.executor.tensors import TensorFiles, weight_files
     from met.executor.weights import Weights
     from met.loader.load import load_model
     from met.tree import Tree
@@ -69,7 +69,7 @@ def _met(folder):
     workspace, source = Workspace(Tree()), open_folder(Path(folder))
     model, device = load_model(workspace.tree, folder), workspace.registry.device("h100-sxm")
     program = prepare(workspace, model, device, "vllm", Formats(), len(TOKENS)).program
-    weights = Weights(Tensors(source, weight_files(source)), build_circuit(model))
+    weights = Weights(TensorFiles(source, weight_files(source)), build_circuit(model))
     executor = ModelledExecutor(device_profile(device))
     runner = Runner(program, executor, weights.load, lambda done, total: None)
 

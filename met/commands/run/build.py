@@ -29,7 +29,7 @@ from met.executor.protocol import (
     find_executor,
 )
 from met.executor.runner import Generation, Runner, generate, refuse_unsupported
-from met.executor.tensors import Tensors, weight_files
+from met.executor.tensors import TensorFiles, weight_files
 from met.executor.tokens import Tokeniser, open_tokeniser, stop_tokens
 from met.executor.weights import Weights, refuse_unreadable
 from met.files import atomic_writer
@@ -92,7 +92,7 @@ def run_circuit(workspace: Workspace, request: RunRequest) -> RunDocument:
     run_memory.refuse_too_large(prepared.program.circuit, device, needed_bytes)
 
     stops = [] if request.ignore_eos else stop_tokens(source)
-    passes = _Passes(request, Weights(Tensors(source, files), stored), prompt, stops, show)
+    passes = _Passes(request, Weights(TensorFiles(source, files), stored), prompt, stops, show)
     reference = None
     if request.formats:  # This goes first, so that one copy of the weights is held at a time.
         unchanged = plan_for(Formats(), len(prompt))

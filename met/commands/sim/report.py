@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import asdict
 
-from met.kernelsim.kernel import Dialect, Simulation, Spread
+from met.kernelsim.kernel import IrDialect, Simulation, Spread
 from met.render.markup import Html, bullets, caption, join, meter, section, table
 from met.render.page import Tile, page, tiles
 from met.render.text import duration, facts_text, notes_text, plain, records_csv, sections, size
@@ -20,7 +20,7 @@ class SimDocument(Analysis, frozen=True, kw_only=True):
     """On a GPU, the tree is of the SM that finishes last; FLOPs and bytes are the grid's."""
 
     kernel: str
-    dialect: Dialect
+    dialect: IrDialect
     device: str
     bound_by: str
     roofline_ns: int

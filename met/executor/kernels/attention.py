@@ -6,7 +6,7 @@ import numpy as np
 
 from met.circuit import ops
 from met.circuit.step import Batch
-from met.executor.kernels import functions
+from met.executor.kernels import basic
 from met.executor.kernels.context import OpContext, Results
 from met.executor.kernels.rope import yarn_magnitude
 from met.executor.quantise import Array, dequantise
@@ -53,13 +53,13 @@ def _causal(
         age = at[:, None] - np.arange(seen.start, seen.stop)
         visible = (age >= 0) & (age < (window or seen.stop))
         scores = q[:, tile].reshape(kv_heads, -1, q.shape[2]) @ k[:, seen].swapaxes(1, 2)
-        scores = functions.softcap(scores, softcap).reshape(heads, *visible.shape)
+        scores = basic.softcap(scores, softcap).reshape(heads, *visible.shape)
         np.copyto(scores, -np.inf, where=~visible)
         if sinks is None:
-            shares = functions.softmax(scores)
+            shares = basic.softmax(scores)
         else:
             column = np.broadcast_to(sinks[:, None, None], (heads, len(at), 1))
-            shares = functions.softmax(np.concatenate((scores, column), axis=2))[..., :-1]
+            shares = basic.softmax(np.concatenate((scores, column), axis=2))[..., :-1]
         mixed = shares.reshape(kv_heads, -1, visible.shape[1]) @ v[:, seen]
         result[:, tile] = mixed.reshape(heads, len(at), -1)
         # A GPU kernel skips the masked pairs, so they do not count.

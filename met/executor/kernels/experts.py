@@ -5,11 +5,11 @@ from msgspec.structs import replace
 
 from met.checkpoint.parts import Router
 from met.circuit import ops
-from met.executor.kernels import functions
+from met.executor.kernels import basic
 from met.executor.kernels.context import OpContext, Results, operand
 from met.executor.quantise import Array, Quantised, Tensor
 
-SCORINGS = {"softmax": functions.softmax, "sigmoid": functions.sigmoid}
+SCORINGS = {"softmax": basic.softmax, "sigmoid": basic.sigmoid}
 
 
 def _best(scores: Array, count: int) -> Array:
@@ -58,7 +58,7 @@ def moe(op: ops.Moe, ctx: OpContext) -> Results:
     inner = np.empty((chosen.size, op.width), np.float32)
     for expert, (tokens, slots) in assigned.items():
         wide = [project(index, expert, _rows_of(x, tokens)) for index in range(last)]
-        inner[tokens * op.router.topk + slots] = functions.activate(op.activation, op.limit, *wide)
+        inner[tokens * op.router.topk + slots] = basic.activate(op.activation, op.limit, *wide)
     narrow: Tensor = inner
     positions = np.repeat(ctx.positions, op.router.topk)
     if isinstance(x, Quantised):

@@ -5,7 +5,7 @@ from math import sqrt
 import numpy as np
 
 from met.circuit import ops
-from met.executor.kernels import functions
+from met.executor.kernels import basic
 from met.executor.kernels.context import OpContext, Results
 from met.executor.quantise import Array
 
@@ -19,10 +19,10 @@ def conv(op: ops.Conv, ctx: OpContext) -> Results:
     windows = np.lib.stride_tricks.sliding_window_view(recent, op.taps, axis=0)
     mixed = np.einsum("tck,ck->tc", windows, taps[:, 0])
     ctx.multiplier.flops += 2 * windows.size
-    return (functions.silu(mixed + bias[0] if bias else mixed),)
+    return (basic.silu(mixed + bias[0] if bias else mixed),)
 
 
-def _share(x: Array, groups: int, heads: int) -> Array:
+def _per_head(x: Array, groups: int, heads: int) -> Array:
     """(tokens, heads, 1, width), where neighbouring heads share one group's vector."""
     return np.repeat(x.reshape(len(x), groups, 1, -1), heads // groups, axis=1)
 
@@ -37,11 +37,11 @@ def _add_outer(ctx: OpContext, left: Array, right: Array) -> None:
 def delta_rule(op: ops.DeltaRule, ctx: OpContext) -> Results:
     q, k, v, b, a = ctx.inputs
     (a_log, dt_bias), state = ctx.weights, ctx.cache
-    q = functions.over_root(_share(q, op.k_heads, op.v_heads), 1, _L2_EPSILON) / sqrt(op.k_dim)
-    k = functions.over_root(_share(k, op.k_heads, op.v_heads), 1, _L2_EPSILON)
-    v = _share(v, op.v_heads, op.v_heads)
-    rate = functions.sigmoid(b)[..., None, None]
-    decay = np.exp(-np.exp(a_log) * functions.softplus(a + dt_bias))[..., None, None]
+    q = basic.normalise(_per_head(q, op.k_heads, op.v_heads), 1, _L2_EPSILON) / sqrt(op.k_dim)
+    k = basic.normalise(_per_head(k, op.k_heads, op.v_heads), 1, _L2_EPSILON)
+    v = _per_head(v, op.v_heads, op.v_heads)
+    rate = basic.sigmoid(b)[..., None, None]
+    decay = np.exp(-np.exp(a_log) * basic.softplus(a + dt_bias))[..., None, None]
     result = np.empty_like(v)
     for token in range(ctx.rows):
         state *= decay[token]
@@ -54,9 +54,9 @@ def delta_rule(op: ops.DeltaRule, ctx: OpContext) -> Results:
 def scan(op: ops.Scan, ctx: OpContext) -> Results:
     x, write, read, dt = ctx.inputs
     (a_log, dt_bias, skip), state = ctx.weights, ctx.cache
-    x = _share(x, op.heads, op.heads)
-    write, read = _share(write, op.groups, op.heads), _share(read, op.groups, op.heads)
-    dt = functions.softplus(dt + dt_bias)[..., None, None]
+    x = _per_head(x, op.heads, op.heads)
+    write, read = _per_head(write, op.groups, op.heads), _per_head(read, op.groups, op.heads)
+    dt = basic.softplus(dt + dt_bias)[..., None, None]
     decay = np.exp(-np.exp(a_log)[:, None, None] * dt)
     result = x * skip[:, None, None]
     for token in range(ctx.rows):

@@ -6,7 +6,6 @@ from typing import Any
 from met.circuit import ops
 from met.executor.kernels import attention, basic, experts, recurrent, rope
 from met.executor.kernels.context import OpContext, Results
-from met.executor.kernels.functions import ACTIVATIONS
 from met.executor.protocol import LastRow
 
 KERNELS: dict[type[ops.Op], Callable[[Any, OpContext], Results]] = {
@@ -57,7 +56,7 @@ def refusal(op: ops.Op) -> str:
         case ops.Activation(function=name, limit=limit) | ops.Moe(activation=name, limit=limit):
             if name == "swiglu_oai" and not limit:
                 return "activation 'swiglu_oai' with no limit"
-            return "" if name in ACTIVATIONS else f"activation {name!r}"
+            return "" if name in basic.ACTIVATIONS else f"activation {name!r}"
     if type(op) in KERNELS:
         return ""
     return type(op).__name__.lower() if op.kind == ops.Op.KIND else op.kind

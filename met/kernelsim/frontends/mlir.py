@@ -261,16 +261,18 @@ def functions(module: MlirModule) -> dict[str, MlirFunction]:
     found.sort(key=lambda each: each.op.text.lstrip().startswith("private"))
     by_name = {each.name: each for each in found}
     if len(by_name) < len(found):
-        raise MetError("holds more than one dump", fix="keep one module in the file")
+        raise _several_dumps()
     return by_name
+
+
+def _several_dumps(line: int | None = None) -> MetError:
+    return MetError("holds more than one dump", line=line, fix="keep one module in the file")
 
 
 def _function_ops(ops: list[MlirOp]) -> list[MlirOp]:
     modules = [op for op in ops if op.name in ("module", "builtin.module") and op.regions]
     if len(modules) > 1:
-        raise MetError(
-            "holds more than one dump", line=modules[1].line, fix="keep one module in the file"
-        )
+        raise _several_dumps(modules[1].line)
     if modules:
         return _function_ops(modules[0].regions[0][0].ops)
     return [op for op in ops if op.name.endswith(".func") and op.regions]
