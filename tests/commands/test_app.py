@@ -23,7 +23,7 @@ def test_a_command_is_imported_only_when_it_is_chosen():
         prefix = b"met.commands."
         return {name.removeprefix(prefix) for name in done.stdout.split() if prefix in name}
 
-    frame = {b"app", b"output", b"shared"}
+    frame = {b"app", b"output"}
     assert imported("--help") == imported("circuit", "--help") == frame
     assert b"init" in imported("init", "--help") - frame
 
