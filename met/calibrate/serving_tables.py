@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Final
 
 import numpy as np
 from msgspec.structs import replace
@@ -20,7 +21,7 @@ from met.serving.calibration import FILE, ServingCalibration
 from met.tree import Tree
 from met.workspace import Workspace
 
-TABLE = "serving"
+TABLE: Final = "serving"
 _MOST_FOLDS = 10  # chosen by hand; each fold costs one more fit
 _Row = tuple[Sheet, int]
 _Outcome = Replay | MetError
