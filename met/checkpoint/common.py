@@ -5,23 +5,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from met.checkpoint import context
-from met.checkpoint.context import MAX_TOKENS, ROPE
+from met.checkpoint import parts
 from met.checkpoint.fields import Fields, Keys
 from met.checkpoint.model import MAX_LAYERS, Draft, LayerGroup, Model, group_layers
-from met.checkpoint.parts import (
-    Attention,
-    Experts,
-    Extra,
-    LatentAttention,
-    Layer,
-    Mixer,
-    Mlp,
-    Rope,
-    Router,
-    Sublayer,
-)
+from met.checkpoint.parts import Attention, Experts, Layer, Mixer, Mlp, Rope, Router, Sublayer
 
+MAX_TOKENS = 1 << 31
+_ROPE = ("rope_parameters", "rope_scaling")
+_ROPE_KIND = ("rope_type", "type")
+_ORIGINAL = "original_max_position_embeddings"
+_CONTEXTS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_sequence_length")
 EXPERT_COUNT = ("n_routed_experts", "num_local_experts", "num_experts")
 TOPK = ("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts")
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
@@ -49,17 +42,16 @@ def activation(
 
 
 def rope(c: Fields, head_dim: int, layer_type: str = "", **changes: Any) -> Rope:
-    table = c.child(ROPE)
+    table = c.child(_ROPE)
     if table.has(layer_type):
         table = table.child(layer_type)
     share = table.number("partial_rotary_factor", c.number("partial_rotary_factor", 1.0))
-    original = "original_max_position_embeddings"
     found = Rope(
         dim=c.count("rotary_dim") or int(head_dim * min(share, 1.0)),
         theta=table.number("rope_theta", c.number("rope_theta", 10_000.0)),
-        kind=table.text(("rope_type", "type"), "default"),
+        kind=table.text(_ROPE_KIND, "default"),
         factor=table.number("factor", 1.0),
-        original_tokens=table.count(original, c.count(original, most=MAX_TOKENS), MAX_TOKENS),
+        original_tokens=table.count(_ORIGINAL, c.count(_ORIGINAL, most=MAX_TOKENS), MAX_TOKENS),
         low_freq_factor=table.number("low_freq_factor", 1.0),
         high_freq_factor=table.number("high_freq_factor", 4.0),
         beta_fast=table.number("beta_fast", 32.0),
@@ -75,7 +67,7 @@ def rope(c: Fields, head_dim: int, layer_type: str = "", **changes: Any) -> Rope
 
 
 def _with_implied_lengths(c: Fields, table: Fields, found: Rope) -> Rope:
-    """Scalings that take what they leave unsaid from the model's own context length."""
+    """Some scalings take what they leave unsaid from the model's own context length."""
     if found.kind not in ("dynamic", "yarn", "longrope"):
         return found
     stated = c.count("max_position_embeddings", most=MAX_TOKENS)
@@ -84,23 +76,49 @@ def _with_implied_lengths(c: Fields, table: Fields, found: Rope) -> Rope:
     return replace(found, original_tokens=original, factor=factor)
 
 
+def stated_tokens(c: Fields) -> int:
+    """Read the context length that the config states, before RoPE stretches it."""
+    # Tokenizers write 1e30 here for "no limit", and some configs copy it.
+    overall = c.raw("model_max_length")
+    stated = [c.size(key, most=MAX_TOKENS) for key in _CONTEXTS if c.has(key)]
+    if isinstance(overall, int | float) and 1 <= overall <= MAX_TOKENS:
+        return int(overall)
+    return min(stated) if stated else c.size(_CONTEXTS[0], 2048, MAX_TOKENS)
+
+
+def _context_tokens(c: Fields) -> tuple[int, int]:
+    """Return the longest context and LongRoPE's short one, as vLLM's config/model.py does."""
+    tokens, factor, unstretched = stated_tokens(c), 1.0, 0
+    outer = c.child(_ROPE)
+    by_layer_type = [outer.child(key) for key in outer.table if isinstance(outer.table[key], dict)]
+    for table in by_layer_type or [outer]:
+        kind = table.text(_ROPE_KIND)
+        if kind in ("su", "longrope"):
+            unstretched = c.count(_ORIGINAL, most=MAX_TOKENS)
+        elif kind != "llama3":  # these three state a length that is already stretched
+            factor = table.number("factor", factor)
+        if kind == "yarn":
+            tokens = table.count(_ORIGINAL, most=MAX_TOKENS) or tokens
+    return min(max(int(tokens * factor), 1), MAX_TOKENS), unstretched
+
+
 def attention(c: Fields, layer_type: str = "", **changes: Any) -> Attention:
-    """Grouped-query attention. A size given in `changes` is not read from the config."""
+    """Read grouped-query attention. A size given in `changes` is not read from the config."""
     heads = changes.pop("heads", 0) or c.size("num_attention_heads")
     kv_heads = changes.pop("kv_heads", 0) or c.size("num_key_value_heads", heads)
     head_dim = changes.pop("head_dim", 0) or c.size("head_dim", c.size("hidden_size") // heads)
     if heads % kv_heads:
         raise c.error("num_key_value_heads", f"{kv_heads} does not divide the {heads} query heads")
     bias = c.flag("attention_bias")
-    turning = rope(c, head_dim, layer_type)
-    found = Attention(heads, kv_heads, head_dim, rope=turning, qkv_bias=bias, out_bias=bias)
+    rotary = rope(c, head_dim, layer_type, interleaved=changes.pop("interleaved", False))
+    found = Attention(heads, kv_heads, head_dim, rope=rotary, qkv_bias=bias, out_bias=bias)
     return replace(found, **changes)
 
 
-def latent_attention(c: Fields, **changes: Any) -> LatentAttention:
+def latent_attention(c: Fields, **changes: Any) -> parts.LatentAttention:
     c.skip("num_key_value_heads", "head_dim", "qk_head_dim")  # all follow from the sizes below
     rope_dim = c.size("qk_rope_head_dim")
-    found = LatentAttention(
+    found = parts.LatentAttention(
         heads=c.size("num_attention_heads"),
         q_rank=c.count("q_lora_rank"),
         kv_rank=c.size("kv_lora_rank"),
@@ -113,13 +131,18 @@ def latent_attention(c: Fields, **changes: Any) -> LatentAttention:
 
 
 def windows(c: Fields, sliding: Iterable[bool]) -> list[int]:
-    """Each layer's window, or 0: from `layer_types`, else from the family's own pattern."""
+    """Give each layer its window, or 0. `layer_types` overrides the family's `sliding` pattern."""
     depth, window = c.depth(), c.count("sliding_window")
     types = c.per_layer("layer_types", depth, ("full_attention", "sliding_attention"))
     if "sliding_attention" in types:
         window = c.size("sliding_window")
-    pattern = [each == "sliding_attention" for each in types] if types else list(sliding)
+    pattern = [kind == "sliding_attention" for kind in types] if types else list(sliding)
     return [window if slides else 0 for slides in pattern[:depth]]
+
+
+def periodic_windows(c: Fields, period: int) -> list[int]:
+    """Give each layer its window, where the last layer of every period has full attention."""
+    return windows(c, ((index + 1) % period > 0 for index in range(c.depth())))
 
 
 def mlp(c: Fields, width: Keys | int = "intermediate_size", **changes: Any) -> Mlp:
@@ -148,7 +171,7 @@ def router(c: Fields, **changes: Any) -> Router:
 def experts(
     c: Fields, module: str = "mlp", width: Keys = "moe_intermediate_size", **routing: Any
 ) -> Experts:
-    """Routed experts, with any shared ones as DeepSeek counts them: so many experts wide."""
+    """Read routed experts. As in DeepSeek, shared experts make one MLP of their summed width."""
     expert = mlp(c, width, name=f"{module}.experts")
     count = c.count(("n_shared_experts", "num_shared_experts"), most=64)
     shared = mlp(c, count * expert.width, name=f"{module}.shared_experts") if count else None
@@ -156,7 +179,7 @@ def experts(
 
 
 def routed_layers(c: Fields) -> list[bool]:
-    """Which layers have experts, in each of the ways that DeepSeek's heirs say it."""
+    """Say which layers have experts. Models that follow DeepSeek spell this in three ways."""
     depth, dense = c.depth(), c.count("first_k_dense_replace")
     named = c.per_layer("mlp_layer_types", depth, ("dense", "sparse"))
     if isinstance(c.raw("moe_layer_freq"), list):
@@ -171,20 +194,25 @@ def feed_forwards(
     c: Fields, routed: Experts, dense_width: Keys = "intermediate_size"
 ) -> list[Mixer]:
     c.skip("intermediate_size")
-    return [routed if has else mlp(c, dense_width) for has in routed_layers(c)]
+    return [routed if is_routed else mlp(c, dense_width) for is_routed in routed_layers(c)]
 
 
 def layer(mixer: Mixer, feed_forward: Mixer) -> Layer:
     return Sublayer(mixer, "input_layernorm"), Sublayer(feed_forward, "post_attention_layernorm")
 
 
-def with_extra(halves: Layer, extra: Extra) -> Layer:
-    """A layer whose first half also takes this step."""
+def post_norm_layer(mixer: Mixer, feed_forward: Mixer) -> Layer:
+    attending = Sublayer(mixer, post_norm="post_attention_layernorm")
+    return attending, Sublayer(feed_forward, post_norm="post_feedforward_layernorm")
+
+
+def with_extra(halves: Layer, extra: parts.Extra) -> Layer:
+    """Add a small step to the first half of a layer."""
     return replace(halves[0], extras=(extra,)), *halves[1:]
 
 
 def appended_draft(c: Fields, sublayers: Layer, root: str = "model.") -> Draft | None:
-    """DeepSeek's way: draft layers numbered on from the model's own."""
+    """Read draft layers that are numbered on from the model's own, as DeepSeek's are."""
     count = c.count(("num_nextn_predict_layers", "num_mtp_modules"), most=MAX_LAYERS)
     if not count:
         return None
@@ -195,11 +223,13 @@ def appended_draft(c: Fields, sublayers: Layer, root: str = "model.") -> Draft |
 
 def model(c: Fields, layers: Iterable[Layer], **changes: Any) -> Model:
     epsilon = ("rms_norm_eps", "layer_norm_epsilon", "layernorm_epsilon", "norm_eps")
+    hidden, vocab = c.size("hidden_size"), c.size("vocab_size")
+    max_tokens, unstretched_tokens = _context_tokens(c)
     found = Model(
-        hidden=c.size("hidden_size"),
-        vocab=c.size("vocab_size"),
-        max_tokens=context.max_tokens(c),
-        unstretched_tokens=context.unstretched_tokens(c),
+        hidden=hidden,
+        vocab=vocab,
+        max_tokens=max_tokens,
+        unstretched_tokens=unstretched_tokens,
         epsilon=c.number(epsilon, 1e-6),
         tied=c.flag("tie_word_embeddings"),
         groups=group_layers(layers),

@@ -1,25 +1,33 @@
 """Turn a `config.json` into an unquantised `Model`, or say exactly why not."""
 
-import math
 import re
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any
 
 from msgspec.structs import replace
 
-from met.checkpoint import common
-from met.checkpoint.fields import Fields
+from met.checkpoint import common, families, towers
+from met.checkpoint.family import Family, Wrapper
+from met.checkpoint.fields import Fields, MisspeltField, is_unbounded
 from met.checkpoint.guess import ADD_THE_FAMILY, GUESSED_FROM, guess
-from met.checkpoint.known import BY_ARCHITECTURE, BY_TYPE, UNCONFIRMED
-from met.checkpoint.model import Model, Names, Tower
-from met.checkpoint.resaved import respell
+from met.checkpoint.model import Model, Tower
 from met.checkpoint.source import diffusion_error, lora_error
-from met.checkpoint.towers import UNKNOWN_WRAPPER, WRAPPERS, Wrapper, conformer
 from met.errors import MetError
+
+FAMILIES: tuple[Family, ...] = tuple(
+    family
+    for module in iter_modules(families.__path__)
+    for family in import_module(f"{families.__name__}.{module.name}").FAMILIES
+)
+BY_TYPE = {name: family for family in FAMILIES for name in family.model_types.split()}
+BY_ARCHITECTURE = {name: family for family in FAMILIES for name in family.architectures.split()}
+WRAPPERS = {family.wrapper.model_type: family.wrapper for family in FAMILIES if family.wrapper}
 
 _NESTED = ("text_config", "llm_config", "language_config")
 _HAS_WEIGHTS = ("hidden_size", "d_model", "width", "text_config")  # fields of a nested model
 _MAX_NAME_CHARACTERS = 200
-# Fields about training, generation or bookkeeping, which give a model no other shape.
+# These fields are about training, generation or bookkeeping, and do not change a model's shape.
 _NOT_STRUCTURAL = re.compile(
     r"_.*|.*_token_(id|ids|index)|.*(dropout|pdrop|_version|jitter_noise|_loss_coef|_loss_alpha)"
     r"|.*(_penalty|suppress_tokens|ngram_size)|(initializer|return|id2|label2|unsloth).*"
@@ -30,7 +38,7 @@ _NOT_STRUCTURAL = re.compile(
     r"|(quantization|compression|vision)_config|torch_dtype|dtype|is_decoder|name_or_path"
     r"|attn_implementation|gradient_checkpointing|task_specific_params|tie_encoder_decoder"
 )
-# Switches that say something even when they are off, since the usual decoder has the thing.
+# These switches matter when they are off, because the usual decoder has what they name.
 _USUALLY_ON = re.compile(r"(?!.*(interleave|mrope)).*(rope|rotary|gate|glu|rms|pre_?norm|causal).*")
 _NOT_A_DECODER = re.compile(
     r".*(For(Masked|Sequence|Token|Question|Image|Audio|CTC|PreTr).*|(?<!ChatGLM)Model)"
@@ -39,7 +47,7 @@ _ENCODERS = re.compile(r".*(bert|electra|mpnet|clip|siglip|vit|dinov2|wav2vec2|t
 
 
 def read_config(table: Any, file: str) -> tuple[Model, Fields, Fields]:
-    """The model, the config's top table, and the table that describes the language model."""
+    """Return the model, the config's top table, and the table that describes the language model."""
     if not isinstance(table, dict):
         raise MetError("is not a JSON object", file=file, fix="give a model's config.json")
     top = Fields(table, file)
@@ -61,7 +69,7 @@ def read_config(table: Any, file: str) -> tuple[Model, Fields, Fields]:
     if family:
         text.defaults = family.defaults
         text.skip(*family.ignored.split())
-        respell(text, model_type)
+        _respell(text, family)
         model = family.read(text)
     else:
         model = _guess(text, name)
@@ -71,8 +79,8 @@ def read_config(table: Any, file: str) -> tuple[Model, Fields, Fields]:
             f"{name} is not a known architecture: it was mapped by its fields alone, so every "
             "figure is a guess."
         )
-    if architecture in UNCONFIRMED:
-        top.note(UNCONFIRMED[architecture])
+    if family and architecture in family.caveats:
+        top.note(family.caveats[architecture])
     if wrapper:
         model = _wrap(model, top, text, wrapper)
     dtype = _served_dtype(top, text)
@@ -85,19 +93,29 @@ def _type_of(c: Fields) -> str:
 
 
 def _wrapper(top: Fields, outer_type: str) -> Wrapper | None:
+    """Find the multimodal wrapper, if there is one. An unknown one has no `text_type`."""
     if outer_type in WRAPPERS:
         return WRAPPERS[outer_type]
     if top.has(_NESTED):
-        return UNKNOWN_WRAPPER
-    return replace(UNKNOWN_WRAPPER, names=Names()) if top.has("vision_config") else None
+        return Wrapper(outer_type, "", towers.any_vision, towers.INSIDE)
+    return Wrapper(outer_type, "", towers.any_vision) if top.has("vision_config") else None
+
+
+def _respell(text: Fields, family: Family) -> None:
+    """Add the publisher's fields to a config that transformers saved under its own names."""
+    if family.respell:
+        text.table = {**family.respell(text), **text.table}
+    if text.table.get("per_layer_config") and "per_layer_config" not in text.read:
+        fix = "met cannot plan this family with shapes by layer; give the publisher's config.json"
+        raise text.error("per_layer_config", "changes the shape of some layers", fix)
 
 
 def _guess(text: Fields, name: str) -> Model:
     try:
         return guess(text)
     except MetError as error:
-        # What it lacks is usually there under a name of its own, so name both.
-        fix = error.fix if error.fix.startswith("write") else ADD_THE_FAMILY
+        # A missing field is usually there under another name, so list the unread ones too.
+        fix = error.fix if isinstance(error, MisspeltField) else ADD_THE_FAMILY
         cause = f"{error.cause}. {name} is not a known architecture"
         foreign = [key for key in _unread(text, strictly=True) if not GUESSED_FROM.fullmatch(key)]
         if foreign:
@@ -113,25 +131,19 @@ def _refuse_other_kinds(top: Fields, architecture: str, model_type: str) -> None
     decodes = architecture.endswith(("ForCausalLM", "LMHeadModel"))
     encodes = _NOT_A_DECODER.fullmatch(architecture) or _ENCODERS.fullmatch(model_type)
     if top.flag("is_encoder_decoder") or (encodes and not decodes):
-        raise top.error(
-            "architectures",
-            f"{architecture or model_type} is an encoder, encoder-decoder or scoring model",
-            "give a decoder-only language model: met plans text generation",
-        )
+        cause = f"{architecture or model_type} is an encoder, encoder-decoder or scoring model"
+        fix = "give a decoder-only language model: met plans text generation"
+        raise top.error("architectures", cause, fix)
 
 
 def _unread(text: Fields, *, strictly: bool) -> list[str]:
-    def says_something(key: str, value: Any) -> bool:
-        if isinstance(value, float) and not math.isfinite(value):
+    def may_matter(key: str, value: Any) -> bool:
+        if _NOT_STRUCTURAL.fullmatch(key) or is_unbounded(value):
             return False
         return bool(value) or (strictly and value is False and bool(_USUALLY_ON.fullmatch(key)))
 
-    shown = {key[:100]: value for key, value in text.table.items() if key not in text.read}
-    return sorted(
-        key
-        for key, value in shown.items()
-        if says_something(key, value) and not _NOT_STRUCTURAL.fullmatch(key)
-    )
+    unread = {key[:100]: value for key, value in text.table.items() if key not in text.read}
+    return sorted(key for key, value in unread.items() if may_matter(key, value))
 
 
 def _listed(text: Fields, keys: list[str]) -> str:
@@ -142,11 +154,8 @@ def _listed(text: Fields, keys: list[str]) -> str:
 def _account_for_unread(text: Fields, name: str, *, refuse: bool) -> None:
     listed = _listed(text, _unread(text, strictly=refuse))
     if listed and refuse:
-        raise MetError(
-            f"{name} is not a known architecture, and these fields may change its shape: {listed}",
-            file=text.file,
-            fix=ADD_THE_FAMILY,
-        )
+        cause = f"{name} is not a known architecture, and these fields may change its shape"
+        raise MetError(f"{cause}: {listed}", file=text.file, fix=ADD_THE_FAMILY)
     if listed:
         text.note(f"These config fields were not used, and may matter: {listed}.")
 
@@ -155,14 +164,14 @@ def _towers(top: Fields, wrapper: Wrapper, hidden: int) -> tuple[Tower, ...]:
     if top.flag("language_model_only"):
         top.note("The config asks for the language model alone, so no tower is counted.")
         return ()
-    towers, uncounted = [], []
-    for key, size_of in (("vision_config", wrapper.vision), ("audio_config", conformer)):
+    counted, uncounted = [], []
+    for key, size_of in (("vision_config", wrapper.vision), ("audio_config", towers.conformer)):
         try:
-            towers += [size_of(top.child(key), hidden)] if top.has(key) else []
+            counted += [size_of(top.child(key), hidden)] if top.has(key) else []
         except MetError:
             if wrapper.text_type:
                 raise
-            uncounted.append(key)  # of an unknown wrapper, whose fields may be any
+            uncounted.append(key)  # an unknown wrapper may name its fields in any way
     uncounted += [
         key
         for key in _unread(top, strictly=False)
@@ -170,18 +179,18 @@ def _towers(top: Fields, wrapper: Wrapper, hidden: int) -> tuple[Tower, ...]:
     ]
     if uncounted:
         top.note(f"Any weights of {_listed(top, uncounted)} are not counted.")
-    elif not towers:
+    elif not counted:
         top.note("The config describes no vision tower, so none is counted.")
-    return tuple(towers)
+    return tuple(counted)
 
 
 def _wrap(model: Model, top: Fields, text: Fields, wrapper: Wrapper) -> Model:
-    towers = _towers(top, wrapper, model.hidden)
+    counted = _towers(top, wrapper, model.hidden)
     draft, root = model.draft, wrapper.names.root
     if draft and draft.prefix.startswith("model."):
         draft = replace(draft, prefix=root + draft.prefix.removeprefix("model."))
     tied = top.flag("tie_word_embeddings", model.tied)  # as in vLLM, the wrapper's word comes first
-    return replace(model, names=wrapper.names, towers=towers, tied=tied, draft=draft)
+    return replace(model, names=wrapper.names, towers=counted, tied=tied, draft=draft)
 
 
 def _served_dtype(top: Fields, text: Fields) -> str:

@@ -12,14 +12,18 @@ from met.errors import MetError, closest
 Keys = str | tuple[str, ...]  # a field, or its spellings in order of preference
 MAX_LIST = 4 * MAX_LAYERS
 MAX_TEXT_CHARACTERS = 2 * MAX_LAYERS  # some configs spell their layers with a letter each
-# Far beyond any model, by how a field's name ends. Other dimensions may reach MAX_DIMENSION.
+# Assumed limits, far beyond any model, by how a field's name ends. Others have MAX_DIMENSION.
 _CEILINGS = {"hidden_size": 1 << 18, "heads": 1 << 13, "head_dim": 1 << 14, "experts": 1 << 20}
 _KIND_NAMES = {str: "names", int: "numbers", float: "numbers", dict: "tables", list: "lists"}
 _RESTORE = "restore it from the publisher's config.json"
 
 
+class MisspeltField(MetError):
+    """A field is there, but with capitals or spaces in its name."""
+
+
 class Fields:
-    """One table of a config. A null field counts as absent, unless a getter says otherwise."""
+    """One table of a config, which readers call `c`. A null field usually counts as absent."""
 
     def __init__(
         self, table: Mapping[str, Any], file: str, path: str = "", notes: list[str] | None = None
@@ -39,7 +43,7 @@ class Fields:
             self.notes.append(text)
 
     def skip(self, *keys: str) -> None:
-        """Mark fields that change nothing which the circuit holds."""
+        """Mark fields as read, because they change nothing in the circuit."""
         self.read.update(keys)
 
     def has(self, keys: Keys) -> bool:
@@ -47,7 +51,7 @@ class Fields:
 
     @cached_property
     def _misspelt(self) -> dict[str, str]:
-        """Keys with capitals or spaces, by what they would be without."""
+        """The keys that have capitals or spaces, by their plain spelling."""
         return {plain: key for key in self.table if (plain := key.strip().lower()) != key}
 
     def _find(self, keys: Keys) -> tuple[str, Any]:
@@ -59,7 +63,8 @@ class Fields:
         for key in spellings:
             if key in self._misspelt:
                 cause = "is spelt in a way that no engine reads"
-                raise self.error(self._misspelt[key], cause, f"write {key}")
+                field = (self.path + self._misspelt[key])[:300]
+                raise MisspeltField(cause, file=self.file, field=field, fix=f"write {key}")
         return spellings[0], None
 
     def _value(self, keys: Keys) -> tuple[str, Any]:
@@ -71,26 +76,25 @@ class Fields:
         return None if value == [] else value
 
     def size(self, keys: Keys, default: int | None = None, most: int = MAX_DIMENSION) -> int:
-        """A positive dimension. A default that stands in for it is noted."""
+        """Read a positive dimension. If a default stands in for it, a note says so."""
         key, value = self._find(keys)
         if value is None:
             value = self.defaults.get(key, default)
             if value is None:
-                unread = [each[:100] for each in self.table if each not in self.read]
-                near = closest(key, unread[:MAX_LIST], most=1)
-                fix = (
-                    f"if {near[0]} is meant, correct its name; else {_RESTORE}"
-                    if near
-                    else _RESTORE
-                )
-                raise self.error(key, "is null" if key in self.table else "is missing", fix)
+                raise self._missing(key)
             self.note(f"The config omits {self.path}{key}; its family's default is {value}.")
         return self.whole_number(key, value, 1, most)
 
+    def _missing(self, key: str) -> MetError:
+        unread = [name[:100] for name in self.table if name not in self.read]
+        near = closest(key, unread[:MAX_LIST], most=1)
+        fix = f"if {near[0]} is meant, correct its name; else {_RESTORE}" if near else _RESTORE
+        return self.error(key, "is null" if key in self.table else "is missing", fix)
+
     def count(self, keys: Keys, default: int = 0, most: int = MAX_DIMENSION) -> int:
-        """A dimension that may be off: zero, or a null in place of the family's default."""
+        """Read a dimension that zero turns off. A null overrides the family's default."""
         key, value = self._find(keys)
-        if key.endswith("window") and _is_unbounded(value):
+        if key.endswith("window") and is_unbounded(value):
             return 0
         if value is None and key not in self.table and key in self.defaults:
             return self.size(keys, most=most)
@@ -110,11 +114,11 @@ class Fields:
         return value
 
     def number(self, keys: Keys, default: float) -> float:
-        """A constant. NaN and infinity, which configs write for "none", give the default."""
+        """Read a constant. NaN and infinity, which configs write for "none", give the default."""
         return self._constant(*self._value(keys), default)
 
     def number_at(self, key: str, layer: int, default: float) -> float:
-        """A constant that is given once, or for each layer."""
+        """Read a constant that is given either once or for each layer."""
         value = self.raw(key)
         if isinstance(value, list):
             if layer >= len(value):
@@ -123,7 +127,7 @@ class Fields:
         return self._constant(key, value, default)
 
     def _constant(self, key: str, value: Any, default: float) -> float:
-        if value is None or _is_unbounded(value):
+        if value is None or is_unbounded(value):
             return float(self.defaults.get(key, default))
         if type(value) not in (int, float) or not 0 <= value <= 1e30:
             raise self.error(key, f"is {_shown(value)}, not a number from 0 to 1e30")
@@ -144,9 +148,7 @@ class Fields:
         if len(value) > MAX_TEXT_CHARACTERS:
             raise self.error(key, f"is longer than {MAX_TEXT_CHARACTERS:,} characters")
         if among and value.lower() not in among:
-            raise self.error(
-                key, f"is {_shown(value)}, which met cannot plan", f"it plans {', '.join(among)}"
-            )
+            raise self._unplanned(key, f"is {_shown(value)}", among)
         return value.lower() if among else value
 
     def items(self, keys: Keys, *kinds: type, most: int = MAX_LIST) -> list[Any]:
@@ -163,20 +165,21 @@ class Fields:
         return value
 
     def per_layer(self, key: str, depth: int, among: Collection[Any] = ()) -> list[Any]:
-        """A list with an entry for each layer, or nothing. Entries past them are draft layers'."""
+        """Read an optional list with an entry for each layer, and maybe more for draft layers."""
         values = self.items(key, str, int)
         if 0 < len(values) < depth:
             raise self.error(key, f"has {len(values)} entries for {depth} layers")
         for value in values if among else ():
             if value not in among:
-                known = ", ".join(map(str, among))
-                raise self.error(
-                    key, f"holds {_shown(value)}, which met cannot plan", f"it plans {known}"
-                )
+                raise self._unplanned(key, f"holds {_shown(value)}", among)
         return values
 
+    def _unplanned(self, key: str, found: str, among: Collection[Any]) -> MetError:
+        fix = f"it plans {', '.join(map(str, among))}"
+        return self.error(key, f"{found}, which met cannot plan", fix)
+
     def child(self, keys: Keys) -> "Fields":
-        """A nested table, which is empty if it is absent."""
+        """Read a nested table, which is empty if it is absent."""
         key, value = self._value(keys)
         if key not in self._children:
             self._children[key] = self.wrap(key, {} if value is None else value)
@@ -192,7 +195,7 @@ def _spellings(keys: Keys) -> tuple[str, ...]:
     return (keys,) if isinstance(keys, str) else keys
 
 
-def _is_unbounded(value: Any) -> bool:
+def is_unbounded(value: Any) -> bool:
     return isinstance(value, float) and not math.isfinite(value)
 
 

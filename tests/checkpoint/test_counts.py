@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from met.checkpoint.known import BY_TYPE, FAMILIES
-from met.checkpoint.towers import WRAPPERS
+from met.checkpoint.config import BY_TYPE, FAMILIES, WRAPPERS
 from met.circuit.build import build_circuit
 from tests.checkpoint.configs import CASES, TOWERS, config_of
 from tests.checkpoint.files import load

@@ -1,1 +1,1 @@
-"""One short mapping for each model family. `met.checkpoint.known` finds the modules."""
+"""One short mapping for each model family. `met.checkpoint.config` finds the modules."""

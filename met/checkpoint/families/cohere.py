@@ -10,8 +10,7 @@ from met.checkpoint.parts import Attention, Extra, Sublayer
 
 
 def _attention(c: Fields) -> Attention:
-    found = common.attention(c, qk_norm="layer" if c.flag("use_qk_norm") else "")
-    return replace(found, rope=common.rope(c, found.head_dim, interleaved=True))
+    return common.attention(c, interleaved=True, qk_norm="layer" if c.flag("use_qk_norm") else "")
 
 
 def _model(c: Fields, attentions: list[Attention]) -> Model:
@@ -27,7 +26,7 @@ def _cohere(c: Fields) -> Model:
 
 def _cohere2(c: Fields) -> Model:
     period, local = c.count("sliding_window_pattern") or 4, _attention(c)
-    windows = common.windows(c, ((index + 1) % period > 0 for index in range(c.depth())))
+    windows = common.periodic_windows(c, period)
     # Only the windowed layers rotate.
     return _model(c, [replace(local, window=w, rope=local.rope if w else None) for w in windows])
 

@@ -1,12 +1,16 @@
 """DeepSeek V2 to V4, and the families built on their blocks: Kimi K2 and GLM."""
 
+from typing import Any
+
 from msgspec.structs import replace
 
-from met.checkpoint import common
-from met.checkpoint.family import Family
+from met.checkpoint import common, towers
+from met.checkpoint.family import Family, Wrapper
 from met.checkpoint.fields import Fields
 from met.checkpoint.model import Draft, LayerGroup, Model, Names
 from met.checkpoint.parts import CompressedAttention, Extra, Indexer, Layer, Sublayer, Tensor
+
+_V4_KINDS = ("sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention")
 
 
 def _indexer(c: Fields) -> Indexer:
@@ -14,11 +18,10 @@ def _indexer(c: Fields) -> Indexer:
 
 
 def _own_indexers(c: Fields) -> list[bool]:
-    """Which layers pick tokens for themselves; the others reuse the last picks."""
+    """Say which layers pick tokens for themselves. The others reuse the last picks."""
     every, offset = c.count("index_topk_freq") or 1, c.count("index_skip_topk_offset", 2)
-    pattern = (
-        c.text("index_topk_pattern").ljust(c.depth(), "F") if c.has("index_topk_pattern") else ""
-    )
+    key = "index_topk_pattern"
+    pattern = c.text(key).ljust(c.depth(), "F") if c.has(key) else ""
     kinds = c.per_layer("indexer_types", c.depth(), ("full", "shared"))
     return (
         [kind == "full" for kind in kinds]
@@ -42,7 +45,7 @@ def latent(c: Fields) -> Model:
 def _glm4_moe(c: Fields) -> Model:
     qk_norm = "head" if c.flag("use_qk_norm") else ""
     attention = common.attention(c, out_bias=False, qk_norm=qk_norm)
-    layers = [common.layer(attention, each) for each in common.feed_forwards(c, common.experts(c))]
+    layers = [common.layer(attention, mlp) for mlp in common.feed_forwards(c, common.experts(c))]
     return common.model(c, layers, draft=common.appended_draft(c, layers[-1]))
 
 
@@ -98,6 +101,18 @@ def _v4(c: Fields) -> Model:
     )
 
 
+def _respell_v4(c: Fields) -> dict[str, Any]:
+    if not c.has("compress_rates"):
+        return {}
+    rates, depth = c.child("compress_rates"), c.depth()
+    routing = c.per_layer("mlp_layer_types", depth, ("hash_moe", "moe"))
+    kinds = c.per_layer("layer_types", depth, _V4_KINDS)
+    return {
+        "compress_ratios": [rates.count(kind) for kind in kinds],
+        "num_hash_layers": routing.count("hash_moe"),
+    }
+
+
 _V2 = {"norm_topk_prob": False, "n_shared_experts": 2, "q_lora_rank": 1536}
 _V3 = {
     "scoring_func": "sigmoid",
@@ -106,26 +121,25 @@ _V3 = {
     "first_k_dense_replace": 3,
     "q_lora_rank": 1536,
 }
-_GLM4 = _V3 | {"first_k_dense_replace": 1}
+_GLM4 = _V3 | {"first_k_dense_replace": 1, "partial_rotary_factor": 0.5}
+_GLM4_LITE = _V3 | {"first_k_dense_replace": 1, "q_lora_rank": 768}
 _SPARSE = _V3 | {"index_topk": 2048}
 _UNUSED = "indexer_rope_interleave index_share_for_mtp_iteration layer_types moe_router_dtype"
+_KIMI_K25 = Wrapper("kimi_k25", "kimi_k2", towers.kimi, towers.AROUND)
 
 FAMILIES = (
     Family(latent, "deepseek_v2", "DeepseekV2ForCausalLM", defaults=_V2),
-    Family(latent, "deepseek_v3 kimi_k2", "DeepseekV3ForCausalLM", _UNUSED, _V3),
+    Family(latent, "deepseek_v3 kimi_k2", "DeepseekV3ForCausalLM", _UNUSED, _V3, _KIMI_K25),
     Family(latent, "deepseek_v32", "DeepseekV32ForCausalLM", _UNUSED, _SPARSE),
     Family(latent, "glm_moe_dsa", "GlmMoeDsaForCausalLM", _UNUSED, _SPARSE | {"q_lora_rank": 2048}),
-    Family(
-        latent, "glm4_moe_lite", "Glm4MoeLiteForCausalLM", _UNUSED, _GLM4 | {"q_lora_rank": 768}
-    ),
-    Family(
-        _glm4_moe, "glm4_moe", "Glm4MoeForCausalLM", defaults=_GLM4 | {"partial_rotary_factor": 0.5}
-    ),
+    Family(latent, "glm4_moe_lite", "Glm4MoeLiteForCausalLM", _UNUSED, _GLM4_LITE),
+    Family(_glm4_moe, "glm4_moe", "Glm4MoeForCausalLM", defaults=_GLM4),
     Family(
         _v4,
         "deepseek_v4 deepseek_ref",
         "DeepseekV4ForCausalLM",
         "hc_eps hc_sinkhorn_iters compress_rope_theta num_key_value_heads expert_dtype",
         {"n_shared_experts": 1},
+        respell=_respell_v4,
     ),
 )

@@ -11,8 +11,7 @@ from met.checkpoint.parts import Experts, Extra, Layer, Router, Tensor
 
 def _dense_layer(c: Fields) -> Layer:
     bias = c.flag("use_bias")
-    attention = common.attention(c, qkv_bias=bias, out_bias=bias)
-    attention = replace(attention, rope=common.rope(c, attention.head_dim, interleaved=True))
+    attention = common.attention(c, interleaved=True, qkv_bias=bias, out_bias=bias)
     return common.layer(attention, common.mlp(c, bias=bias))
 
 
@@ -26,7 +25,7 @@ def _ernie_moe(c: Fields) -> Model:
     width = c.count("moe_num_shared_experts", most=64) * expert.width
     shared = replace(expert, width=width, name="mlp.shared_experts", bias=c.flag("use_bias"))
     experts = Experts(Router(count, c.size("moe_k", most=count)), expert, shared if width else None)
-    # Unlike other families' it is a parameter, and so counts as one.
+    # This family stores the bias as a parameter, not as a buffer, so it counts as one.
     shift = Extra("score_bias", (Tensor("mlp.moe_statics.e_score_correction_bias", (count,)),))
     routed = dense[0], replace(dense[1], mixer=experts, extras=(shift,))
     first, every = c.count("moe_layer_start_index"), c.count("moe_layer_interval") or 1

@@ -6,22 +6,18 @@ from met.checkpoint import common
 from met.checkpoint.family import Family
 from met.checkpoint.fields import Fields
 from met.checkpoint.model import Model
-from met.checkpoint.parts import Layer, Sublayer
+from met.checkpoint.parts import Layer
 
 
 def _exaone4(c: Fields) -> Model:
     key = "sliding_window_pattern"  # a period, or one spelt out as LLLG
     period = (len(c.text(key)) if isinstance(c.raw(key), str) else c.count(key)) or 4
-    windows = common.windows(c, ((index + 1) % period > 0 for index in range(c.depth())))
+    windows = common.periodic_windows(c, period)
     attention, mlp, hybrid = common.attention(c, qk_norm="head"), common.mlp(c), any(windows)
 
     def layer(window: int) -> Layer:
         rope = attention.rope if window or not hybrid else None
-        mixer = replace(attention, window=window, rope=rope)
-        return (
-            Sublayer(mixer, post_norm="post_attention_layernorm"),
-            Sublayer(mlp, post_norm="post_feedforward_layernorm"),
-        )
+        return common.post_norm_layer(replace(attention, window=window, rope=rope), mlp)
 
     return common.model(c, map(layer, windows))
 

@@ -5,20 +5,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from met.checkpoint import common
-from met.checkpoint.family import Family
+from met.checkpoint import common, parts, towers
+from met.checkpoint.family import Family, Wrapper
 from met.checkpoint.fields import Fields
 from met.checkpoint.model import Model
-from met.checkpoint.parts import (
-    Attention,
-    Experts,
-    Extra,
-    Layer,
-    LayerInput,
-    Mixer,
-    Sublayer,
-    Tensor,
-)
+from met.checkpoint.parts import Attention, Experts, Extra, Layer, Mixer, Sublayer, Tensor
 
 
 def _model(c: Fields, layers: list[Layer], **changes: Any) -> Model:
@@ -42,7 +33,7 @@ def _windows(c: Fields) -> list[int]:
     keys = ("sliding_window_pattern", "_sliding_window_pattern")
     c.skip(*keys)
     period = (not c.has("layer_types") and c.count(keys)) or 2
-    return common.windows(c, (index % period != period - 1 for index in range(c.depth())))
+    return common.periodic_windows(c, period)
 
 
 def _gemma(c: Fields) -> Model:
@@ -69,7 +60,8 @@ def _gemma2(c: Fields, **changes: Any) -> Model:
 
 
 def _gemma3(c: Fields) -> Model:
-    return _gemma2(c, qk_norm="head")
+    # vLLM does not stretch this family's context by its RoPE factor.
+    return replace(_gemma2(c, qk_norm="head"), max_tokens=common.stated_tokens(c))
 
 
 def _gemma4(c: Fields) -> Model:
@@ -100,14 +92,29 @@ def _gemma4(c: Fields) -> Model:
             tensors.append(Tensor("router.per_expert_scale", (router.experts,)))
             found = _sandwich(attention, experts, scalar, Extra("branch_norms", tuple(tensors)))
         if input_width:
-            own = LayerInput(input_width, c.size("vocab_size_per_layer_input"))
+            own = parts.LayerInput(input_width, c.size("vocab_size_per_layer_input"))
             found += (Sublayer(own, post_norm="post_per_layer_input_norm"),)
         return found
 
-    return _model(c, [layer(*each) for each in enumerate(_windows(c))], norm="rms")
+    return _model(c, [layer(*pair) for pair in enumerate(_windows(c))], norm="rms")
+
+
+def _respell_gemma4(c: Fields) -> dict[str, Any]:
+    layers = c.child("per_layer_config")
+    tables = list(layers.table.values())
+    if not tables:
+        return {}
+    if any(table != tables[0] for table in tables):
+        raise c.error("per_layer_config", "gives the full-attention layers different shapes")
+    own = layers.wrap(next(iter(layers.table)), tables[0])
+    return {
+        "global_head_dim": own.size("head_dim"),
+        "num_global_key_value_heads": own.count("num_key_value_heads") or None,
+    }
 
 
 _ALL = {"head_dim": 256, "tie_word_embeddings": True, "hidden_activation": "gelu_pytorch_tanh"}
+_GEMMA2 = _ALL | {"sliding_window": 4096}
 # Gemma 3's multimodal configs list only what differs from these.
 _GEMMA3 = _ALL | {
     "vocab_size": 262_208,
@@ -122,22 +129,19 @@ _GEMMA3 = _ALL | {
     "rope_theta": 1e6,
     "rope_local_base_freq": 1e4,
 }
+_GEMMA3_VISION = Wrapper("gemma3", "gemma3_text", towers.siglip, towers.AROUND)
 
 FAMILIES = (
     Family(_gemma, "gemma", "GemmaForCausalLM", defaults=_ALL),
-    Family(
-        _gemma2,
-        "gemma2",
-        "Gemma2ForCausalLM",
-        "sliding_window_size",
-        _ALL | {"sliding_window": 4096},
-    ),
-    Family(_gemma3, "gemma3_text", "Gemma3ForCausalLM", defaults=_GEMMA3),
+    Family(_gemma2, "gemma2", "Gemma2ForCausalLM", "sliding_window_size", _GEMMA2),
+    Family(_gemma3, "gemma3_text", "Gemma3ForCausalLM", defaults=_GEMMA3, wrapper=_GEMMA3_VISION),
     Family(
         _gemma4,
         "gemma4_text",
         "Gemma4ForCausalLM",
         "use_bidirectional_attention vocab_size_per_layer_input num_global_key_value_heads",
         _ALL | {"global_head_dim": 512, "sliding_window": 512, "sliding_window_pattern": 6},
+        wrapper=Wrapper("gemma4", "gemma4_text", towers.gemma4, towers.INSIDE),
+        respell=_respell_gemma4,
     ),
 )

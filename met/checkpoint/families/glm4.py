@@ -10,8 +10,7 @@ from met.checkpoint.parts import Sublayer
 
 
 def _glm(c: Fields, post_norms: tuple[str, str] = ("", "")) -> Model:
-    rope = common.rope(c, c.size("head_dim"), interleaved=True)
-    attention = common.attention(c, rope=rope, out_bias=False)
+    attention = common.attention(c, interleaved=True, out_bias=False)
     mlp = common.mlp(c, projections=("gate_up_proj", "down_proj"))
     layer = (
         Sublayer(attention, "input_layernorm", post_norms[0]),

@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from met.checkpoint import common
-from met.checkpoint.family import Family
+from met.checkpoint import common, towers
+from met.checkpoint.family import Family, Wrapper
 from met.checkpoint.fields import Fields
 from met.checkpoint.model import Model
 from met.checkpoint.parts import Extra, Kda, Layer, Mixer, Tensor
@@ -42,13 +42,18 @@ def _kimi_linear(c: Fields) -> Model:
             for half, name in zip(halves, ("self_attention", "mlp"), strict=True)
         )
 
-    return common.model(c, [layer(*each) for each in enumerate(common.feed_forwards(c, experts))])
+    return common.model(c, [layer(*pair) for pair in enumerate(common.feed_forwards(c, experts))])
 
 
 def _attention_residual(name: str, hidden: int) -> Extra:
     tensors = (Tensor(f"{name}_res_{part}.weight", (hidden,)) for part in ("norm", "proj"))
     return Extra("attention_residuals", tuple(tensors))
 
+
+_K3_CAVEAT = (
+    "Kimi-K3's structure is unconfirmed: its gates, latent experts and attention residuals "
+    "are inferred from the config's field names, with no outside parameter count to check."
+)
 
 FAMILIES = (
     Family(
@@ -57,5 +62,7 @@ FAMILIES = (
         "KimiLinearForCausalLM",
         "activation_situ_beta activation_situ_linear_beta latent_moe_use_norm use_grouped_topk",
         {"topk_method": "noaux_tc", "n_shared_experts": 1},
+        wrapper=Wrapper("kimi_k3", "kimi_linear", towers.kimi, towers.AROUND),
+        caveats={"KimiK3ForConditionalGeneration": _K3_CAVEAT},
     ),
 )

@@ -4,18 +4,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from met.checkpoint import common
-from met.checkpoint.family import Family
+from met.checkpoint import common, towers
+from met.checkpoint.family import Family, Wrapper
 from met.checkpoint.fields import Fields
 from met.checkpoint.model import Model
 from met.checkpoint.parts import Layer, Sublayer
 from met.formats import round_up
 
 
-def _llama(c: Fields, **attention: Any) -> Model:
-    return common.model(
-        c, [common.layer(common.attention(c, **attention), common.mlp(c))] * c.depth()
-    )
+def _llama(c: Fields, **changes: Any) -> Model:
+    layer = common.layer(common.attention(c, **changes), common.mlp(c))
+    return common.model(c, [layer] * c.depth())
 
 
 def _mistral(c: Fields) -> Model:
@@ -45,12 +44,12 @@ def _phi3(c: Fields) -> Model:
 
 def _smollm3(c: Fields) -> Model:
     every, depth = c.count("no_rope_layer_interval") or 4, c.depth()
-    turns = c.per_layer("no_rope_layers", depth) or [(i + 1) % every for i in range(depth)]
-    windows = common.windows(c, [c.flag("use_sliding_window") and not each for each in turns])
+    rotates = c.per_layer("no_rope_layers", depth) or [(i + 1) % every for i in range(depth)]
+    windows = common.windows(c, [c.flag("use_sliding_window") and not flag for flag in rotates])
     base, mlp = common.attention(c), common.mlp(c)
     layers = [
-        common.layer(replace(base, rope=base.rope if turning else None, window=window), mlp)
-        for turning, window in zip(turns, windows, strict=False)
+        common.layer(replace(base, rope=base.rope if rotated else None, window=window), mlp)
+        for rotated, window in zip(rotates, windows, strict=False)
     ]
     return common.model(c, layers)
 
@@ -62,16 +61,13 @@ def _olmo(c: Fields) -> Model:
         if window and attention.rope:  # only the full layers stretch their positions
             plain = replace(attention.rope, kind="default", factor=1.0, attention_factor=0.0)
             attention = replace(attention, rope=plain)
-        return (
-            Sublayer(attention, post_norm="post_attention_layernorm"),
-            Sublayer(common.mlp(c), post_norm="post_feedforward_layernorm"),
-        )
+        return common.post_norm_layer(attention, common.mlp(c))
 
-    return common.model(c, map(layer, common.windows(c, (i % 4 != 3 for i in range(c.depth())))))
+    return common.model(c, map(layer, common.periodic_windows(c, 4)))
 
 
 def _nemotron_nas(c: Fields) -> Model:
-    """A searched Llama: each layer has its own widths, and may lack either half."""
+    """An architecture search gave each layer its own widths, and may have left out either half."""
     blocks, layers = c.items("block_configs", dict), []
     if len(blocks) != c.depth():
         raise c.error("block_configs", f"has {len(blocks)} entries for {c.depth()} layers")
@@ -80,9 +76,7 @@ def _nemotron_nas(c: Fields) -> Model:
         attention, ffn, layer = block.child("attention"), block.child("ffn"), []
         for half in (attention, ffn):
             if half.flag("replace_with_linear") or half.has(("sparsify", "window_length")):
-                raise half.error(
-                    "replace_with_linear", "this kind of block is one that vLLM does not load"
-                )
+                raise half.error("replace_with_linear", "vLLM does not load this kind of block")
         if not attention.flag("no_op"):
             heads = c.size("num_attention_heads")
             kv_heads = heads // attention.size("n_heads_in_group", most=heads)
@@ -102,6 +96,7 @@ FAMILIES = (
         "mistral ministral",
         "MistralForCausalLM MinistralForCausalLM",
         defaults={"sliding_window": 4096, "num_key_value_heads": 8},
+        wrapper=Wrapper("mistral3", "mistral", towers.pixtral, towers.AROUND),
     ),
     Family(_granite, "granite", "GraniteForCausalLM"),
     Family(_phi3, "phi3", "Phi3ForCausalLM", defaults={"rms_norm_eps": 1e-5}),

@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from met.checkpoint import common
+from met.checkpoint import common, towers
 from met.checkpoint.families.mixtral import numbered_experts
-from met.checkpoint.family import Family
+from met.checkpoint.family import Family, Wrapper
 from met.checkpoint.fields import Fields
 from met.checkpoint.model import Model
 from met.checkpoint.parts import Attention, Indexer
@@ -32,9 +32,8 @@ def _minimax(c: Fields) -> Model:
     bias = "block_sparse_moe.e_score_correction_bias" if c.flag("use_routing_bias", True) else ""
     experts = numbered_experts(c, score_bias=bias)
     if width := c.count("shared_intermediate_size"):
-        experts = replace(
-            experts, shared=common.mlp(c, width, name="block_sparse_moe.shared_experts")
-        )
+        shared = common.mlp(c, width, name="block_sparse_moe.shared_experts")
+        experts = replace(experts, shared=shared)
     feed_forwards = common.feed_forwards(c, experts, "dense_intermediate_size")
     layers = [common.layer(*pair) for pair in zip(_attentions(c), feed_forwards, strict=False)]
     norm = "rms_offset" if c.flag("use_gemma_norm") else "rms"
@@ -57,5 +56,6 @@ FAMILIES = (
         "MiniMaxM3ForCausalLM MiniMaxM3SparseForCausalLM",
         "moe_intermediate_size swiglu_alpha swiglu_limit",
         _SIGMOID | {"qk_norm_type": "per_head"},
+        wrapper=Wrapper("minimax_m3_vl", "minimax_m3_vl", towers.minimax, towers.AROUND),
     ),
 )

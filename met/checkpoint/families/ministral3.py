@@ -20,7 +20,7 @@ def _mistral4(c: Fields) -> Model:
     rope = common.rope(c, 0, dim=c.size("qk_rope_head_dim"), interleaved=True)
     attention = common.latent_attention(c, rope=rope)
     feed_forwards = common.feed_forwards(c, common.experts(c))
-    return common.model(c, [_layer(attention, each) for each in feed_forwards])
+    return common.model(c, [_layer(attention, mlp) for mlp in feed_forwards])
 
 
 FAMILIES = (

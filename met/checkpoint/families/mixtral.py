@@ -10,7 +10,7 @@ from met.checkpoint.parts import Experts, Mlp
 
 
 def numbered_experts(c: Fields, **routing: object) -> Experts:
-    """Experts under `block_sparse_moe`, whose matrices are w1, w3 and w2."""
+    """Read experts under `block_sparse_moe`, whose matrices are w1, w3 and w2."""
     found = common.experts(c, "block_sparse_moe", "intermediate_size", **routing)
     return replace(found, expert=replace(found.expert, projections=("w1", "w3", "w2")))
 
@@ -30,9 +30,8 @@ def _gpt_oss(c: Fields) -> Model:
     expert = Mlp(c.size("intermediate_size"), "mlp.experts", "swiglu_oai", limit, bias=True)
     experts = Experts(common.router(c, name="mlp.router", bias=True), expert)
     windows = common.windows(c, (index % 2 == 0 for index in range(c.depth())))
-    return common.model(
-        c, [common.layer(common.attention(c, window=w, sinks=True), experts) for w in windows]
-    )
+    layers = [common.layer(common.attention(c, window=w, sinks=True), experts) for w in windows]
+    return common.model(c, layers)
 
 
 FAMILIES = (

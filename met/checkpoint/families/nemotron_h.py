@@ -12,7 +12,7 @@ _KINDS = {"linear_attention": "mamba", "full_attention": "attention"}
 
 def _kinds(c: Fields, listed: str, spelt: str) -> list[str]:
     named, letters = c.items(listed, str), c.text(spelt)
-    kinds = [_KINDS.get(each, each) for each in named] or [_LETTERS.get(x, x) for x in letters]
+    kinds = [_KINDS.get(name, name) for name in named] or [_LETTERS.get(x, x) for x in letters]
     if unknown := sorted(set(kinds) - set(_LETTERS.values())):
         raise c.error(listed if named else spelt, f"holds {unknown[0]!r}, which met cannot plan")
     if len(kinds) > MAX_LAYERS:
@@ -22,9 +22,8 @@ def _kinds(c: Fields, listed: str, spelt: str) -> list[str]:
 
 def _mlp(c: Fields, width: str, name: str) -> Mlp:
     activation = common.activation(c, "mlp_hidden_act", "relu2")
-    return common.mlp(
-        c, width, name=name, activation=activation, projections=("up_proj", "down_proj")
-    )
+    ungated = ("up_proj", "down_proj")
+    return common.mlp(c, width, name=name, activation=activation, projections=ungated)
 
 
 def _mixer(c: Fields, kind: str) -> Mixer:
