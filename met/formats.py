@@ -83,7 +83,7 @@ class Format(Struct, frozen=True):
         return 0
 
     def bytes(self, rows: int, columns: int, *, zero_points: bool = False) -> int:
-        """Elements, scales and zero points of a matrix whose groups run along its rows."""
+        """Size a matrix with its scales and zero points. Groups run along its rows."""
         scales = self.scales(rows, columns)
         packed = rows * columns + (scales if zero_points else 0)
         return ceil_div(packed * self.bits, 8) + scales * _ELEMENTS[self.element][1]
@@ -106,7 +106,7 @@ def parse_format(text: str) -> Format:
 
 @lru_cache(maxsize=1 << 14)
 def matrix_bytes(format: str, rows: int, columns: int, zero_points: bool = False) -> int:
-    """`Format.bytes` by the format's spelling. A search asks for the same few very often."""
+    """Call `Format.bytes` by a format's spelling. It is cached, as a search repeats a few sizes."""
     return parse_format(format).bytes(rows, columns, zero_points=zero_points)
 
 

@@ -1,4 +1,4 @@
-"""What a `Model`'s types cannot say: the checks across its fields, for configs and pins alike."""
+"""Check a `Model`'s fields against each other, whether it came from a config or a pin."""
 
 import math
 from collections.abc import Iterator
@@ -13,22 +13,22 @@ from met.formats import CACHE_FORMATS, Scheme, parse_format
 
 _MAX_AMOUNT = 1 << 50  # of bytes, parameters or tokens
 _STATES = ("", "bf16", "fp16", "fp32")
-Fault = tuple[str, str]  # the field, and what is wrong with it
+FieldFault = tuple[str, str]  # the field, and what is wrong with it
 
 
-def faults(model: Model) -> Iterator[Fault]:
+def faults(model: Model) -> Iterator[FieldFault]:
     indices = sorted(layer for group in model.groups for layer in group.layers)
     if not 0 < len(indices) <= MAX_LAYERS or indices != list(range(len(indices))):
         yield "groups", "do not cover each layer once"
     if model.kv_format not in ("", *CACHE_FORMATS):
         yield "kv_format", f"is not one of {', '.join(CACHE_FORMATS)}"
-    places = [(each.module, layer) for each in model.stored for layer in each.layers or (None,)]
-    if len(set(places)) < len(places):
+    matrices = [(item.module, layer) for item in model.stored for layer in item.layers or (None,)]
+    if len(set(matrices)) < len(matrices):
         yield "stored", "gives one matrix two formats"
     yield from _within(model, "")
 
 
-def _within(record: Struct, path: str) -> Iterator[Fault]:
+def _within(record: Struct, path: str) -> Iterator[FieldFault]:
     yield from ((path + field, cause) for field, cause in _own(record))
     for name in record.__struct_fields__:
         value: Any = getattr(record, name)
@@ -43,7 +43,7 @@ def _within(record: Struct, path: str) -> Iterator[Fault]:
             yield path + name, "is absurdly large"
 
 
-def _own(record: Struct) -> Iterator[Fault]:
+def _own(record: Struct) -> Iterator[FieldFault]:
     match record:
         case parts.Attention() if record.heads % record.kv_heads:
             yield "kv_heads", f"does not divide the {record.heads} query heads"

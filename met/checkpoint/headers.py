@@ -20,7 +20,7 @@ MAX_HEADER_BYTES = 100_000_000  # the format's own limit; it holds for all files
 MAX_FILES = 4096
 _INDEX = "model.safetensors.index.json"
 LENGTH_BYTES = 8  # of the number that a file begins with
-_REQUESTS_AT_ONCE = 8
+_REQUESTS_AT_ONCE = 8  # assumed; it changes only how long the reading takes
 _EXPERT = re.compile(r"\.experts\.\d+\.")
 _SHARD = re.compile(r".*-\d+-of-(\d{1,6})\.safetensors")
 _BITS = re.compile(r"(?:BF|F|I|U|C)(\d{1,2})(?:_\w+)?")
@@ -29,18 +29,22 @@ _ALONE = "download it again, or give the path of config.json to plan from the co
 _Count = Annotated[int, Meta(ge=0, le=1 << 50)]
 
 
-class _Entry(Struct, frozen=True, gc=False):
+class _HeaderEntry(Struct, frozen=True, gc=False):
     dtype: str
     shape: Annotated[tuple[_Count, ...], Meta(max_length=8)]
     data_offsets: tuple[_Count, _Count]
+
+    @property
+    def bytes(self) -> int:
+        return self.data_offsets[1] - self.data_offsets[0]
 
 
 class _Index(Struct, frozen=True):
     weight_map: dict[str, str]
 
 
-class Held(Struct, frozen=True, array_like=True):
-    """A tensor, or the like tensors of a layer's experts under expert 0's name."""
+class StoredTensor(Struct, frozen=True, array_like=True):
+    """A tensor. Those of a layer's experts that share a shape are one, under expert 0's name."""
 
     name: str
     dtype: str
@@ -49,26 +53,26 @@ class Held(Struct, frozen=True, array_like=True):
 
 
 class Headers(Struct, frozen=True):
-    tensors: tuple[Held, ...] = ()  # none, unless every file could be read
+    tensors: tuple[StoredTensor, ...] = ()  # none, unless every file could be read
     notes: tuple[str, ...] = ()
 
 
 class Incomplete(Exception):
-    """Part of a checkpoint says nothing sure of the whole, so the config stands alone."""
+    """Some of a checkpoint's files are missing, so it is planned from its config alone."""
 
 
 def read_headers(source: Source, progress: Progress | None = None) -> Headers:
     try:
         files = safetensors_files(source)
-        lengths = list(_each(partial(header_length, source), files))
+        lengths = list(_in_parallel(partial(header_length, source), files))
         if sum(lengths) > MAX_HEADER_BYTES:
             cause = f"its safetensors headers pass the limit of {MAX_HEADER_BYTES:,} bytes"
             raise MetError(cause, file=source.label(), fix=_ALONE)
     except Incomplete as why:
         return Headers(notes=(f"{why}, so formats and bytes come from the config alone.",))
-    entries: dict[str, _Entry] = {}
+    entries: dict[str, _HeaderEntry] = {}
     short = []
-    headers = _each(partial(read_header, source), files, lengths)
+    headers = _in_parallel(partial(read_header, source), files, lengths)
     for done, (file, length, header) in enumerate(zip(files, lengths, headers, strict=True), 1):
         if progress:
             progress(done, len(files))
@@ -80,7 +84,7 @@ def read_headers(source: Source, progress: Progress | None = None) -> Headers:
     return Headers(_folded(entries), (note,) if short else ())
 
 
-def _each(read: Callable[..., T], *columns: Sequence[object]) -> Iterator[T]:
+def _in_parallel(read: Callable[..., T], *columns: Sequence[object]) -> Iterator[T]:
     if len(columns[0]) < 2:
         yield from map(read, *columns)
         return
@@ -94,14 +98,9 @@ def _each(read: Callable[..., T], *columns: Sequence[object]) -> Iterator[T]:
 
 
 def safetensors_files(source: Source) -> list[str]:
-    """The files that an engine loads: some repositories hold a second copy under other names."""
-    found = [
-        name
-        for name in source.sizes
-        if name.endswith(".safetensors")
-        and "/" not in name
-        and not name.startswith((".", "adapter"))
-    ]
+    """List the files that an engine loads. Some repositories hold a second copy of the weights."""
+    found = [name for name in source.sizes if name.endswith(".safetensors") and "/" not in name]
+    found = [name for name in found if not name.startswith((".", "adapter"))]
     if found and _INDEX in source.sizes:
         found = _indexed(source)
         if missing := [name for name in found if name not in source.sizes]:
@@ -143,39 +142,36 @@ def header_length(source: Source, file: str) -> int:
     return length
 
 
-def read_header(source: Source, file: str, length: int) -> dict[str, _Entry]:
+def read_header(source: Source, file: str, length: int) -> dict[str, _HeaderEntry]:
     data = source.head(file, LENGTH_BYTES + length)[LENGTH_BYTES:]
-    decode, entries, name = msgspec.json.Decoder(_Entry).decode, {}, "its header"
+    decode, entries, name = msgspec.json.Decoder(_HeaderEntry).decode, {}, "its header"
     try:
         for name, raw in msgspec.json.decode(data, type=dict[str, msgspec.Raw]).items():
             if name != "__metadata__":
                 entries[name] = decode(raw)
     except (ValueError, RecursionError) as error:
         raise _damaged(source, file, f"{name[:200]}: {error}") from None
-    kinds = {
-        (e.dtype, e.shape, e.data_offsets[1] - e.data_offsets[0]): n for n, e in entries.items()
-    }
+    # Experts repeat one shape many times over, so each distinct one is checked once.
+    kinds = {(entry.dtype, entry.shape, entry.bytes): name for name, entry in entries.items()}
     for (dtype, shape, span_bytes), name in kinds.items():
         if 8 * span_bytes != prod(shape) * element_bits(dtype) or not element_bits(dtype):
-            cause = (
-                f"{name[:200]} takes {span_bytes} bytes, which is not {list(shape)} of {dtype[:20]}"
-            )
-            raise _damaged(source, file, cause)
+            cause = f"takes {span_bytes} bytes, which is not {list(shape)} of {dtype[:20]}"
+            raise _damaged(source, file, f"{name[:200]} {cause}")
     return entries
 
 
 def element_bits(dtype: str) -> int:
-    """Of a safetensors type, such as BF16 or F8_E4M3; 0 if it is unknown."""
+    """Return the bits of a safetensors type, such as BF16 or F8_E4M3, or 0 if it is unknown."""
     match = _BITS.fullmatch(dtype)
-    return int(match[1]) if match else 8 * (dtype == "BOOL")
+    return int(match[1]) if match else {"BOOL": 8}.get(dtype, 0)
 
 
-def _folded(entries: dict[str, _Entry]) -> tuple[Held, ...]:
-    held: dict[tuple[str, str, tuple[int, ...]], int] = {}
+def _folded(entries: dict[str, _HeaderEntry]) -> tuple[StoredTensor, ...]:
+    totals: dict[tuple[str, str, tuple[int, ...]], int] = {}
     for name, entry in entries.items():
         key = _EXPERT.sub(".experts.0.", name, count=1), entry.dtype, entry.shape
-        held[key] = held.get(key, 0) + entry.data_offsets[1] - entry.data_offsets[0]
-    return tuple(Held(*key, total) for key, total in sorted(held.items()))
+        totals[key] = totals.get(key, 0) + entry.bytes
+    return tuple(StoredTensor(*key, total) for key, total in sorted(totals.items()))
 
 
 def _first(files: list[str]) -> str:

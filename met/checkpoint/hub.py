@@ -15,12 +15,13 @@ from met.files import write_text
 T = TypeVar("T")
 
 SCHEMA = 1
-CONNECT_SECONDS = 5.0  # for the first request, so that a mistyped name fails soon
+# Both waits are assumed. The first request waits less, so that a mistyped name fails soon.
+CONNECT_SECONDS = 5.0
 READ_SECONDS = 30.0
 
 
 class HubFailed(MetError):
-    """A request that the Hub did not answer as hoped."""
+    """A request to the Hub failed."""
 
 
 class NotOnHub(HubFailed):
@@ -35,14 +36,14 @@ class Repository(msgspec.Struct, frozen=True):
     reachable: bool = True
 
     def label(self, file: str = "") -> str:
-        """What an error calls one of its files."""
+        """Name one of its files for an error message."""
         return f"{self.name}/{file}" if file else self.name
 
     def fetch(self, file: str) -> Path:
-        """A whole file in the Hub's cache, downloaded unless it is there already."""
+        """Return a file's path in the Hub's cache, and download it if it is not there."""
         from huggingface_hub import hf_hub_download
 
-        # By commit, so that the branch that other programs load offline is not moved.
+        # Asking by commit does not move the branch that other programs load offline.
         with _explained(self.name, file=file):
             offline = not self.reachable  # else the client retries for half a minute
             path = hf_hub_download(self.name, file, revision=self.commit, local_files_only=offline)
@@ -52,7 +53,7 @@ class Repository(msgspec.Struct, frozen=True):
         return _in_cache(self.name, file, self.commit)
 
     def head(self, file: str, length_bytes: int) -> bytes:
-        """The start of a file, by a range request: the rest is never downloaded."""
+        """Read the start of a file by a range request, and never download the rest."""
         from huggingface_hub import get_session, hf_hub_url
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore
 
@@ -73,13 +74,6 @@ class Repository(msgspec.Struct, frozen=True):
                         break
             return bytes(data[:length_bytes])
 
-    def recall(self, topic: str, record: type[T]) -> T | None:
-        """What `remember` stored for this commit."""
-        return _recall(self.name, f"{topic}-{self.commit}", record)
-
-    def remember(self, topic: str, value: object) -> None:
-        _remember(self.name, f"{topic}-{self.commit}", value)
-
 
 def open_repository(name: str, revision: str | None = None) -> Repository:
     """List a repository's files. If the Hub does not answer, the last listing stands in."""
@@ -87,7 +81,7 @@ def open_repository(name: str, revision: str | None = None) -> Repository:
     try:
         return _list_files(name, revision)
     except NotOnHub:
-        if known := _recall(name, f"files-{revision}", Repository) or _snapshot(name, revision):
+        if known := recall(name, f"files-{revision}", Repository) or _snapshot(name, revision):
             return msgspec.structs.replace(known, reachable=False)
         raise
 
@@ -98,23 +92,23 @@ def _list_files(name: str, revision: str) -> Repository:
     api = HfApi()
     with _explained(name, revision=revision):
         commit = api.model_info(name, revision=revision, timeout=CONNECT_SECONDS).sha or revision
-        found = _recall(name, f"files-{commit}", Repository)
+        found = recall(name, f"files-{commit}", Repository)
         if found is None:
             entries: Any = api.list_repo_tree(name, revision=commit, recursive=True)
             sizes = {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
             found = Repository(name, commit, dict(sorted(sizes.items())))
     for key in (commit, revision):
-        _remember(name, f"files-{key}", found)
+        remember(name, f"files-{key}", found)
     return found
 
 
 def _snapshot(name: str, revision: str) -> Repository | None:
-    """The files that another program has downloaded."""
+    """List the files that another program has downloaded."""
     config = _in_cache(name, "config.json", revision)
     if config is None:
         return None
     files = sorted(path for path in config.parent.iterdir() if path.is_file())
-    sizes = {each.name: each.stat().st_size for each in files}
+    sizes = {file.name: file.stat().st_size for file in files}
     return Repository(name, config.parent.name, sizes, complete=False)
 
 
@@ -134,14 +128,15 @@ def _asset(name: str, key: str) -> Path:
     return folder / f"{quote(key, safe='')}.json"
 
 
-def _recall(name: str, key: str, record: type[T]) -> T | None:
+def recall(name: str, key: str, record: type[T]) -> T | None:
+    """Read what `remember` stored for a repository, if it is there and whole."""
     try:
         return msgspec.json.decode(_asset(name, key).read_bytes(), type=record)
     except (OSError, ValueError):
         return None
 
 
-def _remember(name: str, key: str, value: object) -> None:
+def remember(name: str, key: str, value: object) -> None:
     with suppress(MetError, OSError):  # a read-only cache only costs the next run a request
         write_text(_asset(name, key), msgspec.json.encode(value).decode())
 

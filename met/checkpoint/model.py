@@ -1,7 +1,7 @@
 """The one frozen record that every config and quantisation dialect becomes."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -100,6 +100,9 @@ class Module(Fact, frozen=True):
     scheme: Scheme | None  # what it has now
 
 
+SchemeOf = Callable[[Module], Scheme | None]  # None leaves a module unquantised
+
+
 def group_layers(layers: Iterable[Layer]) -> tuple[LayerGroup, ...]:
     indices: dict[Layer, list[int]] = {}
     for index, layer in enumerate(layers):
@@ -108,7 +111,7 @@ def group_layers(layers: Iterable[Layer]) -> tuple[LayerGroup, ...]:
 
 
 def spell_layers(layers: Iterable[int]) -> str:
-    """Sorted indices as text: `0-2,4`."""
+    """Write sorted indices as text, such as `0-2,4`."""
     runs: list[list[int]] = []
     for layer in layers:
         if runs and runs[-1][1] == layer - 1:
@@ -119,7 +122,7 @@ def spell_layers(layers: Iterable[int]) -> str:
 
 
 def parse_layers(text: str) -> list[int] | None:
-    """What `spell_layers` wrote; None if it is malformed, or more than a model can have."""
+    """Read what `spell_layers` wrote. Malformed text, or too many layers, gives None."""
     runs = [_RUN.fullmatch(run.strip()) for run in text.split(",", MAX_LAYERS)]
     spans = [range(int(run[1]), int(run[2] or run[1]) + 1) for run in runs if run]
     if not (all(runs) and all(spans)) or sum(map(len, spans)) > MAX_LAYERS:

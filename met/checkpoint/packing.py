@@ -7,10 +7,10 @@ from math import prod
 from msgspec.structs import replace
 
 from met.checkpoint.dialects.declared import UNQUANTISED
-from met.checkpoint.headers import Held, element_bits
+from met.checkpoint.headers import StoredTensor, element_bits
 from met.formats import Dialect, Scheme, ceil_div, parse_format
 
-Tensors = Mapping[str, Held]  # one module's, by what follows its name
+ModuleTensors = Mapping[str, StoredTensor]  # by the suffix that follows the module's name
 
 FLOATS = ("BF16", "F16", "F32", "F64")
 _VALUES = ("weight", "weight_packed", "qweight", "blocks", "")
@@ -20,11 +20,13 @@ _SUFFIX = re.compile(
     r"(.*?)[._](weight(?:_\w+|\.[\w.]+)?|qweight|qzeros|g_idx|blocks|scales|bias|SCB"
     r"|(?:input|output)_\w*(?:scale|zero_point))|(.*)\.(scale|[qkv]_scale|[kv]_zero_point)"
 )
+# Assumed sizes in elements, the most usual first, as several may give one count of scales.
 _SQUARE_BLOCKS = (128, 64, 32, 256, 16)
+_GROUP_SIZES = (128, 64, 32, 16, 256, 512, 1024)
 
 
 def split_name(name: str) -> tuple[str, str]:
-    """A tensor's module, and which of the module's tensors it is."""
+    """Split a tensor's name into its module and a suffix, such as `weight_scale`."""
     # Only the tail is searched, so that a name of any length costs the same.
     head, tail = name[:-80], name[-80:]
     match = _SUFFIX.fullmatch(tail)
@@ -33,7 +35,7 @@ def split_name(name: str) -> tuple[str, str]:
     return (head + match[1], match[2]) if match[2] else (head + match[3], match[4])
 
 
-def values_of(tensors: Tensors) -> Held | None:
+def values_of(tensors: ModuleTensors) -> StoredTensor | None:
     return _any_of(tensors, _VALUES)
 
 
@@ -41,8 +43,8 @@ def is_values(suffix: str) -> bool:
     return suffix in _VALUES
 
 
-def stored_format(tensors: Tensors, columns: int) -> str | None:
-    """The format of a matrix with so many columns: "" if not quantised, None if unclear."""
+def stored_format(tensors: ModuleTensors, columns: int) -> str | None:
+    """Tell a matrix's format. It is "" if the matrix is not quantised, and None if unclear."""
     values, scales = values_of(tensors), _any_of(tensors, _SCALES)
     if values is None or (values.dtype in FLOATS and "weight.absmax" not in tensors):
         return None if values is None else ""
@@ -62,7 +64,9 @@ def stored_format(tensors: Tensors, columns: int) -> str | None:
     return _eight_bits("int8", values, scales, columns) if values.dtype == "I8" else None
 
 
-def _eight_bits(element: str, values: Held, scales: Held, columns: int) -> str | None:
+def _eight_bits(
+    element: str, values: StoredTensor, scales: StoredTensor, columns: int
+) -> str | None:
     if len(values.shape) < 2 or values.shape[-1] != columns:
         return None
     stacked, rows = prod(values.shape[:-2]), values.shape[-2]
@@ -80,7 +84,9 @@ def _eight_bits(element: str, values: Held, scales: Held, columns: int) -> str |
     return None if count % rows else _grouped(element, columns, count // rows)
 
 
-def _packed_integers(values: Held, scales: Held, columns: int, *, transposed: bool) -> str | None:
+def _packed_integers(
+    values: StoredTensor, scales: StoredTensor, columns: int, *, transposed: bool
+) -> str | None:
     if len(scales.shape) < 2:
         return None
     groups = scales.shape[-2 if transposed else -1]
@@ -92,15 +98,12 @@ def _packed_integers(values: Held, scales: Held, columns: int, *, transposed: bo
 def _grouped(element: str, columns: int, groups: int) -> str | None:
     if groups == 1:
         return f"{element}/channel"
-    sizes = (
-        size for size in (128, 64, 32, 16, 256, 512, 1024) if ceil_div(columns, size) == groups
-    )
-    size = next(sizes, 0)
+    size = next((size for size in _GROUP_SIZES if ceil_div(columns, size) == groups), 0)
     return f"{element}/g{size}" if size else None
 
 
-def scheme_for(weight: str, tensors: Tensors, declared: Scheme | None) -> Scheme:
-    """A scheme for weights that the config declares otherwise, or not at all."""
+def scheme_for(weight: str, tensors: ModuleTensors, declared: Scheme | None) -> Scheme:
+    """Make a scheme for weights that the config declares otherwise, or not at all."""
     stored = parse_format(weight)
     if declared and parse_format(declared.weight).element == stored.element != "fp8":
         return replace(declared, weight=weight)
@@ -116,13 +119,11 @@ def scheme_for(weight: str, tensors: Tensors, declared: Scheme | None) -> Scheme
     return Scheme(weight, activation, dialect, activation == "fp8/tensor", zero_points)
 
 
-def _dialect(element: str, tensors: Tensors) -> Dialect:
+def _dialect(element: str, tensors: ModuleTensors) -> Dialect:
     if "qweight" in tensors:
         # GPTQ packs along the input, so its values are as wide as its scales; AWQ's are narrower.
-        same_width = any(
-            tensors["qweight"].shape[-1:] == each.shape[-1:] for each in _scales(tensors)
-        )
-        return "gptq" if same_width else "awq"
+        widths = [tensors[suffix].shape[-1:] for suffix in _SCALES if suffix in tensors]
+        return "gptq" if tensors["qweight"].shape[-1:] in widths else "awq"
     if "weight.absmax" in tensors or "SCB" in tensors:
         return "bitsandbytes"
     if "weight_packed" in tensors or element == "int8":
@@ -130,19 +131,15 @@ def _dialect(element: str, tensors: Tensors) -> Dialect:
     return "fp8" if element == "fp8" else "mxfp4" if element == "mxfp4" else "modelopt"
 
 
-def loaded_bytes(suffix: str, tensors: Tensors, scheme: Scheme | None) -> int:
-    """What one of a module's tensors takes once the engine has loaded it."""
-    held = tensors[suffix]
+def loaded_bytes(suffix: str, tensors: ModuleTensors, scheme: Scheme | None) -> int:
+    """Count the bytes of one of a module's tensors once the engine has loaded it."""
+    tensor = tensors[suffix]
     if suffix == "weight.absmax":  # doubly quantised scales are unpacked to FP32
-        return held.bytes * 32 // element_bits(held.dtype)
+        return tensor.bytes * 32 // element_bits(tensor.dtype)
     bookkeeping = suffix.endswith(("g_idx", "_shape", "_format")) or suffix.startswith("weight.")
     unused = suffix in _ZERO_POINTS and scheme is not None and not scheme.zero_points
-    return 0 if bookkeeping or unused else held.bytes
+    return 0 if bookkeeping or unused else tensor.bytes
 
 
-def _scales(tensors: Tensors) -> list[Held]:
-    return [tensors[suffix] for suffix in _SCALES if suffix in tensors]
-
-
-def _any_of(tensors: Tensors, suffixes: tuple[str, ...]) -> Held | None:
+def _any_of(tensors: ModuleTensors, suffixes: tuple[str, ...]) -> StoredTensor | None:
     return next((tensors[suffix] for suffix in suffixes if suffix in tensors), None)

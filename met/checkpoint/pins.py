@@ -19,12 +19,12 @@ _ID = re.compile(r"[A-Za-z0-9_][\w.-]{0,95}(/[A-Za-z0-9_][\w.-]{0,95})?", re.ASC
 
 
 def is_id(name: str) -> bool:
-    """Whether this could be a Hub id, `org/name` or `name`."""
+    """Say whether this could be a Hub id, `org/name` or `name`."""
     return bool(_ID.fullmatch(name)) and ".." not in name
 
 
 def pinned(tree: Tree) -> dict[str, Path]:
-    """Each pin's file by its name. A team's pin replaces ours whole."""
+    """Map each pin's name to its file. A team's pin replaces ours whole."""
     files = [paths[-1] for paths in tree.glob("models/*.toml").values()]
     return {_name_of(path): path for path in files}
 
@@ -32,7 +32,7 @@ def pinned(tree: Tree) -> dict[str, Path]:
 def find_pin(tree: Tree, name: str) -> Path | None:
     """Hub ids ignore letter case, and folders spell the slash as two dashes."""
     wanted = name.lower().replace("--", "/", 1)
-    return next((path for each, path in pinned(tree).items() if each.lower() == wanted), None)
+    return next((path for pin, path in pinned(tree).items() if pin.lower() == wanted), None)
 
 
 def pin_path(root: Path, checkpoint: str) -> Path:

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from met.errors import MetError
 from met.files import (
+    MAX_TEXT_BYTES,
     decode_text,
     parse_json,
     read_bytes,
@@ -97,7 +98,7 @@ def _as_id(name: str) -> str:
     return name.encode("utf-8", "replace").decode().replace("--", "/", 1)
 
 
-def read_table(source: Source, file: str, limit_bytes: int) -> Any:
+def read_table(source: Source, file: str, limit_bytes: int = MAX_TEXT_BYTES) -> Any:
     """Read one JSON file. Errors name it as the user does, not by its place in a cache."""
     label = source.label(file)
     if source.sizes.get(file, 0) > limit_bytes:

@@ -6,7 +6,7 @@ from met.circuit.builder import Builder
 from met.circuit.graph import Edge
 from met.formats import ceil_div
 
-_FP8_TILE = 128  # sparse caches keep one FP32 scale for this many FP8 elements
+_FP8_TILE_ELEMENTS = 128  # read from vLLM: a sparse cache keeps one FP32 scale for each tile
 
 
 def attention(b: Builder, part: Attention, x: Edge) -> Edge:
@@ -32,8 +32,8 @@ def attention(b: Builder, part: Attention, x: Edge) -> Edge:
         rotated = [
             b.norm(f"{name}.{letter}_norm", edge, dim)
             if part.qk_norm == "head"
-            else b.norm(f"{name}.{letter}_norm", edge, copies=held)
-            for letter, edge, held in zip("qk", rotated, (1, kv_copies), strict=False)
+            else b.norm(f"{name}.{letter}_norm", edge, copies=ranks)
+            for letter, edge, ranks in zip("qk", rotated, (1, kv_copies), strict=False)
         ]
     if part.value_scale != 1:
         values = [b.apply(f"{name}.value_scale", ops.Scale(part.value_scale), *values)]
@@ -56,7 +56,7 @@ def attention(b: Builder, part: Attention, x: Edge) -> Edge:
     )
     sinks = (b.weight(f"{name}.{part.sinks_tensor}", heads),) if part.sinks else ()
     local = ".window" if part.window else ".chunk" if part.chunk else ""
-    (y,) = b.add(f"{name}.attn{local}", op, inputs, (heads * v_dim,), weights=sinks)
+    y = b.apply(f"{name}.attn{local}", op, *inputs, width=heads * v_dim, weights=sinks)
     if part.output_gate:
         y = b.apply(f"{name}.gate", ops.Gate(), y, gate)
     return b.output(f"{name}.o_proj", y, bias=part.out_bias)
@@ -73,7 +73,7 @@ def _block_indexer(b: Builder, name: str, indexer: Indexer, x: Edge) -> Edge:
     )
     q, k = b.norm(f"{name}.index_q_norm", q, dim), b.norm(f"{name}.index_k_norm", k)
     op = ops.Index(heads, dim, b.model.dtype, dim * b.element_bytes())
-    return b.add(f"{name}.indexer", op, (q, k), (1,))[0]
+    return b.apply(f"{name}.indexer", op, q, k, width=1)
 
 
 def latent_attention(b: Builder, part: LatentAttention, x: Edge) -> Edge:
@@ -91,11 +91,10 @@ def latent_attention(b: Builder, part: LatentAttention, x: Edge) -> Edge:
     latent = b.norm(f"{name}.kv_a_layernorm", latent)
     q, key = b.rotate(name, part.rope, {q: query_dim, key: part.rope_dim}, trailing=True)
     picks = (_latent_indexer(b, f"{name}.indexer", part.indexer, x, low_q),) if part.indexer else ()
-    # Sparse kernels keep an FP8 latent with its scales, and the rotated key in 16 bits.
-    tiled = part.topk and b.kv_format == "fp8"
-    token_bytes = (
-        _tiled_bytes(part.kv_rank) + 2 * part.rope_dim if tiled else b.cached_bytes(cached)
-    )
+    token_bytes = b.cached_bytes(cached)
+    if part.topk and b.kv_format == "fp8":
+        # Sparse kernels keep an FP8 latent with its scales, and the rotated key in 16 bits.
+        token_bytes = _tiled_bytes(part.kv_rank) + 2 * part.rope_dim
     op = ops.AttendLatent(
         heads=heads,
         kv_rank=part.kv_rank,
@@ -109,15 +108,7 @@ def latent_attention(b: Builder, part: LatentAttention, x: Edge) -> Edge:
     )
     expand = b.weight(f"{name}.kv_b_proj.weight", op.expanded_width, part.kv_rank)
     inputs, width = (q, latent, key, *picks), heads * part.v_head_dim
-    (y,) = b.multiply(
-        f"{name}.attn",
-        op,
-        inputs,
-        (width,),
-        weights=(expand,),
-        role="dense",
-        module=f"{name}.kv_b_proj",
-    )
+    (y,) = b.multiply(f"{name}.attn", op, inputs, [width], [expand], module=f"{name}.kv_b_proj")
     if part.output_gate:
         y = b.apply(f"{name}.gate", ops.Gate(), y, b.linear(f"{name}.g_proj", x, width))
     return b.output(f"{name}.o_proj", y)
@@ -128,7 +119,7 @@ def _latent_indexer(b: Builder, name: str, indexer: Indexer, x: Edge, low_q: Edg
     widths = {"wk": dim, "weights_proj": indexer.heads}
     k, weights = b.project(f"{name}.wk_weights_proj", x, widths, copies=b.layout.tp, role=None)
     norm = tuple(b.whole(f"{name}.k_norm.{suffix}", dim) for suffix in ("weight", "bias"))
-    (k,) = b.add(f"{name}.k_norm", ops.Norm("layer", 1e-6, dim), (k,), weights=norm)
+    k = b.apply(f"{name}.k_norm", ops.Norm("layer", 1e-6, dim), k, weights=norm)
     return _pick(b, name, indexer, low_q, k, weights)
 
 
@@ -137,7 +128,7 @@ def _pick(
 ) -> Edge:
     q = b.linear(f"{name}.wq_b", low_q, indexer.heads * indexer.head_dim, whole=True)
     op = ops.Index(indexer.heads, indexer.head_dim, "fp8", _tiled_bytes(indexer.head_dim), ratio)
-    return b.add(name, op, (q, k, weights), (1,))[0]
+    return b.apply(name, op, q, k, weights, width=1)
 
 
 def compressed_attention(b: Builder, part: CompressedAttention, x: Edge) -> Edge:
@@ -155,7 +146,7 @@ def compressed_attention(b: Builder, part: CompressedAttention, x: Edge) -> Edge
         k = _compress(b, f"{where}.compressor", part, indexer.head_dim, x)
         weights = b.linear(f"{where}.weights_proj", x, indexer.heads, whole=True, role=None)
         inputs += (_pick(b, where, indexer, low_q, k, weights, part.ratio),)
-    # FP8 but for the rotated part, with eight bytes of scales: 584 bytes at DeepSeek-V4's sizes.
+    # The rotated part stays in 16 bits, and scales take 8 bytes. DeepSeek-V4's total is 584.
     token_bytes = dim + part.rope.dim + 8 if b.kv_format == "fp8" else b.cached_bytes(dim)
     op = ops.AttendCompressed(
         heads=heads,
@@ -166,13 +157,11 @@ def compressed_attention(b: Builder, part: CompressedAttention, x: Edge) -> Edge
         kv_format=b.kv_format,
         token_bytes=token_bytes,
     )
-    (y,) = b.add(f"{name}.attn", op, inputs, weights=(b.weight(f"{name}.attn_sink", heads),))
+    y = b.apply(f"{name}.attn", op, *inputs, weights=[b.weight(f"{name}.attn_sink", heads)])
     # Each group of heads has its own slice of wo_a, so a row of it reads one group.
     n, k_width = groups * part.out_rank, y.width // groups
     grouped = (b.weight(f"{name}.wo_a.weight", n, k_width),)
-    (y,) = b.multiply(
-        f"{name}.wo_a", ops.Linear(n, k_width), (y,), (n,), weights=grouped, role="dense"
-    )
+    (y,) = b.multiply(f"{name}.wo_a", ops.Linear(n, k_width), (y,), [n], grouped)
     return b.output(f"{name}.wo_b", y)
 
 
@@ -181,11 +170,9 @@ def _compress(b: Builder, name: str, part: CompressedAttention, dim: int, x: Edg
     widths = dict.fromkeys(("wkv", "wgate"), overlap * dim)
     pair = b.project(f"{name}.fused_wkv_wgate", x, widths, copies=b.layout.tp, role=None)
     positions = (b.whole(f"{name}.ape", part.ratio, overlap * dim),)
-    (pooled,) = b.add(
-        name, ops.Compress(overlap * part.ratio, overlap * dim), pair, (dim,), weights=positions
-    )
-    return b.norm(f"{name}.norm", pooled)
+    op = ops.Compress(overlap * part.ratio, overlap * dim)
+    return b.norm(f"{name}.norm", b.apply(name, op, *pair, width=dim, weights=positions))
 
 
 def _tiled_bytes(elements: int) -> int:
-    return elements + 4 * ceil_div(elements, _FP8_TILE)
+    return elements + 4 * ceil_div(elements, _FP8_TILE_ELEMENTS)

@@ -13,7 +13,7 @@ from met.circuit.graph import Block, Circuit, Edge, Weight
 from met.circuit.layout import Layout, LayoutRefused
 from met.formats import Scheme, ceil_div, round_up
 
-_VOCAB_MULTIPLE = 64
+_VOCAB_MULTIPLE = 64  # read from vLLM, which pads a vocabulary to a multiple of this many rows
 _TOKENS = Edge("tokens", 1, "fp32")  # ids take four bytes
 
 _MIXERS: dict[type, Callable[[Builder, Any, Edge], Edge]] = {
@@ -38,7 +38,7 @@ def has_experts(model: Model) -> bool:
 
 
 def build_circuit(model: Model, layout: Layout | None = None, kv_format: str = "") -> Circuit:
-    """The graph on one GPU of `layout`; by default, the whole model with a 16-bit cache."""
+    """Build the graph on one GPU of `layout`. The default is one GPU and a 16-bit cache."""
     layout, kv_format = layout or Layout(), kv_format or model.dtype
     if layout.pp > model.depth:
         raise LayoutRefused(f"{model.depth} layers are too few for {layout.pp} pipeline stages")
@@ -50,8 +50,8 @@ def build_circuit(model: Model, layout: Layout | None = None, kv_format: str = "
     def builder(prefix: str = "", layer: int | None = None) -> Builder:
         return Builder(model, layout, kv_format, prefix, schemes.get(layer, {}).get)
 
-    def alike(group: LayerGroup) -> list[tuple[int, ...]]:
-        """The group's layers, split where their formats differ."""
+    def same_formats(group: LayerGroup) -> list[tuple[int, ...]]:
+        """Split a group's layers where their formats differ."""
         found: dict[frozenset[tuple[str, Scheme]], list[int]] = {}
         for layer in group.layers:
             found.setdefault(frozenset(schemes.get(layer, {}).items()), []).append(layer)
@@ -59,7 +59,7 @@ def build_circuit(model: Model, layout: Layout | None = None, kv_format: str = "
 
     layer_blocks = []
     for group in model.groups:
-        for layers in alike(group):
+        for layers in same_formats(group):
             b = builder(f"{model.names.root}layers.{{layer}}.", layers[0])
             _layer(b, group.sublayers, b.hidden)
             layer_blocks.append(Block("layers", tuple(b.nodes), layers))
@@ -87,7 +87,7 @@ def _layer(b: Builder, sublayers: parts.Layer, hidden: Edge) -> Edge:
 
 
 def _table(b: Builder, name: str, vocab: int, *width: int) -> Weight:
-    """A weight with a row for each token id, padded and then split."""
+    """Make a weight with a row for each token id. It is padded, and then split."""
     padded = round_up(vocab, _VOCAB_MULTIPLE)
     rows = b.share(padded, "rows of the padded vocabulary")
     return replace(b.weight(name, rows, *width), padding_rows=padded - vocab)
@@ -95,16 +95,15 @@ def _table(b: Builder, name: str, vocab: int, *width: int) -> Weight:
 
 def _look_up(b: Builder, name: str, vocab: int, width: int) -> Edge:
     table = _table(b, f"{b.model.names.root}{name}.weight", vocab, width)
-    (rows,) = b.add(
-        name, ops.Embedding(b.model.embedding_scale), (_TOKENS,), (width,), weights=(table,)
-    )
+    op = ops.Embedding(b.model.embedding_scale)
+    rows = b.apply(name, op, _TOKENS, width=width, weights=[table])
     return b.collective(name, "all_reduce", rows)
 
 
 def _embedding(b: Builder) -> Block:
     model, root = b.model, b.model.names.root
     hidden = _look_up(b, model.names.embedding, model.vocab, model.hidden)
-    if part := next((each for each in mixers(model) if isinstance(each, parts.LayerInput)), None):
+    if part := next((part for part in mixers(model) if isinstance(part, parts.LayerInput)), None):
         width = model.depth * part.width
         own = _look_up(b, "embed_tokens_per_layer", part.vocab, width)
         mixed = b.linear(f"{root}per_layer_model_projection", hidden, b.share(width, "inputs"))
@@ -125,9 +124,7 @@ def _head(b: Builder) -> Block:
         weights += (_table(b, f"{names.head}.bias", model.vocab),)
     op = ops.Linear(*weights[0].shape)
     role: Role | None = None if model.tied else "head"
-    (logits,) = b.multiply(
-        "lm_head", op, (x,), (op.n,), weights=weights, role=role, module=names.head
-    )
+    (logits,) = b.multiply("lm_head", op, (x,), [op.n], weights, role=role, module=names.head)
     logits = b.collective("lm_head", "all_gather", logits)
     if model.logit_scale != 1 or model.logit_softcap:
         b.apply("logits", ops.Scale(model.logit_scale, model.logit_softcap), logits)
@@ -153,5 +150,5 @@ def _tower(b: Builder, tower: Tower) -> Block:
         b.weight(f"{tower.name}.split", ceil_div(tower.split_parameters, b.layout.tp)),
         b.whole(f"{tower.name}.whole", tower.whole_parameters),
     )
-    b.add(tower.name, ops.Unmodelled(tower.name), (b.hidden,), weights=weights)
+    b.apply(tower.name, ops.Unmodelled(tower.name), b.hidden, weights=weights)
     return Block("tower", tuple(b.nodes))

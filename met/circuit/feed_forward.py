@@ -23,14 +23,10 @@ def mlp(b: Builder, part: Mlp, x: Edge) -> Edge:
 def experts(b: Builder, part: Experts, x: Edge) -> Edge:
     router, name = part.router, part.expert.name
     logits = b.linear(router.name, x, router.experts, whole=True, bias=router.bias, role=None)
-    shift = (b.whole(router.score_bias, router.experts, parameter=False),)
-    (routing,) = b.add(
-        f"{name}.route",
-        ops.Route(router),
-        (logits,),
-        (2 * router.topk,),
-        weights=shift if router.score_bias else (),
-    )
+    bias = router.score_bias
+    shift = [b.whole(bias, router.experts, parameter=False)] if bias else []
+    route = ops.Route(router)
+    routing = b.apply(f"{name}.route", route, logits, width=2 * router.topk, weights=shift)
     inward, outward = part.latent_projections
     y = b.linear(inward, x, part.latent, whole=True) if part.latent else x
     y = _routed(b, part, b.collective(name, "all_gather", y, over_dp=True), routing)
@@ -49,15 +45,14 @@ def experts(b: Builder, part: Experts, x: Edge) -> Edge:
 def _routed(b: Builder, part: Experts, x: Edge, routing: Edge) -> Edge:
     expert, layout, count = part.expert, b.layout, part.router.experts
     if layout.moe_ep > count:
-        raise LayoutRefused(
-            f"{count} experts are too few for {layout.moe_ep} GPUs to hold one each"
-        )
+        cause = f"{count} experts are too few for {layout.moe_ep} GPUs to hold one each"
+        raise LayoutRefused(cause)
     width = b.share(expert.width, "columns of each expert", layout.moe_tp)
-    held = ceil_div(count, layout.moe_ep)  # experts may spread unevenly; this is the fullest GPU
+    local_experts = ceil_div(count, layout.moe_ep)  # on the fullest GPU, if they spread unevenly
 
     def tensor(name: str, *shape: int, copies: int = 1) -> Weight:
         full_name = f"{b.prefix}{expert.name}.{{expert}}.{name}"
-        return Weight(full_name, shape, b.model.dtype, experts=held, copies=copies)
+        return Weight(full_name, shape, b.model.dtype, experts=local_experts, copies=copies)
 
     *ins, out = expert.projections
     weights = [tensor(f"{name}.weight", width, x.width) for name in ins]
@@ -76,9 +71,7 @@ def _routed(b: Builder, part: Experts, x: Edge, routing: Edge) -> Edge:
         moe_ep=layout.moe_ep,
         dp=layout.dp,
     )
-    return b.multiply(
-        expert.name, op, (x, routing), (x.width,), weights=tuple(weights), role="experts"
-    )[0]
+    return b.multiply(expert.name, op, (x, routing), [x.width], weights, role="experts")[0]
 
 
 def layer_input(b: Builder, part: LayerInput, x: Edge) -> Edge:

@@ -14,6 +14,7 @@ from met.circuit.step import Batch, Step
 from met.formats import Scheme, matrix_bytes
 
 Part = Literal["embedding", "layers", "head", "draft", "tower"]
+_TEXT: tuple[Part, ...] = ("embedding", "layers", "head")
 
 
 class Edge(Struct, frozen=True):
@@ -62,14 +63,14 @@ class Node(Struct, frozen=True):
         return tuple(weight for weight in self.weights if len(weight.shape) == 2)
 
     def touched_bytes(self, step: Step) -> int:
-        """The weights that a step reads: of a table or of experts, only those that it uses."""
+        """Count the weights that a step reads. Unused table rows and experts are left out."""
         if isinstance(self.op, ops.Embedding):
             return self.outputs[0].bytes(step.rows)
-        held = sum([weight.bytes for weight in self.weights])
-        return int(held * self.op.share_touched(step)) if isinstance(self.op, ops.Moe) else held
+        total = sum([weight.bytes for weight in self.weights])
+        return int(total * self.op.share_touched(step)) if isinstance(self.op, ops.Moe) else total
 
     def traffic_bytes(self, step: Step, input_format: str | None = None) -> int:
-        """Bytes through memory, each operand once."""
+        """Count the bytes that pass through memory, with each operand moved once."""
         op = self.op
         if isinstance(op, ops.View | ops.Collective):
             return 0
@@ -93,7 +94,7 @@ class Block(Struct, frozen=True):
         return len(self.layers) or 1
 
     def step(self, step: Step) -> Step:
-        """The rows that reach this block."""
+        """Return the rows that reach this block. The head may see only last tokens."""
         if self.part != "head" or step.every_logit:
             return step
         return Step((Batch(step.sequences, 1, 1),))
@@ -113,7 +114,7 @@ class Circuit(Struct, frozen=True):
         return (*self.of("draft"), *self.of("head")) if draft else self.of(*_TEXT)
 
     def stages(self) -> list[tuple[Block, ...]]:
-        """What each pipeline stage loads. vLLM builds a tower on every stage."""
+        """List what each pipeline stage loads. vLLM builds a tower on every stage."""
         last = self.layout.pp - 1
         stages = []
         for stage, layers in enumerate(stage_layers(self.model.depth, self.layout.pp)):
@@ -128,7 +129,7 @@ class Circuit(Struct, frozen=True):
         return stages
 
     def parameters(self) -> int:
-        """Of an unsharded circuit: the language model and its head, with tied weights once."""
+        """Count an unsharded language model's parameters, with tied weights counted once."""
         return sum(
             count * (weight.elements - weight.padding_rows * prod(weight.shape[1:]))
             for _, weight, count in distinct_weights(self.of(*_TEXT))
@@ -136,8 +137,8 @@ class Circuit(Struct, frozen=True):
         )
 
     def weight_bytes(self) -> int:
-        """Of the language model and its head, before any kernel pads them."""
-        return sum(count * each.bytes for _, each, count in distinct_weights(self.of(*_TEXT)))
+        """Size the language model and its head, before any kernel pads them."""
+        return sum(count * weight.bytes for _, weight, count in distinct_weights(self.of(*_TEXT)))
 
     def flops(self, step: Step, *, draft: bool = False) -> int:
         return sum(
@@ -147,11 +148,8 @@ class Circuit(Struct, frozen=True):
         )
 
 
-_TEXT: tuple[Part, ...] = ("embedding", "layers", "head")
-
-
 def distinct_weights(blocks: tuple[Block, ...]) -> Iterator[tuple[Node, Weight, int]]:
-    """Each weight with its number of layers. One that two nodes share comes once."""
+    """Yield each weight with its number of layers. A weight that nodes share comes once."""
     seen = set()
     for block in blocks:
         for node in block.nodes:

@@ -22,7 +22,7 @@ class Layout(Struct, frozen=True):
     def flags(self) -> str:
         sizes = {"tp": self.tp, "pp": self.pp, "dp": self.dp}
         words = [f"--{name} {size}" for name, size in sizes.items() if size > 1 or name == "tp"]
-        return " ".join(words + ["--expert-parallel"] * (self.moe_ep > 1))
+        return " ".join([*words, "--expert-parallel"] if self.moe_ep > 1 else words)
 
 
 class LayoutRefused(MetError):
@@ -33,17 +33,17 @@ class LayoutRefused(MetError):
 
 
 def make_layout(tp: int, pp: int, dp: int, *, has_experts: bool, expert_parallel: bool) -> Layout:
-    """As vLLM does it: experts span the tensor and data ranks, whole or each one cut."""
+    """As in vLLM, experts span the tensor and data ranks. Each is either kept whole or cut."""
     spread = tp * dp if has_experts else 1
     return Layout(tp, pp, dp, *((1, spread) if expert_parallel else (spread, 1)))
 
 
 def stage_layers(depth: int, pp: int) -> list[range]:
     """Each pipeline stage's layers. As in vLLM, spare ones go to the stages before the last."""
-    each, spare = divmod(depth, pp)
+    least, spare = divmod(depth, pp)
     stages, start = [], 0
     for stage in range(pp):
-        size = each + (pp - 1 - spare <= stage < pp - 1)
+        size = least + 1 if pp - 1 - spare <= stage < pp - 1 else least
         stages.append(range(start, start + size))
         start += size
     return stages

@@ -14,7 +14,7 @@ from met.formats import ceil_div
 
 
 class Cache(Struct, frozen=True):
-    """What one layer keeps for a request: so much a token, or one state of a fixed size."""
+    """What one layer keeps for a request: bytes for each token, or one state of a fixed size."""
 
     token_bytes: int = 0
     state_bytes: int = 0
@@ -165,8 +165,8 @@ class Moe(Op, frozen=True):
         return 2 * visits * (3 if self.gated else 2) * self.hidden * self.width // self.moe_ep
 
     def share_touched(self, step: Step) -> float:
-        """The expected share of experts that get a token, were routing even."""
-        # Squaring by hand: `pow` may round its last bit differently on another platform.
+        """The expected share of experts that get a token, assuming that routing is even."""
+        # This squares by hand, because `pow` may round differently on another platform.
         missed, idle, tokens = 1 - self.router.topk / self.router.experts, 1.0, step.rows * self.dp
         while tokens:
             idle *= missed if tokens & 1 else 1.0
@@ -210,7 +210,7 @@ class AttendLatent(Op, frozen=True):
     query and the output, and the heads attend to the latents themselves.
     """
 
-    ABSORB_UP_TO_TOKENS: ClassVar[int] = 16
+    ABSORB_UP_TO_TOKENS: ClassVar[int] = 16  # assumed: more new tokens than this are a prompt
     heads: int
     kv_rank: int
     nope_dim: int
@@ -383,7 +383,7 @@ class Collective(Op, frozen=True):
         return self.collective
 
     def link_bytes(self, step: Step) -> int:
-        """What one GPU must send, at the least."""
+        """Count the fewest bytes that one GPU must send."""
         buffer_bytes = step.rows * self.row_bytes
         if self.collective == "send":
             return buffer_bytes

@@ -26,26 +26,22 @@ class Override(Struct, frozen=True, forbid_unknown_fields=True):
 
 class UnmatchedPattern(MetError):
     def __init__(self, pattern: str, example: str) -> None:
-        super().__init__(
-            f"the pattern {pattern!r} matches no layer",
-            fix=f"match a module's whole name, such as {example}; * stands for any text",
-        )
+        fix = f"match a module's whole name, such as {example}; * stands for any text"
+        super().__init__(f"the pattern {pattern!r} matches no layer", fix=fix)
         self.pattern = pattern
 
 
 def usual_scheme(weights: str, activations: str = "") -> Scheme:
-    """A weight format with the activations that it is usually served with, unless given."""
+    """Pair a weight format with `activations`, or else with the ones usual for it."""
     weight = parse_format(weights)
     if activations:
-        given = parse_format(activations)
-        usual = str(given).replace("/channel", "/token")
+        usual = str(parse_format(activations))
     elif weight.element not in _QUANTISE_INPUT or (weight.element == "int8" and weight.size):
         usual = "bf16"
     else:
-        scales = (
-            f"g{weight.size}" if weight.size else weight.granularity.replace("channel", "token")
-        )
+        scales = f"g{weight.size}" if weight.size else weight.granularity
         usual = f"{weight.element}/{scales}"
+    usual = usual.replace("/channel", "/token")  # an activation's rows are tokens
     return Scheme(str(weight), usual, static=usual.endswith("/tensor"))
 
 
@@ -57,7 +53,7 @@ def cache_format(name: str) -> str:
 
 
 def with_weights(model: Model, spec: str, activations: str = "") -> Model:
-    """`FORMAT` for the dense and expert matrices, or `ROLE=FORMAT,...`."""
+    """Apply `spec`, which is one format for dense and expert matrices, or `ROLE=FORMAT,...`."""
     by_role: dict[str, str] = {}
     for item in spec.split(","):
         role, _, name = item.strip().lower().rpartition("=")
@@ -78,37 +74,32 @@ def with_weights(model: Model, spec: str, activations: str = "") -> Model:
 
     changed = assign_schemes(model, scheme_of)
     if schemes and not seen & schemes.keys():
-        raise MetError(
-            f"this model has no {' or '.join(schemes)} matrix of its own",
-            field="--weights",
-            fix=f"name one of {', '.join(role for role in ROLES if role in seen)}",
-        )
+        cause = f"this model has no {' or '.join(schemes)} matrix of its own"
+        fix = f"name one of {', '.join(role for role in ROLES if role in seen)}"
+        raise MetError(cause, field="--weights", fix=fix)
     note = f"A what-if: weights are planned as {spec}, not as the checkpoint stores them."
     return replace(changed, kv_format=cache, correction_bytes=0, notes=(*model.notes, note))
 
 
 def with_recipe(model: Model, overrides: tuple[Override, ...]) -> Model:
     """The first line that matches a module, or one of its parts, decides its format."""
-    lines = [each for each in overrides if each.layers != "cache"]
-    schemes = {each: usual_scheme(each.format, each.activations) for each in lines}
+    lines = [line for line in overrides if line.layers != "cache"]
+    schemes = {line: usual_scheme(line.format, line.activations) for line in lines}
     matched: set[Override] = set()
     names: list[str] = []
 
     def scheme_of(module: Module) -> Scheme | None:
         names.append(module.name)
-        hits = [
-            each
-            for each in lines
-            if any(fnmatchcase(name, each.layers) for name in (module.name, *module.parts))
-        ]
+        spellings = (module.name, *module.parts)
+        hits = [line for line in lines if any(fnmatchcase(name, line.layers) for name in spellings)]
         matched.update(hits)
         return schemes[hits[0]] if hits else module.scheme
 
     changed = assign_schemes(model, scheme_of)
-    for each in lines:
-        if each not in matched:
-            raise UnmatchedPattern(each.layers, names[0])
-    caches = [cache_format(each.format) for each in overrides if each.layers == "cache"]
-    notes = (f"Recipe: {each.layers} is {each.format}; {each.why}." for each in overrides)
+    for line in lines:
+        if line not in matched:
+            raise UnmatchedPattern(line.layers, names[0])
+    caches = [cache_format(line.format) for line in overrides if line.layers == "cache"]
+    notes = (f"Recipe: {line.layers} is {line.format}; {line.why}." for line in overrides)
     kv_format = caches[0] if caches else model.kv_format
     return replace(changed, kv_format=kv_format, notes=(*model.notes, *notes))

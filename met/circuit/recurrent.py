@@ -8,9 +8,10 @@ from met.circuit.layout import LayoutRefused
 
 
 def _convolve(b: Builder, name: str, x: Edge, taps: int, *, bias: bool = False) -> Edge:
-    weights = [b.weight(f"{name}.weight", x.width, 1, taps), b.weight(f"{name}.bias", x.width)]
-    op = ops.Conv(x.width, taps, b.element_bytes())
-    return b.add(name, op, (x,), weights=tuple(weights[: 1 + bias]))[0]
+    weights = [b.weight(f"{name}.weight", x.width, 1, taps)]
+    if bias:
+        weights.append(b.weight(f"{name}.bias", x.width))
+    return b.apply(name, ops.Conv(x.width, taps, b.element_bytes()), x, weights=weights)
 
 
 def gated_delta(b: Builder, part: GatedDelta, x: Edge) -> Edge:
@@ -32,11 +33,9 @@ def gated_delta(b: Builder, part: GatedDelta, x: Edge) -> Edge:
     q, k, v = b.split(_convolve(b, f"{name}.conv1d", qkv, part.taps), keys, keys, values)
     op = ops.DeltaRule(k_heads, v_heads, part.k_dim, part.v_dim, b.element_bytes(part.state_format))
     rates = (b.weight(f"{name}.A_log", v_heads), b.weight(f"{name}.dt_bias", v_heads))
-    (y,) = b.add(f"{name}.core", op, (q, k, v, beta, decay), (values,), weights=rates)
+    y = b.apply(f"{name}.core", op, q, k, v, beta, decay, width=values, weights=rates)
     norm = ops.GatedNorm(b.model.epsilon, part.v_dim, gate_first=False)
-    (y,) = b.add(
-        f"{name}.norm", norm, (y, z), weights=(b.whole(f"{name}.norm.weight", part.v_dim),)
-    )
+    y = b.apply(f"{name}.norm", norm, y, z, weights=[b.whole(f"{name}.norm.weight", part.v_dim)])
     return b.output(f"{name}.out_proj", y)
 
 
@@ -56,12 +55,10 @@ def kda(b: Builder, part: Kda, x: Edge) -> Edge:
     beta, decay = b.linear(f"{name}.b_proj", x, heads, role="gates"), low_rank("f")
     op = ops.DeltaRule(heads, heads, dim, dim, b.element_bytes("fp32"), decay_per_channel=True)
     rates = (b.weight(f"{name}.A_log", heads), b.weight(f"{name}.dt_bias", width))
-    (y,) = b.add(f"{name}.core", op, (*qkv, beta, decay), (width,), weights=rates)
+    y = b.apply(f"{name}.core", op, *qkv, beta, decay, width=width, weights=rates)
     gate = b.linear(f"{name}.g_proj", x, width) if part.full_rank_gate else low_rank("g")
     norm = ops.GatedNorm(b.model.epsilon, dim, gate_first=False, activation="sigmoid")
-    (y,) = b.add(
-        f"{name}.o_norm", norm, (y, gate), weights=(b.whole(f"{name}.o_norm.weight", dim),)
-    )
+    y = b.apply(f"{name}.o_norm", norm, y, gate, weights=[b.whole(f"{name}.o_norm.weight", dim)])
     return b.output(f"{name}.o_proj", y)
 
 
@@ -76,9 +73,7 @@ def mamba2(b: Builder, part: Mamba2, x: Edge) -> Edge:
     mixed = _convolve(b, f"{name}.conv1d", mixed, part.taps, bias=part.conv_bias)
     op = ops.Scan(heads, part.head_dim, groups, part.state_dim, b.element_bytes(part.state_format))
     rates = tuple(b.weight(f"{name}.{tensor}", heads) for tensor in ("A_log", "dt_bias", "D"))
-    (y,) = b.add(
-        f"{name}.core", op, (*b.split(mixed, inner, state, state), dt), (inner,), weights=rates
-    )
+    y = b.apply(f"{name}.core", op, *b.split(mixed, inner, state, state), dt, weights=rates)
     norm = ops.GatedNorm(b.model.epsilon, inner // groups, gate_first=True)
-    (y,) = b.add(f"{name}.norm", norm, (y, gate), weights=(b.weight(f"{name}.norm.weight", inner),))
+    y = b.apply(f"{name}.norm", norm, y, gate, weights=[b.weight(f"{name}.norm.weight", inner)])
     return b.output(f"{name}.out_proj", y, bias=part.bias)

@@ -4,14 +4,14 @@ from msgspec import Struct
 
 
 class Batch(Struct, frozen=True):
-    """Like sequences. `context_tokens` counts the new ones too."""
+    """Sequences of one shape. `context_tokens` includes the new tokens."""
 
     sequences: int
     new_tokens: int
     context_tokens: int
 
     def pairs(self, reach_tokens: int = 0, chunk_tokens: int = 0) -> int:
-        """Query-key pairs of causal attention that sees at most a window, or its own chunk."""
+        """Count causal attention's query-key pairs, within a window or a chunk if given."""
 
         def up_to(tokens: int) -> int:
             if chunk_tokens:
@@ -24,7 +24,7 @@ class Batch(Struct, frozen=True):
         return self.sequences * (up_to(self.context_tokens) - up_to(cached))
 
     def keys(self, reach_tokens: int = 0, chunk_tokens: int = 0) -> int:
-        """Cached and new tokens that one of these sequences reads."""
+        """Count the cached and new tokens that one of these sequences reads."""
         cached = self.context_tokens - self.new_tokens
         if chunk_tokens:
             return cached % chunk_tokens + self.new_tokens

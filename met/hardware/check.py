@@ -22,16 +22,12 @@ class Contradiction(Struct, frozen=True):
 
 
 def check_registry(registry: Registry) -> list[Contradiction]:
-    found = [
-        Contradiction(
-            f"guard {guard.id}",
-            f"protects {guard.instruction!r}, which is no instruction",
-            "name an [[instruction]], or add it",
-            "DEVICES.toml",
-        )
-        for guard in registry.guards.values()
-        if guard.instruction not in registry.instructions
-    ]
+    found = []
+    for guard in registry.guards.values():
+        if guard.instruction not in registry.instructions:
+            problem = f"protects {guard.instruction!r}, which is no instruction"
+            fix = "name an [[instruction]], or add it"
+            found.append(Contradiction(f"guard {guard.id}", problem, fix, "DEVICES.toml"))
     for device_class in registry.classes.values():
         subject, file = subject_of(registry, device_class), f"{device_class.id}/HARDWARE.toml"
         for problem, fix in _class_problems(registry, device_class):
@@ -43,9 +39,10 @@ def check_registry(registry: Registry) -> list[Contradiction]:
 
 
 def subject_of(registry: Registry, device_class: DeviceClass) -> str:
-    """A class, named by the devices that are built with it."""
-    devices = [each.id for each in registry.devices.values() if each.class_id == device_class.id]
-    return ", ".join(devices) or f"class {device_class.id}"
+    """Name a class by the devices that are built with it."""
+    devices = registry.devices.values()
+    built = [device.id for device in devices if device.class_id == device_class.id]
+    return ", ".join(built) or f"class {device_class.id}"
 
 
 def _class_problems(registry: Registry, device_class: DeviceClass) -> Iterator[tuple[str, str]]:
@@ -73,7 +70,7 @@ def _class_problems(registry: Registry, device_class: DeviceClass) -> Iterator[t
 
 def _device_problems(registry: Registry, device: Device) -> Iterator[tuple[str, str]]:
     device_class = registry.classes.get(device.class_id)
-    builders = [each.id for each in registry.classes.values() if each.arch == device.arch]
+    builders = [other.id for other in registry.classes.values() if other.arch == device.arch]
     other_class = f'set `class = "{builders[0]}"`' if builders else f"add a class for {device.arch}"
     if device_class is None:
         yield f"there is no class {device.class_id!r}", other_class
@@ -82,35 +79,36 @@ def _device_problems(registry: Registry, device: Device) -> Iterator[tuple[str, 
         builds = device_class.arch or "no arch"
         yield f"is {device.arch}, but class {device_class.id} builds {builds}", other_class
         return
-    native = [it for it in registry.instructions.values() if it.id in device_class.instructions]
-    families = sorted({each.mma_family for each in native if each.mma_family})
+    instructions = registry.instructions.values()
+    native = [mma for mma in instructions if mma.id in device_class.instructions]
+    families = sorted({mma.mma_family for mma in native if mma.mma_family})
     if device.mma_family not in families:
         yield (
             f"claims the MMA family {device.mma_family}, which {device.arch} lacks",
             f"use {' or '.join(families)}" if families else "list its class's `instructions`",
         )
-    own = [it for it in registry.instructions.values() if it.mma_family == device.mma_family]
+    own = [mma for mma in instructions if mma.mma_family == device.mma_family]
     peaks = device.peak_tflops | device.roofline.peak_tflops
     for peak in peaks:
-        delivering = [each for each in native if peak in each.peaks]
-        emulated = [it.id for it in own if peak in it.peaks and it.id in device_class.emulated]
+        delivering = [mma for mma in native if peak in mma.peaks]
+        emulated = [mma.id for mma in own if peak in mma.peaks and mma.id in device_class.emulated]
         if not delivering and peak != "fp32":  # FP32 needs no tensor core
             yield (
                 f"claims a peak for {peak}, but {device.arch} has no instruction for it",
                 f"remove `{peak}` from its peak_tflops",
             )
-        elif emulated and not any(each in own for each in delivering):
+        elif emulated and not any(mma in own for mma in delivering):
             yield (
                 f"claims a peak for {peak} through {emulated[0]}, which {device.arch} emulates",
                 f'set `mma_family = "{delivering[0].mma_family}"`',
             )
-    by_id = {each.id: each for each in own if each.peaks}
+    by_id = {mma.id: mma for mma in own if mma.peaks}
     for guard in registry.guards.values():
         if instruction := by_id.get(guard.instruction):
             claimed = not peaks.keys().isdisjoint(instruction.peaks)
             # Another instruction of the family may deliver the same peak.
-            otherwise = any(it in own and {*it.peaks} & {*instruction.peaks} for it in native)
-            if claimed and guard.id in device_class.macros and not otherwise:
+            covered = any(mma in native and {*mma.peaks} & {*instruction.peaks} for mma in own)
+            if claimed and guard.id in device_class.macros and not covered:
                 yield (
                     f"claims {instruction.id}, which contradicts the build of class "
                     f"{device_class.id}: that defines {guard.id}",

@@ -13,7 +13,7 @@ Rate = Annotated[float, Meta(ge=0.001, le=1e9)]
 Peak = Literal["fp32", "fp16", "bf16", "fp8", "int8", "nvfp4", "mxfp4"]
 MmaFamily = Literal["mma_sync", "wgmma", "tcgen05", "mfma", "mxu"]
 
-# What the registry assumes where an entry is silent; a plan that leans on one says so.
+# These are assumed for a device that gives no figure, and a plan that uses one says so.
 ASSUMED_PCIE_GB_PER_S = 32.0
 ASSUMED_NETWORK_GB_PER_S = 50.0
 
@@ -43,7 +43,7 @@ class DeviceClass(Struct, frozen=True):
 
     @property
     def capability(self) -> int | None:
-        """CUDA's compute capability, 90 for sm_90a. Engines test it; our guards never do."""
+        """CUDA's compute capability, such as 90 for sm_90a. Engines test it, and guards do not."""
         digits = (self.arch or "").removeprefix("sm_").rstrip("af")
         return int(digits) if self.vendor == "nvidia" and digits.isdecimal() else None
 
@@ -119,7 +119,7 @@ class Device(Struct, frozen=True, forbid_unknown_fields=True):
         return self.link_gb_per_s * (max(gpus - 1, 1) if self.link_per_peer else 1)
 
     def best_execution(self, weight_format: str, activation_format: str) -> Execution:
-        """The best that this silicon could do for two declared formats."""
+        """Say how this hardware could best run two formats, whatever kernels an engine has."""
         weight, activation = parse_format(weight_format), parse_format(activation_format)
         if not weight.quantised:
             return "native"

@@ -1,19 +1,35 @@
-"""Read `DEVICES.toml`, and find a device by its id or an everyday name."""
+"""Read `DEVICES.toml` and each class's `HARDWARE.toml`, and find a device by its name."""
 
 import re
+from functools import reduce
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from msgspec import Struct
 
 from met.errors import MetError, suggest
-from met.files import convert, read_versioned_toml
-from met.hardware.classes import load_classes
+from met.files import convert, error_at, read_versioned_toml
 from met.hardware.device import Device, DeviceClass, Guard, Instruction
-from met.tree import Tree, overlay_by_id
+from met.tree import Tree, overlay, overlay_by_id
 
 T = TypeVar("T")
 _KINDS = ("device", "guard", "instruction")
+
+
+class _ClassEntry(Struct, frozen=True, forbid_unknown_fields=True):
+    parent: str | None = None
+    vendor: str | None = None
+    arch: str | None = None
+    family: bool = False  # a family is only a parent, and builds no arch
+    fp8_encoding: str | None = None
+    instructions: tuple[str, ...] = ()
+    emulated: tuple[str, ...] = ()
+    lacks: tuple[str, ...] = ()
+    defines: tuple[str, ...] = ()
+    undefines: tuple[str, ...] = ()
+
+
+_ClassFiles = dict[str, tuple[Path, _ClassEntry]]
 
 
 class Registry(Struct, frozen=True):
@@ -27,23 +43,19 @@ class Registry(Struct, frozen=True):
         if name in self.devices:
             return self.devices[name]
         wanted = _plain(name)
-        everyone = self.devices.values()
-        found = [each for each in everyone if _plain(each.id) == wanted] or [
-            each
-            for each in everyone
-            if wanted and wanted in map(_plain, (each.name, *each.aliases))
+        devices = self.devices.values()
+        found = [device.id for device in devices if _plain(device.id) == wanted] or [
+            device.id
+            for device in devices
+            if wanted and wanted in map(_plain, (device.name, *device.aliases))
         ]
         if len(found) == 1:
-            return found[0]
+            return self.devices[found[0]]
         if found:
-            raise MetError(
-                f"{name!r} could be any of {len(found)} devices, and their figures differ",
-                fix=f"use one of {', '.join(each.id for each in found)}",
-            )
-        raise MetError(
-            f"there is no device {name!r}",
-            fix=suggest(name, self.devices, "pick one from `met device list`"),
-        )
+            cause = f"{name!r} could be any of {len(found)} devices, and their figures differ"
+            raise MetError(cause, fix=f"use one of {', '.join(found)}")
+        fix = suggest(name, self.devices, "pick one from `met device list`")
+        raise MetError(f"there is no device {name!r}", fix=fix)
 
     def class_of(self, device: Device) -> DeviceClass:
         if device.class_id not in self.classes:
@@ -62,16 +74,18 @@ def load_registry(tree: Tree) -> Registry:
         for key in sorted(document.keys() - set(_KINDS)):
             raise MetError("is not a known key", file=path, field=key, fix=suggest(key, _KINDS))
 
-    def entries(kind: str) -> dict[str, tuple[Path, dict[str, Any]]]:
-        return overlay_by_id([(path, each.get(kind, [])) for path, each in documents], kind)
+    entries = {
+        kind: overlay_by_id([(path, document.get(kind, [])) for path, document in documents], kind)
+        for kind in _KINDS
+    }
 
     def records(kind: str, record: type[T]) -> dict[str, T]:
         return {
             name: convert(entry, record, path, f"{kind} {name}")
-            for name, (path, entry) in entries(kind).items()
+            for name, (path, entry) in entries[kind].items()
         }
 
-    files = {name: path for name, (path, _) in entries("device").items()}
+    files = {name: path for name, (path, _) in entries["device"].items()}
     devices = records("device", Device)
     for device in devices.values():
         if not {"bf16", "fp16"} & device.peak_tflops.keys():
@@ -82,7 +96,54 @@ def load_registry(tree: Tree) -> Registry:
                 fix="add its dense bf16 (or fp16) TFLOPS",
             )
     guards, instructions = records("guard", Guard), records("instruction", Instruction)
-    return Registry(devices, load_classes(tree), guards, instructions, files)
+    return Registry(devices, _load_classes(tree), guards, instructions, files)
+
+
+def _load_classes(tree: Tree) -> dict[str, DeviceClass]:
+    entries: _ClassFiles = {}
+    for paths in tree.glob("*/HARDWARE.toml").values():
+        merged = reduce(overlay, map(read_versioned_toml, paths))
+        entries[paths[-1].parent.name] = (paths[-1], convert(merged, _ClassEntry, paths[-1]))
+    return {name: _resolve(_chain(name, entries), entries) for name in entries}
+
+
+def _chain(name: str, entries: _ClassFiles) -> tuple[str, ...]:
+    chain = [name]
+    while parent := entries[chain[-1]][1].parent:
+        path = entries[chain[-1]][0]
+        if parent in chain:
+            cause = f"classes inherit in a cycle: {' -> '.join([*chain, parent])}"
+            fix = "remove one of those `parent` lines"
+        elif parent not in entries:
+            cause, fix = f"there is no class {parent!r}", suggest(parent, entries)
+        else:
+            chain.append(parent)
+            continue
+        raise error_at(path, "parent", cause, fix=fix)
+    return tuple(chain)
+
+
+def _resolve(chain: tuple[str, ...], entries: _ClassFiles) -> DeviceClass:
+    vendor, arch, encoding = "nvidia", None, "e4m3fn"
+    native = emulated = macros = frozenset[str]()
+    for name in reversed(chain):
+        entry = entries[name][1]
+        vendor = entry.vendor or vendor
+        arch = None if entry.family else entry.arch or arch
+        encoding = entry.fp8_encoding or encoding
+        native = native.difference(entry.lacks, entry.emulated).union(entry.instructions)
+        emulated = emulated.difference(entry.lacks, entry.instructions).union(entry.emulated)
+        macros = macros.difference(entry.undefines).union(entry.defines)
+    return DeviceClass(
+        id=chain[0],
+        chain=chain,
+        vendor=vendor,
+        arch=arch,
+        instructions=native,
+        emulated=emulated,
+        macros=macros,
+        fp8_encoding=encoding,
+    )
 
 
 def _plain(name: str) -> str:

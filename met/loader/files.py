@@ -4,42 +4,34 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from met.checkpoint import source as sources
 from met.checkpoint.config import read_config
 from met.checkpoint.faults import faults
 from met.checkpoint.fields import Fields
 from met.checkpoint.headers import Headers, read_headers
-from met.checkpoint.hub import HubFailed, open_repository
+from met.checkpoint.hub import HubFailed, open_repository, recall, remember
 from met.checkpoint.model import Model
 from met.checkpoint.quantisation import read_quantisation
-from met.checkpoint.source import (
-    CONFIG,
-    Source,
-    lone_config,
-    open_folder,
-    read_table,
-    refuse_unless_model,
-)
+from met.checkpoint.source import CONFIG, QUANT_CONFIG, Source, read_table
 from met.circuit.schemes import assign_schemes
 from met.errors import MetError
-from met.files import MAX_TEXT_BYTES
 from met.progress import Progress
-
-_SIDE_FILE = "hf_quant_config.json"
 
 
 def from_path(path: Path, progress: Progress) -> Model:
     if not path.is_dir():
-        return _from_config(lone_config(path), path.name)
-    folder = open_folder(path)
-    refuse_unless_model(folder)
+        return _from_config(sources.lone_config(path), path.name)
+    folder = sources.open_folder(path)
+    sources.refuse_unless_model(folder)
     return _with_headers(_from_config(folder), read_headers(folder, progress))
 
 
 def from_hub(name: str, revision: str | None, progress: Progress) -> Model:
     repository = open_repository(name, revision)
-    refuse_unless_model(repository)
+    sources.refuse_unless_model(repository)
     model = _from_config(repository)
-    headers = repository.recall("headers", Headers)
+    key = f"headers-{repository.commit}"
+    headers = recall(name, key, Headers)
     if headers is None:
         try:
             headers = read_headers(repository, progress)
@@ -48,12 +40,12 @@ def from_hub(name: str, revision: str | None, progress: Progress) -> Model:
             headers = Headers(notes=(f"{why}, so formats and bytes come from the config alone.",))
         else:
             if repository.complete:
-                repository.remember("headers", headers)
+                remember(name, key, headers)
     return _with_headers(model, headers)
 
 
 def _from_config(source: Source, config: str = CONFIG) -> Model:
-    model, top, text = read_config(read_table(source, config, MAX_TEXT_BYTES), source.label(config))
+    model, top, text = read_config(read_table(source, config), source.label(config))
     if declared := read_quantisation(top, text, _side_file(source, top.notes)):
         model = assign_schemes(model, declared.scheme_of)
         model = replace(model, kv_format=declared.kv_format or model.kv_format)
@@ -64,9 +56,9 @@ def _from_config(source: Source, config: str = CONFIG) -> Model:
 
 
 def _side_file(source: Source, notes: list[str]) -> Fields | None:
-    if _SIDE_FILE not in source.sizes:
+    if QUANT_CONFIG not in source.sizes:
         return None
-    table, label = read_table(source, _SIDE_FILE, MAX_TEXT_BYTES), source.label(_SIDE_FILE)
+    table, label = read_table(source, QUANT_CONFIG), source.label(QUANT_CONFIG)
     if not isinstance(table, dict):
         raise MetError("is not a JSON object", file=label, fix="download it again")
     return Fields(table, label, notes=notes)

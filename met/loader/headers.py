@@ -1,4 +1,4 @@
-"""Hold a model against its safetensors headers: they decide its formats and its bytes."""
+"""Compare a model with its safetensors headers, which decide its formats and its bytes."""
 
 import re
 from collections import Counter
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from met.checkpoint import packing
 from met.checkpoint.dialects.names import bare, whole_experts
-from met.checkpoint.headers import Held, element_bits
+from met.checkpoint.headers import StoredTensor, element_bits
 from met.checkpoint.model import Model, Module
 from met.circuit.build import build_circuit
 from met.circuit.graph import Circuit, Weight
@@ -21,9 +21,9 @@ _LAYER = re.compile(r"layers\.(\d{1,9})\.")
 _DRAFT = re.compile(r"(mtp|mtp_layers|nextn)\.")
 _RECOMPUTED = re.compile(r".*(inv_freq|(cos|sin)_cached|position_ids|masked_bias)")
 _TOWER = re.compile(r"\w*(vis(ion|ual)|audio|projector|patch_merge)|(vit|mlp1)\b")
-_NAMED = 3  # tensors that a note names
+_TENSORS_IN_A_NOTE = 3
 
-Modules = dict[str, dict[str, Held]]  # by bare name
+Modules = dict[str, dict[str, StoredTensor]]  # by bare name
 
 
 class _Expected(Struct):
@@ -34,12 +34,12 @@ class _Expected(Struct):
     scheme: Scheme | None = None
 
 
-def reconcile(model: Model, tensors: Iterable[Held]) -> Model:
-    """The model with the headers' formats, their bytes as a correction, and any disagreement."""
-    held, tower_bytes = _loaded(model, tensors)
-    model, format_notes = _with_stored_formats(model, held)
+def reconcile(model: Model, tensors: Iterable[StoredTensor]) -> Model:
+    """Give the model the headers' formats and bytes, and note where the config disagrees."""
+    stored, tower_bytes = _loaded(model, tensors)
+    model, format_notes = _with_stored_formats(model, stored)
     circuit = build_circuit(model)
-    correction, byte_notes = _compare(_expected(circuit), held)
+    correction, byte_notes = _compare(_expected(circuit), stored)
     estimate = sum(w.bytes for block in circuit.of("tower") for w in block.nodes[0].weights)
     if estimate and tower_bytes:
         correction += tower_bytes - estimate
@@ -54,12 +54,12 @@ def reconcile(model: Model, tensors: Iterable[Held]) -> Model:
     return replace(model, correction_bytes=correction, notes=notes)
 
 
-def _loaded(model: Model, tensors: Iterable[Held]) -> tuple[Modules, int]:
-    """The language model's tensors that an engine loads, and the bytes of the towers."""
+def _loaded(model: Model, tensors: Iterable[StoredTensor]) -> tuple[Modules, int]:
+    """Return the language model's tensors that an engine loads, and the bytes of the towers."""
     tensors = list(tensors)
     embedding = f"{model.names.embedding}.weight"
-    halved = any(bare(each.name) == embedding and each.dtype == "F32" for each in tensors)
-    held: Modules = {}
+    halved = any(bare(tensor.name) == embedding and tensor.dtype == "F32" for tensor in tensors)
+    stored: Modules = {}
     tower_bytes, head, depth = 0, bare(model.names.head), model.depth
     for tensor in tensors:
         name = bare(tensor.name)
@@ -74,40 +74,40 @@ def _loaded(model: Model, tensors: Iterable[Held]) -> tuple[Modules, int]:
         if _TOWER.match(name[:80]):
             tower_bytes += tensor.bytes
             continue
-        own = held.setdefault(module, {})
-        if suffix in own:  # experts of unlike shapes
+        own = stored.setdefault(module, {})
+        if suffix in own:  # the experts differ in shape
             tensor = replace(own[suffix], bytes=own[suffix].bytes + tensor.bytes)
         own[suffix] = tensor
-    return held, tower_bytes
+    return stored, tower_bytes
 
 
-def _with_stored_formats(model: Model, held: Modules) -> tuple[Model, list[str]]:
+def _with_stored_formats(model: Model, stored: Modules) -> tuple[Model, list[str]]:
     changed: dict[tuple[str, str], list[str]] = {}
 
     def scheme_of(module: Module) -> Scheme | None:
-        name, declared = _stored_name(module, held), module.scheme
+        name, declared = _stored_name(module, stored), module.scheme
         if name is None:
             return declared
-        weight = packing.stored_format(held[name], module.columns)
+        weight = packing.stored_format(stored[name], module.columns)
         says = declared.weight if declared else ""
         if weight is None and declared is None:
             changed.setdefault(("packed in a way that met does not know", says), []).append(name)
         if weight is None or _alike(weight, says, module.columns):
             return declared
         changed.setdefault((weight, says), []).append(name)
-        return packing.scheme_for(weight, held[name], declared) if weight else None
+        return packing.scheme_for(weight, stored[name], declared) if weight else None
 
-    stored = assign_schemes(model, scheme_of)
+    assigned = assign_schemes(model, scheme_of)
     notes = [
         f"The safetensors headers have {_some(names)} {f'as {weight}' if weight else 'unquantised'}"
         f", where the config says {says or 'unquantised'}; the headers were followed."
         for (weight, says), names in changed.items()
     ]
-    return stored, notes
+    return assigned, notes
 
 
 def _alike(weight: str, declared: str, columns: int) -> bool:
-    """Whether two formats are one here: a group as wide as the row is a channel."""
+    """Say whether two formats are the same. A group as wide as the row is a channel."""
     if not (weight and declared):
         return weight == declared
     one, other = parse_format(weight), parse_format(declared)
@@ -115,19 +115,19 @@ def _alike(weight: str, declared: str, columns: int) -> bool:
     return one == other or (whole_row and one.element == other.element)
 
 
-def _stored_name(module: Module, held: Modules) -> str | None:
-    """The stored module that speaks for a fused one: its first part, or stacked experts."""
+def _stored_name(module: Module, stored: Modules) -> str | None:
+    """Find the stored module that stands for a fused one: its first part, or stacked experts."""
     fused = bare(module.name)
     names = [bare(module.parts[0]), fused]
     if module.role == "experts":
         parent = fused.rpartition(".")[0]
         names += [f"{fused}.gate_up_proj", f"{fused}.up_proj"]
         names += [f"{parent}.up_proj", f"{parent}.input_linear"]
-    return next((name for name in names if packing.values_of(held.get(name, {}))), None)
+    return next((name for name in names if packing.values_of(stored.get(name, {}))), None)
 
 
 def _expected(circuit: Circuit) -> dict[str, _Expected]:
-    """By module. Checkpoints stack a layer's experts or list them, so they count as one."""
+    """Size each module. A layer's experts count as one, as a checkpoint may stack or list them."""
     expected: dict[str, _Expected] = {}
     weights: dict[str, tuple[Weight, Scheme | None]] = {
         weight.name.replace("{layer}", str(layer)): (weight, node.scheme)
@@ -147,10 +147,10 @@ def _expected(circuit: Circuit) -> dict[str, _Expected]:
     return expected
 
 
-def _compare(expected: dict[str, _Expected], held: Modules) -> tuple[int, list[str]]:
+def _compare(expected: dict[str, _Expected], stored: Modules) -> tuple[int, list[str]]:
     found: Counter[str] = Counter()
     values: Counter[str] = Counter()
-    for module, tensors in held.items():
+    for module, tensors in stored.items():
         key = whole_experts(module)
         scheme = expected[key].scheme if key in expected else None
         found[key] += sum(packing.loaded_bytes(suffix, tensors, scheme) for suffix in tensors)
@@ -192,7 +192,7 @@ def _drop_renamed(
     values: Counter[str],
     expected: dict[str, _Expected],
 ) -> None:
-    """Where a layer or the model gains just what it lacks, tensors are only named otherwise."""
+    """If the extra tensors are exactly as large as the absent ones, they were only renamed."""
 
     def layer(key: str) -> str:
         return match[1] if (match := _LAYER.match(key)) else ""
@@ -208,6 +208,6 @@ def _drop_renamed(
 
 
 def _some(names: Iterable[str]) -> str:
-    every = list(names)
-    more = f" and {len(every) - _NAMED} more" if len(every) > _NAMED else ""
-    return ", ".join(name[:120] for name in every[:_NAMED]) + more
+    names = list(names)
+    shown, rest = names[:_TENSORS_IN_A_NOTE], names[_TENSORS_IN_A_NOTE:]
+    return ", ".join(name[:120] for name in shown) + (f" and {len(rest)} more" if rest else "")

@@ -1,4 +1,4 @@
-"""From what the user typed to a `Model`: a folder, a config.json, a pinned name or a Hub id."""
+"""Load a `Model` from a folder, a config.json, a pinned name or a Hub id."""
 
 import os
 from contextlib import suppress
@@ -16,10 +16,7 @@ _MOST_NEIGHBOURS = 2000  # names beside a missing path that are searched for a n
 
 
 def load_model(
-    tree: Tree,
-    checkpoint: str,
-    revision: str | None = None,
-    progress: Progress = silent,
+    tree: Tree, checkpoint: str, revision: str | None = None, progress: Progress = silent
 ) -> Model:
     """A path that exists comes first, then a pin, then the Hub. A revision skips the pins.
 
@@ -48,15 +45,15 @@ def load_model(
         return from_hub(name, revision, progress)
     except NotOnHub as error:
         if near := _did_you_mean(tree, name, path):
-            error.fix = f"{near} If not, {error.fix}"
+            raise NotOnHub(error.cause, fix=f"{near} If not, {error.fix}") from None
         raise
 
 
 def load_pin(path: Path) -> Model:
-    """A pin whose formats all belong to a matrix: a misspelt one would count as unquantised."""
+    """Read a pin and check its module names, as a misspelt one would count as unquantised."""
     model = read_pin(path)
     if model.stored:
-        held = {
+        matrices = {
             (node.module, layer)
             for block in build_circuit(model).blocks
             for node in block.nodes
@@ -64,7 +61,7 @@ def load_pin(path: Path) -> Model:
             for layer in block.layers or (None,)
         }
         for index, stored in enumerate(model.stored):
-            if any((stored.module, layer) not in held for layer in stored.layers or (None,)):
+            if any((stored.module, layer) not in matrices for layer in stored.layers or (None,)):
                 cause = f"{stored.module!r} is not a matrix of each of its `layers`"
                 raise MetError(cause, file=path, field=f"stored[{index}].module", fix=MEND_PIN)
     return model
@@ -81,8 +78,8 @@ def _hub_id(checkpoint: str) -> str:
 def _did_you_mean(tree: Tree, name: str, path: Path) -> str:
     near = []
     with suppress(OSError, ValueError):
-        missing = next(each for each in (path, *path.parents) if each.parent.is_dir())
-        beside = sorted(each.name for each in missing.parent.iterdir())[:_MOST_NEIGHBOURS]
+        missing = next(part for part in (path, *path.parents) if part.parent.is_dir())
+        beside = sorted(entry.name for entry in missing.parent.iterdir())[:_MOST_NEIGHBOURS]
         for other in closest(missing.name, beside):
             candidate = missing.parent / other / path.relative_to(missing)
             if (candidate / "config.json").is_file() or (
@@ -90,6 +87,6 @@ def _did_you_mean(tree: Tree, name: str, path: Path) -> str:
             ):
                 near.append(str(candidate))
     names = pinned(tree)
-    near += [each for each in names if each.lower().endswith(f"/{name.lower()}")]
-    near += [each for each in closest(name, names) if each != name and each not in near]
+    near += [pin for pin in names if pin.lower().endswith(f"/{name.lower()}")]
+    near += [pin for pin in closest(name, names) if pin != name and pin not in near]
     return f"did you mean {' or '.join(near[:3])}?" if near else ""

@@ -28,9 +28,8 @@ _ELEMENTS = {
 
 def read(q: Fields, text: Fields) -> Declared:
     if q.child("sparsity_config").text("format", "dense") != "dense":
-        raise q.error(
-            "sparsity_config", "2:4 sparse weights are not planned", "give a dense checkpoint"
-        )
+        cause = "2:4 sparse weights are not planned"
+        raise q.error("sparsity_config", cause, "give a dense checkpoint")
     schemes = _targets(q)
     if not schemes and not kv_format(q):
         raise q.error("config_groups", "is missing, or quantises no weights")
@@ -39,7 +38,7 @@ def read(q: Fields, text: Fields) -> Declared:
     ignored = names.first_match(q, "ignore", ignore)
     target = names.first_match(q, "config_groups", list(schemes))
     by_class = {
-        role: next((schemes[each] for each in classes if each in schemes), None)
+        role: next((schemes[name] for name in classes if name in schemes), None)
         for role, classes in _CLASSES.items()
     }
 
@@ -55,7 +54,7 @@ def read(q: Fields, text: Fields) -> Declared:
 
         def of_part(part: str) -> Scheme | None:
             spellings = dict.fromkeys((part, _as_vllm_asks(part) if routed else part))
-            if any(ignored(each) is not None for each in spellings):
+            if any(ignored(name) is not None for name in spellings):
                 return None
             return fused or next(filter(None, map(named, spellings)), by_type)
 
@@ -74,7 +73,7 @@ def read(q: Fields, text: Fields) -> Declared:
 
 
 def _targets(q: Fields) -> dict[str, Scheme]:
-    """Each target's scheme. One that two groups list keeps its place, and takes the later one's."""
+    """Read each target's scheme. If two groups list a target, the later scheme wins."""
     groups = q.child("config_groups")
     schemes: dict[str, Scheme] = {}
     for key, table in groups.table.items():
@@ -98,41 +97,39 @@ def _scheme(group: Fields) -> Scheme:
     weights, inputs = group.child("weights"), group.child("input_activations")
     if not weights.table:
         raise group.error("weights", "is empty")
+    dynamic = inputs.raw("dynamic") == "local" or inputs.flag("dynamic")
     return Scheme(
         weight=_format(weights),
         activation=_format(inputs) if inputs.table else UNQUANTISED,
         dialect="compressed_tensors",
-        static=bool(inputs.table)
-        and inputs.raw("dynamic") != "local"
-        and not inputs.flag("dynamic"),
+        static=bool(inputs.table) and not dynamic,
         zero_points=not weights.flag("symmetric", True),
         act_order=weights.raw("actorder") in (True, "group", "dynamic"),
     )
 
 
-def _format(a: Fields) -> str:
-    kind, bits = a.text("type", "int", among=("int", "float")), a.size("num_bits")
-    size = 0 if a.raw("group_size") == -1 else a.count("group_size", most=1 << 16)
+def _format(q: Fields) -> str:
+    kind, bits = q.text("type", "int", among=("int", "float")), q.size("num_bits")
+    size = 0 if q.raw("group_size") == -1 else q.count("group_size", most=1 << 16)
     element = _ELEMENTS.get((kind, bits, size)) or _ELEMENTS.get((kind, bits, 0))
     if element is None:
         known = "it plans FP8, INT8, INT4, NVFP4, MXFP4 and MXFP8"
-        raise a.error("num_bits", f"{bits}-bit {kind} in groups of {size} is not planned", known)
-    strategy = a.text("strategy", "group" if size else "tensor", among=_STRATEGIES)
+        raise q.error("num_bits", f"{bits}-bit {kind} in groups of {size} is not planned", known)
+    strategy = q.text("strategy", "group" if size else "tensor", among=_STRATEGIES)
     if strategy == "block":
-        strategy = f"block{square_block(a, 'block_structure')}"
+        strategy = f"block{square_block(q, 'block_structure')}"
     elif strategy.endswith("group"):
-        if a.raw("group_size") != -1 and not size:
-            raise a.error("group_size", "is missing")
+        if q.raw("group_size") != -1 and not size:
+            raise q.error("group_size", "is missing")
         strategy = f"g{size}" if size else "channel"
     if element not in ("fp8", "int8", "int4") and strategy != f"g{size}":
-        raise a.error("strategy", f"is {strategy}, but {element} has a scale for each group")
+        raise q.error("strategy", f"is {strategy}, but {element} has a scale for each group")
     return f"{element}/{strategy}"
 
 
 def square_block(q: Fields, key: str) -> int:
     sides = q.items(key, int)
     if len(sides) != 2 or sides[0] != sides[1]:
-        raise q.error(
-            key, f"is {sides[:4]}, not a square block", "met plans blocks like [128, 128]"
-        )
+        fix = "met plans blocks like [128, 128]"
+        raise q.error(key, f"is {sides[:4]}, not a square block", fix)
     return q.whole_number(key, sides[0], 1, 1 << 16)

@@ -20,7 +20,7 @@ _MIXED = "mixed_precision"
 
 
 def settings(outer: Fields) -> Fields:
-    """The side file nests its settings; a config has them flat."""
+    """hf_quant_config.json nests its settings, and config.json does not."""
     return outer.child("quantization") if outer.has("quantization") else outer
 
 
@@ -66,8 +66,8 @@ def read_mxfp8(q: Fields, text: Fields) -> Declared:
 
 def _exclusions(q: Fields, key: str, patterns: list[str]) -> names.Matcher:
     # vLLM drops a last `*`, and then finds what is left anywhere in a name.
-    stems = [each.removesuffix("*") or each for each in patterns]
-    wild = [each for each, stem in zip(patterns, stems, strict=True) if set(stem) & set("*?[")]
+    stems = [pattern.removesuffix("*") or pattern for pattern in patterns]
+    wild = [glob for glob, stem in zip(patterns, stems, strict=True) if set(stem) & set("*?[")]
     exact, contains = names.exactly(patterns), names.containing(q, key, stems)
     matches = names.globs(q, key, wild)
     return lambda name: exact(name) or contains(name) or matches(name)

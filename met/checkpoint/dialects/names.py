@@ -9,11 +9,12 @@ from typing import Any
 
 from met.checkpoint.fields import Fields, Keys
 
+# These limits are assumed. No published checkpoint that we know comes near them.
 MAX_PATTERN_CHARACTERS = 2000
 MAX_PATTERNS = 100_000
 MATCH_SECONDS = 0.25  # of CPU, for one match; a sound pattern takes microseconds
 LIST_SECONDS = 1.5  # of CPU, to compile one list and hold every module against it
-_MAX_UNROLLED = 200_000  # characters of a pattern, with its repeats written out
+_MAX_UNROLLED_CHARACTERS = 200_000  # of a pattern, with its repeats written out
 
 _INSIDE, _AROUND = "model.language_model.", "language_model.model."
 _ROOTS = (_INSIDE, _AROUND, "backbone.", "model.")
@@ -28,7 +29,7 @@ Matcher = Callable[[str], bool]
 
 
 def bare(name: str) -> str:
-    """A name without its root: exporters and engines spell that in several ways."""
+    """Remove a name's root, which exporters and engines spell in several ways."""
     for root in (*_ROOTS, "language_model."):
         if name.startswith(root):
             return name[len(root) :]
@@ -36,7 +37,7 @@ def bare(name: str) -> str:
 
 
 def whole_experts(name: str) -> str:
-    """The module that holds all of a layer's routed experts, for any one of their matrices."""
+    """Map the name of any routed expert's matrix to the module that holds all of the experts."""
     head, found, _ = name.partition(".experts.")
     return f"{head}.experts" if found else name
 
@@ -101,7 +102,7 @@ def globs(q: Fields, key: str, patterns: Iterable[str]) -> Matcher:
 
 
 def first_match(q: Fields, key: str, entries: Sequence[str]) -> Callable[[str], int | None]:
-    """The index of the first entry that is the name or, after `re:`, matches its start."""
+    """Make a function that finds the first entry to equal a name or, after `re:`, to match it."""
     on_time, patterns = _deadline(q, key), []
     plain: dict[str, int] = {}
     for index, entry in enumerate(entries):
@@ -140,7 +141,7 @@ def _deadline(q: Fields, key: str) -> Callable[[], None]:
 
 
 def _by_layer(patterns: Iterable[str]) -> Callable[[str], list[str]]:
-    """File the patterns that name one layer under it, so that a name meets only its own."""
+    """Index patterns by the layer that they name, so that a module is not tried against all."""
 
     def layer_of(text: str) -> str | None:
         found = _LAYER.search(text)
@@ -154,13 +155,13 @@ def _by_layer(patterns: Iterable[str]) -> Callable[[str], list[str]]:
 
 
 def _compile(q: Fields, key: str, pattern: str) -> Any:
-    """With `regex`, as vLLM does. A match can be given a deadline, but compiling cannot."""
+    """Compile with `regex`, as vLLM does. Compiling has no deadline, so its cost is estimated."""
     import regex
 
     # Compiling writes each repeat out as often as its least count, and once more.
     counts = (int(digits.lstrip("0")[:9] or 0) + 1 for digits in _LEAST_COUNT.findall(pattern))
     unrolled = len(pattern) * prod(counts) * 2 ** pattern.count(")+")
-    if unrolled > _MAX_UNROLLED or _RECURSIVE_OR_VERBOSE.search(pattern):
+    if unrolled > _MAX_UNROLLED_CHARACTERS or _RECURSIVE_OR_VERBOSE.search(pattern):
         cause = f"the pattern {pattern[:60]!r} could take too long to compile"
         raise q.error(key, cause, "remove its large or nested repeats, recursion and verbose mode")
     try:
