@@ -1,1 +1,1 @@
-"""Price kernels: roofline, sum-product circuit, conformal bound and fitting."""
+"""Price kernels: their roofline, their fitted time and the conformal bound on it."""

@@ -32,15 +32,15 @@ class Series(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True
 
     device: str
     engine: str
-    kernel: str  # blank stands for whichever kernel runs
-    key: tuple[str, ...]  # one for each of the table's keys
+    kernel: str  # A blank stands for whichever kernel runs.
+    key: tuple[str, ...]  # It has a value for each of the table's keys.
     rows: StoredCount
     families: StoredCount
-    low: tuple[StoredCount, ...]  # the range of each of the table's sizes
+    low: tuple[StoredCount, ...]  # With `high`, this gives the range of each of the table's sizes.
     high: tuple[StoredCount, ...]
     coefficients: tuple[int, ...]
-    host_bound: bool = False  # timed without a graph, so that small calls show only the host
-    team: bool = False  # set on loading
+    host_bound: bool = False  # It was timed without a graph, so small calls show only the host.
+    team: bool = False  # This is set on loading.
 
     @property
     def setting(self) -> tuple[str, str, tuple[str, ...]]:
@@ -51,7 +51,7 @@ class Calibration(Struct, frozen=True, forbid_unknown_fields=True):
     schema: int
     table: str
     source: str
-    residuals: Residuals  # sorted 16.16 ratios of measured to estimated time
+    residuals: Residuals  # These are sorted 16.16 ratios of measured to estimated time.
     series: tuple[Series, ...]
 
 
@@ -95,7 +95,7 @@ def read_calibration(path: Path, table: str) -> Calibration:
     try:
         calibration = msgspec.json.decode(text, type=Calibration)
     except (msgspec.DecodeError, RecursionError):
-        # The slower reader, for its account of what is wrong.
+        # The slower reader gives a better account of what is wrong.
         data = parse_json(text, path)
         check_stored_schema(path, data.get("schema") if isinstance(data, dict) else None, SCHEMA)
         calibration = convert(data, Calibration, path)
@@ -143,10 +143,8 @@ def check_stored_residuals(path: Path, field: str, residuals: Sequence[int]) -> 
 
 
 def _fits_table(series: Series, table: KernelTable) -> bool:
-    weights, knots = (
-        series.coefficients[: len(table.terms)],
-        series.coefficients[len(table.terms) :],
-    )
+    weights = series.coefficients[: len(table.terms)]
+    knots = series.coefficients[len(table.terms) :]
     key = dict(zip(table.keys, series.key, strict=False))
     return (
         len(series.key) == len(table.keys)

@@ -10,13 +10,13 @@ from met.errors import MetError
 from met.formats import ceil_div
 
 DEFAULT_ALPHA = 0.1
-MOST_RESIDUALS = 999  # more groups than this change no rank that a user asks for
-_ALPHA_UNITS = 10**12  # alpha is read as a decimal: in floats, 10 x (1 - 0.7) is above 3
+MOST_RESIDUALS = 999  # More groups than this change no rank that a user asks for.
+_ALPHA_UNITS = 10**12  # Alpha is read as a decimal, since in floats 10 x (1 - 0.7) is above 3.
 
 
 class Bound(Struct, frozen=True):
     residual: int
-    level: float  # 1 - alpha, or less where the residuals were too few
+    level: float  # This is 1 - alpha, or less where the residuals were too few.
 
 
 def check_alpha(alpha: float) -> None:
@@ -63,6 +63,6 @@ def residuals_by_group(groups: Iterable[Sequence[float]], count: int = 0) -> tup
     for ratio, weight in weighted:
         seen += weight
         while len(residuals) < count and seen > (len(residuals) + 0.5) * len(filled) / count:
-            # Rounded up to 1/1024, so that a refit's last bits do not reach the file.
+            # Round up to 1/1024, so that a refit's last bits do not reach the file.
             residuals.append(min((int(ratio * ONE) | 63) + 1, LARGEST))
     return tuple(residuals)

@@ -9,9 +9,9 @@ FRACTION_BITS = 16
 ONE = 1 << FRACTION_BITS
 HALF = ONE >> 1
 LARGEST = (1 << 32) - 1
-LONGEST_NS = (1 << 47) - 1  # 39 hours: a time by a 16.16 factor then fits 64 bits
+LONGEST_NS = (1 << 47) - 1  # Up to these 39 hours, a time by a 16.16 factor fits 64 bits.
 
-OCTAVE = 2048  # steps of a base-2 logarithm in one doubling
+OCTAVE = 2048  # A base-2 logarithm has this many steps in one doubling.
 _GUARD_BITS = 48
 
 

@@ -1,10 +1,11 @@
 """One kernel call in the words of the timing tables, and its price."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
 Basis = Literal["measured", "borrowed", "extrapolated", "roofline"]
+BASES: tuple[Basis, ...] = get_args(Basis)  # The strongest comes first.
 TableName = Literal[
     "gemm",
     "attention_prefill",
@@ -22,26 +23,28 @@ class KernelCall(Struct, frozen=True, cache_hash=True):
     """One layer's call on one GPU. Set the columns of its table, and leave the rest."""
 
     table: TableName
-    labels: tuple[str, ...] = ()  # the kernel's names in the `kernel` column; none if never timed
-    graph: bool = True  # whether a captured graph replays the call
-    format: str = "bf16"  # a key of `FORMATS`; `table_format` finds it for a plan's formats
+    labels: tuple[
+        str, ...
+    ] = ()  # The kernel has these names in the `kernel` column, if it was timed.
+    graph: bool = True  # A captured graph replays the call.
+    format: str = "bf16"  # This is a key of `FORMATS`, which `table_format` finds for a plan.
     kv_format: str = "bf16"
     # gemm
     m: int = 1
     n: int = 1
     k: int = 1
     # attention, mla and linear_attention
-    phase: str = "decode"  # or prefill; attention has a table for each instead
+    phase: str = "decode"  # It may be "prefill". Plain attention has a table for each instead.
     batch: int = 1
-    query_tokens: int = 1  # for each sequence
-    kv_tokens: int = 0  # counting the new ones; 0 means no cached prefix
+    query_tokens: int = 1  # Each sequence has this many.
+    kv_tokens: int = 0  # This counts the new tokens too. With 0, there is no cached prefix.
     heads: int = 1
     kv_heads: int = 1
     head_dim: int = 128
     window: int = 0
-    scope: str = "kernel"  # or module, which adds MLA's projections
-    weight_format: str = "none"  # of those projections
-    stage: str = "recurrence"  # or conv
+    scope: str = "kernel"  # It may be "module", which adds MLA's projections.
+    weight_format: str = "none"  # This is the format of those projections.
+    stage: str = "recurrence"  # It may be "conv".
     k_heads: int = 1
     v_heads: int = 1
     k_dim: int = 128
@@ -58,11 +61,11 @@ class KernelCall(Struct, frozen=True, cache_hash=True):
     moe_ep: int = 1
     routing: str = "power_law_1.01"
     # all_reduce and collectives
-    collective: str = "all_reduce"  # or all_gather, reduce_scatter, alltoall
-    launch: str = "graph"  # of a table's row; a plan's call follows `graph`
+    collective: str = "all_reduce"  # It may be "all_gather", "reduce_scatter" or "alltoall".
+    launch: str = "graph"  # A table's row sets this, and a plan's call follows `graph`.
     message_bytes: int = 1
     gpus: int = 2
-    link_gb_per_s: float = 0  # 0 means the device's own, for that many GPUs
+    link_gb_per_s: float = 0  # With 0, it is the device's own link between that many GPUs.
     # generic: an op that no table times
     moved_bytes: int = 0
     flops: int = 0
@@ -72,7 +75,7 @@ class KernelCall(Struct, frozen=True, cache_hash=True):
 class KernelPrice(Struct, frozen=True):
     estimate_ns: int
     upper_ns: int
-    level: float  # that the bound really reaches
+    level: float  # The bound really reaches this level.
     basis: Basis
 
 

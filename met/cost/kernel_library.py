@@ -1,6 +1,7 @@
 """The calibration of a tree, loaded as it is needed, and the margin that bounds each estimate."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from met.cost.borrowing import FittedCurves, SeriesQuery, sources_for
@@ -13,19 +14,19 @@ from met.cost.physics import most
 from met.hardware.registry import Registry
 from met.tree import Tree
 
-_FAR_WIDENING = ONE * 5 // 4
-
-
+# A call's reach says how its shape stands to the shapes that its series was fitted on.
 INSIDE = 0
-EDGE = 1  # a shape family past the fitted ones, or a size where the kernel changes its method
-UNSEEN = 2  # the same, where so few families were timed that they say little of any other
+EDGE = 1  # Its shape family is past the fitted ones, or the kernel changes method near its size.
+UNSEEN = 2  # It is at an edge, and so few families were timed that they say little of any other.
 EXTRAPOLATED = 3
 
-FAR = 5  # a size this many times outside the fitted range is extrapolated
+# These are all assumed.
+_FAR = 5  # A size this many times outside the fitted range is extrapolated.
+_FAR_WIDENING = ONE * 5 // 4  # Its bound is then wider by this 16.16 factor.
 _FEW_FAMILIES = 4
+_SMALL_SIZE = 256  # Below a width of this many elements, only the launch takes time.
 # Collectives change algorithm somewhere in here, so neighbouring sizes say less of each other.
 _SWITCH_FROM_BYTES, _SWITCH_TO_BYTES = 1 << 18, 1 << 26
-_SMALL_SIZE = 256  # below a width this small, there is only the launch floor
 
 
 class FittedRange:
@@ -37,16 +38,16 @@ class FittedRange:
         self._limits = []
         for name, low, high in zip(table.sizes, source.low, source.high, strict=True):
             matters = low > _SMALL_SIZE or name in table.growing
-            if name != "window":  # 0 means no window, so it has no order
-                self._limits.append((name, low * matters, max(high, 1)))
+            if name != "window":  # A window of 0 is no window, so windows have no order.
+                self._limits.append((name, low if matters else 0, max(high, 1)))
                 if name in table.family:
-                    self._family.append((name, low * (matters or self._few), high))
+                    self._family.append((name, low if matters or self._few else 0, high))
 
     def reach(self, call: KernelCall) -> Any:
         far = past = False
         for name, low, high in self._limits:
             size = getattr(call, name)
-            far = far | (size > high * FAR) | (size * FAR < low)
+            far = far | (size > high * _FAR) | (size * _FAR < low)
         for name, low, high in self._family:
             size = getattr(call, name)
             past = past | (size > high) | (size < low)
@@ -68,21 +69,15 @@ class KernelLibrary:
     """Share one between pricers, and each file is read once."""
 
     def __init__(self, load: Callable[[str], TableCalibration], registry: Registry) -> None:
-        self._load, self.registry = load, registry
-        self._tables: dict[str, TableCalibration] = {}
-        self._bounds: dict[tuple[str, ResidualSet, bool, float], Bound | None] = {}
+        self.table, self.registry = cache(load), registry
+        self._bound = cache(self._find_bound)
 
     @classmethod
     def of_tree(cls, tree: Tree, registry: Registry) -> "KernelLibrary":
         return cls(lambda table: load_table(tree, table), registry)
 
-    def table(self, name: str) -> TableCalibration:
-        if name not in self._tables:
-            self._tables[name] = self._load(name)
-        return self._tables[name]
-
-    def sources(self, table: KernelTable, want: SeriesQuery) -> list[FittedCurves]:
-        return sources_for(table, self.table(table.name).series, want, self.registry)
+    def sources(self, table: KernelTable, query: SeriesQuery) -> list[FittedCurves]:
+        return sources_for(table, self.table(table.name).series, query, self.registry)
 
     def margin(self, table: str, source: FittedCurves, reach: int, alpha: float) -> Bound:
         """The 16.16 factor from an estimate to its upper bound, and the level that it reaches."""
@@ -105,9 +100,7 @@ class KernelLibrary:
             max(ONE, *(each.residual for each in found)), min(each.level for each in found)
         )
 
-    def _bound(self, table: str, pool: ResidualSet, team: bool, alpha: float) -> Bound | None:
-        if (key := (table, pool, team, alpha)) not in self._bounds:
-            loaded = self.table(table)
-            residuals = (team and loaded.team_residuals.get(pool)) or loaded.residuals.get(pool)
-            self._bounds[key] = conformal_bound(residuals, alpha) if residuals else None
-        return self._bounds[key]
+    def _find_bound(self, table: str, pool: ResidualSet, team: bool, alpha: float) -> Bound | None:
+        loaded = self.table(table)
+        residuals = (team and loaded.team_residuals.get(pool)) or loaded.residuals.get(pool)
+        return conformal_bound(residuals, alpha) if residuals else None

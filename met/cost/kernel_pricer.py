@@ -13,7 +13,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from met.cost.borrowing import FittedCurves, SeriesQuery
+from met.cost.borrowing import SHARED_LIBRARY, FittedCurves, SeriesQuery
 from met.cost.conformal import DEFAULT_ALPHA, Bound, check_alpha
 from met.cost.dispatch import IntegerDispatcher, NodeValues
 from met.cost.fixed import ONE, scale_ns
@@ -26,20 +26,21 @@ from met.cost.table_formats import FORMATS
 from met.errors import MetError, suggest
 from met.hardware.device import Device
 
-# Assumed, as no table isolates them.
-GRAPH_LAUNCH_NS = 4000  # in each attention timing, whose graph held that one call
-COLD_DRAM_SHARE = 0.95  # of the datasheet's bandwidth, at best
+# These are assumed, as no table isolates them.
+GRAPH_LAUNCH_NS = 4000  # Each attention timing includes this, as its graph held that one call.
+COLD_DRAM_SHARE = 0.95  # A cold read reaches at most this share of the datasheet's bandwidth.
+_THIN_ROWS = 256  # Up to this many rows, a product's time is nearly flat.
 
-_THIN_ROWS = 256
 _ATTENTION = ("attention_prefill", "attention_decode", "mla")
-# For each table, the fields of a call that choose its series.
+_KIND = ("table", "labels", "graph", "link_gb_per_s")
+# For each table, these are the fields of a call that choose its series.
 _SETTING = {
-    name: attrgetter("table", "labels", "graph", "link_gb_per_s", *table.keys, *table.family)
-    if name not in COMMUNICATION
-    else attrgetter("table", "labels", "graph", "link_gb_per_s", *table.keys)
+    name: attrgetter(*_KIND, *table.keys, *(() if name in COMMUNICATION else table.family))
     for name, table in TABLES.items()
 }
-_Chosen = tuple[FittedCurves, KernelModel, FittedRange, dict[int, Bound]]  # the bounds by reach
+_Chosen = tuple[
+    FittedCurves, KernelModel, FittedRange, dict[int, Bound]
+]  # The bounds are by reach.
 
 
 class KernelPricer:
@@ -81,21 +82,19 @@ class KernelPricer:
         if table not in TABLES:
             return False
         keys, devices = TABLES[table].keys, self.library.registry.devices
+        any_format = format is None or "format" not in keys
         return any(
-            (each.kernel in labels or not each.kernel)
-            and each.engine in (self.engine, "nccl")
-            and each.device in devices
-            and devices[each.device].class_id == self.device.class_id
-            and (format is None or "format" not in keys or each.key[keys.index("format")] == format)
-            for each in self.library.table(table).series
+            (series.kernel in labels or not series.kernel)
+            and series.engine in (self.engine, SHARED_LIBRARY)
+            and series.device in devices
+            and devices[series.device].class_id == self.device.class_id
+            and (any_format or series.key[keys.index("format")] == format)
+            for series in self.library.table(table).series
         )
 
     def _price(self, call: KernelCall) -> KernelPrice:
-        for word, known in (
-            (call.format, FORMATS),
-            (call.kv_format, FORMATS),
-            (call.routing, ROUTINGS),
-        ):
+        words = ((call.format, FORMATS), (call.kv_format, FORMATS), (call.routing, ROUTINGS))
+        for word, known in words:
             if word not in known:
                 raise MetError(f"{word!r} is not in the timing tables", fix=suggest(word, known))
         if call.table == "generic":
@@ -108,7 +107,7 @@ class KernelPricer:
             return self._fitted(call if call.launch == launch else replace(call, launch=launch))
         if call.table not in _ATTENTION:
             return self._fitted(call)
-        prices = [self._fitted(each) for each in timed_equivalents(call)]
+        prices = [self._fitted(each) for each in _timed_equivalents(call)]
         if len(prices) == 1 and (call.query_tokens < 2 or call.kv_tokens <= call.query_tokens):
             return prices[0]
         return KernelPrice(
@@ -146,7 +145,7 @@ class KernelPricer:
         return _bounded(time_ns, margins[reach], "extrapolated" if reach == EXTRAPOLATED else basis)
 
     def _with_fewer_rows_ns(self, table: KernelTable, call: KernelCall) -> int:
-        """A thin product's time is nearly flat, and a donor's dips in it do not carry over."""
+        """A borrowed curve may dip. Never price a product below the same one with fewer rows."""
         (name,) = table.growing
         if (rows := getattr(call, name)) == 1:
             return 0
@@ -155,7 +154,7 @@ class KernelPricer:
 
     def _choose(self, table: KernelTable, call: KernelCall, setting: tuple[object, ...]) -> _Chosen:
         """One series for a layer at every batch size, so that its time has no seams."""
-        kind = setting[: 4 + len(table.keys)]
+        kind = setting[: len(_KIND) + len(table.keys)]
         if kind not in self._sources:
             # A collective with no label is the engine's own, not an untimed one.
             named = call.table not in COMMUNICATION
@@ -178,7 +177,7 @@ def _bounded(time_ns: int, margin: Bound, basis: Basis) -> KernelPrice:
     )
 
 
-def timed_equivalents(call: KernelCall) -> list[KernelCall]:
+def _timed_equivalents(call: KernelCall) -> list[KernelCall]:
     """Attention as the tables time it; the slowest of these calls stands for `call`.
 
     They time whole prompts and single tokens. Several tokens after a cached prefix cost at least
@@ -188,7 +187,7 @@ def timed_equivalents(call: KernelCall) -> list[KernelCall]:
     is_mla = call.table == "mla"
     prefill = call.table == "attention_prefill" or (is_mla and call.phase == "prefill")
     if new < 1 or (new == 1 and not prefill):
-        return [call if call.kv_tokens == total else replace(call, kv_tokens=total * (new > 0))]
+        return [call if call.kv_tokens == total else replace(call, kv_tokens=total if new else 0)]
     if is_mla and not prefill:
         # Absorbed queries of several tokens share one pass over the latent cache.
         return [replace(call, kv_tokens=total)]

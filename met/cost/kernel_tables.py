@@ -14,30 +14,30 @@ class CurveAxis(Struct, frozen=True):
     name: str
     low: int
     high: int
-    stiffness: float = 1.0  # higher where only a few shape families tell its curves apart
+    stiffness: float = 1.0  # This is higher where only a few shape families tell curves apart.
 
 
 class Curve(Struct, frozen=True):
     axis: int
-    term: int | None  # the term that it multiplies; None for their sum
-    octaves: float  # between knots
-    knots: int  # in each lane
-    lanes: int  # one, or one for each MoE routing
-    start: int  # in a series' coefficients
+    term: int | None  # The curve multiplies this term, or with None the sum of the terms.
+    octaves: float  # The knots are this far apart.
+    knots: int  # Each lane has this many.
+    lanes: int  # There is one, or one for each MoE routing.
+    start: int  # The first knot has this index in a series' coefficients.
 
 
 class KernelTable(Struct, frozen=True):
     name: TableName
-    keys: tuple[str, ...]  # with device, engine and kernel, these name a series
-    switches: tuple[str, ...]  # other columns that hold words
-    sizes: tuple[str, ...]  # columns that hold counts
-    family: tuple[str, ...]  # rows that share these are left out of a fit together
-    growing: tuple[str, ...]  # the sizes that grow with a step's rows or context
+    keys: tuple[str, ...]  # With the device, the engine and the kernel, these name a series.
+    switches: tuple[str, ...]  # These other columns hold words.
+    sizes: tuple[str, ...]  # These columns hold counts.
+    family: tuple[str, ...]  # Rows that share these are left out of a fit together.
+    growing: tuple[str, ...]  # These sizes grow with a step's rows or context.
     work: Callable[[KernelCall, physics.Rates], physics.TermsAndAxes]
     terms: tuple[str, ...]
     axes: tuple[CurveAxis, ...]
     curves: tuple[Curve, ...]
-    streamed: int | None  # the term whose bytes a real model reads cold from memory
+    streamed: int | None  # A real model reads this term's bytes cold from memory.
     smoothing: float
 
     @property
@@ -108,6 +108,7 @@ def _collective(name: TableName, keys: str) -> KernelTable:
     )
 
 
+# The axes, knots and smoothing were chosen by hand on the H100 and B200 timings.
 _ALL = (
     _table(
         "gemm",

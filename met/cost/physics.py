@@ -1,7 +1,8 @@
 """What each kind of kernel must do: its terms in nanoseconds, and the axes its curves follow.
 
 Each function takes a call whose sizes are numbers or, in a batch, float arrays. It uses only
-arithmetic that IEEE 754 fixes to the last bit, so both give the same result everywhere.
+arithmetic that IEEE 754 fixes to the last bit, so both give the same result everywhere. The bare
+factors in a term are assumed, and each series' fitted weight for that term corrects them.
 """
 
 from typing import Any
@@ -12,16 +13,18 @@ from met.cost.kernel_call import KernelCall
 from met.cost.table_formats import FORMATS
 from met.hardware.device import Device
 
-TermsAndAxes = tuple[tuple[Any, ...], tuple[Any, ...]]  # terms, axes
+TermsAndAxes = tuple[tuple[Any, ...], tuple[Any, ...]]
 
+# These are all assumed.
 LAUNCH_NS = 2000.0
-NETWORK_NS = 15_000  # assumed: added to a collective that leaves its node
-_TILE = 128
+NETWORK_NS = 15_000  # A collective that leaves its node takes this much longer.
+_TILE = 128  # A tile of a product has this many elements on each side.
 _ASSUMED_L2_MB = 50.0
 # Kernels that unpack weights mostly issue mma.sync, which reaches only part of a newer GPU's peak.
 _UNPACKED_SHARE = {"wgmma": 0.65, "tcgen05": 0.3}
 _GENERIC_DRAM_SHARE, _GENERIC_FLOPS_SHARE = 0.7, 0.5
-# DeepSeek-V3's attention, which the `mla` table times.
+
+# These widths are read from DeepSeek-V3's config, whose attention the `mla` table times.
 _HIDDEN, _QUERY_RANK, _LATENT, _ROPE, _HEAD = 7168, 1536, 512, 64, 128
 
 
@@ -29,7 +32,7 @@ class Rates(Struct, frozen=True):
     """A device's ceilings, for each nanosecond."""
 
     dram_bytes: float
-    flops: dict[str, float]  # by table format
+    flops: dict[str, float]  # The keys are the tables' formats.
     sms: int
     l2_bytes: float
     unpacked_share: float
@@ -85,7 +88,7 @@ def gemm(call: KernelCall, rates: Rates) -> TermsAndAxes:
     # A part-filled last wave of tiles takes as long as a full one.
     waves = _ceil(tiles, 2.0 * rates.sms) * rates.sms * _TILE * _TILE * k / flops
     intensity = compute / (weights + inputs + outputs)
-    rows = _ceil(m, 8) * 8 - 4 * (m < 2)  # kernels take rows in eights, and treat one row apart
+    rows = _ceil(m, 8) * 8 - 4 * (m < 2)  # Kernels take rows in eights, and treat one row apart.
     return (
         (LAUNCH_NS, weights, inputs, outputs, compute, 0.25 * waves),
         (rows, n, k, tiles / rates.sms, weight_bytes / rates.l2_bytes, intensity),
@@ -159,7 +162,7 @@ def mla(call: KernelCall, rates: Rates) -> TermsAndAxes:
 def moe(call: KernelCall, rates: Rates) -> TermsAndAxes:
     tokens, hidden = 1.0 * call.tokens, 1.0 * call.hidden
     width, local = 1.0 * call.intermediate / call.moe_tp, 1.0 * call.experts / call.moe_ep
-    load = tokens * call.topk / call.experts  # tokens for each expert, on average
+    load = tokens * call.topk / call.experts  # An expert gets this many tokens on average.
     routed = most(load * local, 1.0)
     if call.routing == "balanced":
         touched = least(routed, most(local, 1.0))
@@ -191,17 +194,12 @@ def linear_attention(call: KernelCall, rates: Rates) -> TermsAndAxes:
         state_bytes = 8.0 * streams * call.k_dim * call.v_dim
         padded = length if call.phase == "decode" else _ceil(length, 64) * 64
         compute = 16.0 * streams * padded * call.k_dim * call.v_dim / rates.flops["bf16"]
-        longest = 10.0 * length  # chunks of one sequence run in turn
+        longest = 10.0 * length  # The chunks of one sequence run in turn.
     activation_bytes = 4.0 * batch * length * channels
     footprint = (state_bytes + activation_bytes) / rates.l2_bytes
+    state, activations = state_bytes / rates.dram_bytes, activation_bytes / rates.dram_bytes
     return (
-        (
-            LAUNCH_NS,
-            state_bytes / rates.dram_bytes,
-            activation_bytes / rates.dram_bytes,
-            compute,
-            longest,
-        ),
+        (LAUNCH_NS, state, activations, compute, longest),
         (length, batch, call.v_heads, streams / rates.sms, footprint),
     )
 

@@ -1,4 +1,4 @@
-"""A site's work, as the calls that the timing tables describe."""
+"""A site's work: its least time at the device's peaks, and its calls in the timing tables."""
 
 from math import ceil
 from typing import Literal
@@ -13,14 +13,14 @@ from met.formats import parse_format
 from met.hardware.device import Device
 from met.planner.plan import Site
 
-_SHORT_TOKENS = ops.AttendLatent.ABSORB_UP_TO_TOKENS  # up to here, engines use decode kernels
+_SHORT_TOKENS = ops.AttendLatent.ABSORB_UP_TO_TOKENS  # Engines use decode kernels up to here.
 
 
 Bottleneck = Literal["memory", "compute", "link"]
 
 
 class Ceiling(Struct, frozen=True):
-    """Of one layer's call."""
+    """The roofline of one layer's call."""
 
     time_ns: int
     bound_by: Bottleneck
@@ -49,7 +49,7 @@ def _multiplied_in(site: Site) -> str:
 
 
 def calls_of(site: Site, step: Step, device: Device, ceiling: Ceiling) -> list[KernelCall]:
-    """As a graph replays them. There are none for work that another site's timing holds."""
+    """The calls as a graph replays them. Work that another site's timing includes has none."""
     labels, op = site.choice.timed_as, site.node.op
     match op:
         case ops.Quantise():
@@ -66,7 +66,7 @@ def calls_of(site: Site, step: Step, device: Device, ceiling: Ceiling) -> list[K
             return [_recurrence(site, op, batch) for batch in step.batches]
         case ops.Collective():
             return [_collective(site, op, step, device)]
-    launches = 0 if isinstance(op, ops.Add) else 1  # fused into the norm after it
+    launches = 0 if isinstance(op, ops.Add) else 1  # An add is fused into the norm after it.
     moved_bytes, flops = ceiling.traffic_bytes, ceiling.flops
     return [KernelCall("generic", moved_bytes=moved_bytes, flops=flops, launches=launches)]
 

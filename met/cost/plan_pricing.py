@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from met.circuit.step import Step
-from met.cost.kernel_call import Basis, KernelCall
+from met.cost.kernel_call import BASES, Basis, KernelCall
 from met.cost.kernel_pricer import KernelPricer
 from met.cost.plan_calls import Ceiling, calls_of, ceiling
 from met.formats import Execution
@@ -21,20 +21,20 @@ class PricedSite(Struct, frozen=True):
     site: Site
     ceiling: Ceiling
     calls: tuple[KernelCall, ...]
-    estimate_ns: int  # never below the ceiling
+    estimate_ns: int  # This is never below the ceiling's time.
     basis: Basis
 
 
 class PricedPlan(Struct, frozen=True):
     plan: Plan
-    graph: bool  # whether a captured graph replays the step
+    graph: bool  # A captured graph replays the step.
     sites: tuple[PricedSite, ...]
 
     @property
     def basis(self) -> Basis:
-        by_basis = dict.fromkeys(("measured", "borrowed", "extrapolated", "roofline"), 0)
-        for each in self.sites:
-            by_basis[each.basis] += each.site.block.count * each.estimate_ns
+        by_basis = dict.fromkeys(BASES, 0)
+        for priced in self.sites:
+            by_basis[priced.basis] += priced.site.block.count * priced.estimate_ns
         return weakest_basis(*by_basis.values())
 
 
@@ -53,7 +53,7 @@ def weakest_basis(
 
 
 def price_plan(plan: Plan, pricer: KernelPricer, *, graph: bool) -> PricedPlan:
-    sites = (price_site(it, it.block.step(plan.step), pricer) for it in plan.sites)
+    sites = (price_site(site, site.block.step(plan.step), pricer) for site in plan.sites)
     return PricedPlan(plan, graph, tuple(sites))
 
 

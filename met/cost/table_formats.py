@@ -4,9 +4,9 @@ from msgspec import Struct
 
 
 class TableFormat(Struct, frozen=True):
-    weight_bytes: float  # for each element, with its share of the scales
-    peak: str  # the units that multiply it
-    unpacked: bool = False  # weights only: widened to 16 bits on the way in
+    weight_bytes: float  # An element takes this many, with its share of the scales.
+    peak: str  # The units for this format multiply it.
+    unpacked: bool = False  # Only the weights are narrow, and the kernel widens them to 16 bits.
 
 
 FORMATS = {

@@ -3,41 +3,40 @@
 A plan's step and a server's request are judged by the one rule here.
 """
 
+from functools import cache
+
 from met.cost.conformal import Bound, conformal_bound
 from met.cost.fixed import ONE
-from met.cost.kernel_call import Basis
+from met.cost.kernel_call import BASES, Basis
 from met.cost.kernel_pricer import KernelPricer
 from met.findings import Finding
 from met.formats import ceil_div
 from met.planner.deployment import Deployment
 from met.serving.calibration import LeftOut, Quantity, ServingCalibration, team_key
 
-# Assumed, as no run lies there: the widening for a device unlike the runs', and for a guess.
+# A bound widens by this 16.16 factor for a device unlike the runs', and again for a guess.
+# It is assumed, as no run lies there.
 WIDENING = ONE * 5 // 4
 GUESSES: tuple[Basis, ...] = ("roofline", "extrapolated")
-_WEAKEST_FIRST: tuple[Basis, ...] = (*GUESSES, "borrowed", "measured")
 _EXTRAPOLATED = "The time is extrapolated, with a wider bound"
 
 
 class ErrorBounds:
-    """Where a deployment stands among the calibrated runs."""
+    """Error margins for a deployment, wider where no calibration run resembles it."""
 
     def __init__(
         self, deployment: Deployment, pricer: KernelPricer, calibration: ServingCalibration
     ) -> None:
         self._calibration = calibration
-        device, coverage, layout = (
-            deployment.device,
-            calibration.coverage,
-            deployment.circuit.layout,
-        )
+        device, layout = deployment.device, deployment.circuit.layout
+        coverage = calibration.coverage
         registry, own = pricer.library.registry, deployment.catalog.device_class
         served = {name for name, _ in coverage.setups}
-        classes = [registry.class_of(registry.devices[it]) for it in served & set(registry.devices)]
+        classes = [registry.class_of(gpu) for gpu in registry.devices.values() if gpu.id in served]
         class_has_runs = any(each.id == own.id for each in classes)
         newer = any(
-            each.capability and own.capability and each.capability <= own.capability
-            for each in classes
+            other.capability and own.capability and other.capability <= own.capability
+            for other in classes
         )
         self._has_runs = (device.id, pricer.engine) in coverage.setups
         self._has_team_runs = team_key(pricer.engine, device.id) in calibration.engines
@@ -52,7 +51,7 @@ class ErrorBounds:
             "decoding without graphs": deployment.settings.enforce_eager,
         }
         self._outside = tuple(words for words, holds in outside.items() if holds)
-        self._margins: dict[tuple[Quantity, bool, float], Bound] = {}
+        self.margin = cache(self._margin)
 
     def outside(self, tokens: int, *, prefix: bool, drafts: bool) -> tuple[str, ...]:
         """What no run had, in words. `tokens` is the longer of the prompt and the reply."""
@@ -68,9 +67,9 @@ class ErrorBounds:
     def evidence(
         self, outside: tuple[str, ...], *kernels: Basis
     ) -> tuple[Basis, tuple[Finding, ...]]:
-        """The kernels' basis, unless no run was like this one. Every widening has its note."""
+        """The kernels' basis, unless no run was like this one. Every widening has a finding."""
         bases: tuple[Basis, ...] = (*kernels, "extrapolated") if outside else kernels
-        basis = min(bases, key=_WEAKEST_FIRST.index)
+        basis = max(bases, key=BASES.index)
         if basis not in GUESSES:
             return basis, self._device_findings
         if basis == "roofline":
@@ -84,16 +83,13 @@ class ErrorBounds:
             text = f"{_EXTRAPOLATED}: some kernels' shapes are far from any that were timed."
         return basis, (Finding(code, "assumed", text), *self._device_findings)
 
-    def margin(self, quantity: Quantity, basis: Basis, alpha: float) -> Bound:
+    def _margin(self, quantity: Quantity, basis: Basis, alpha: float) -> Bound:
         """The 16.16 factor from an estimate to its upper bound, and the level that it reaches."""
-        guessed = basis in GUESSES
-        if (key := (quantity, guessed, alpha)) not in self._margins:
-            bounds = self._left_out(quantity, alpha)
-            factor = max(ONE, *(each.residual for each in bounds))
-            for widened in (not self._familiar, guessed):
-                factor = factor * WIDENING // ONE if widened else factor
-            self._margins[key] = Bound(factor, min(each.level for each in bounds))
-        return self._margins[key]
+        bounds = self._left_out(quantity, alpha)
+        factor = max(ONE, *(bound.residual for bound in bounds))
+        for widened in (not self._familiar, basis in GUESSES):
+            factor = factor * WIDENING // ONE if widened else factor
+        return Bound(factor, min(bound.level for bound in bounds))
 
     def _left_out(self, quantity: Quantity, alpha: float) -> list[Bound]:
         residuals = self._calibration.residuals[quantity]

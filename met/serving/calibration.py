@@ -13,43 +13,44 @@ from met.tree import Tree
 
 SCHEMA = 1
 FILE = "serving.json"
-SHARED = "*"  # stands for an engine with no runs of its own
+SHARED = "*"  # This stands for an engine with no runs of its own.
 
 Factor = Annotated[float, Meta(gt=0, le=1000)]
 Micros = Annotated[float, Meta(gt=0, le=1e9)]
 Quantity = Literal["tpot", "ttft"]
 # What the fit left out to get a pool of residuals: whole models, whole devices, or a team's runs.
 LeftOut = Literal["model", "device", "team"]
-Ratios = tuple[Annotated[int, Meta(gt=0, le=LARGEST)], ...]  # measured over estimated, in 16.16
+Ratios = tuple[Annotated[int, Meta(gt=0, le=LARGEST)], ...]  # Measured / estimated, in 16.16.
 
 
 class ServingFit(Struct, frozen=True, forbid_unknown_fields=True):
-    """How an engine's server differs from the sum of its kernels. Defaults are the fit's prior."""
+    # Each ratio is a measured time over its estimate, in 16.16.
+    """How an engine's server differs from the sum of its kernels. The defaults are assumed priors."""
 
-    # Factors on each kind of kernel
+    # These factors multiply the time of each kind of kernel.
     linear: Factor = 1.0
-    static: Factor = 0.6  # a fixed input scale lets a server fuse rounding that the tables time
+    static: Factor = 0.6  # A fixed input scale lets a server fuse rounding that the tables time.
     experts: Factor = 0.8
     attention: Factor = 1.0
     other: Factor = 1.0
     communication: Factor = 1.0
-    gap_us: Micros = 0.5  # between kernels
-    # The host, in each step
+    gap_us: Micros = 0.5  # This passes between two kernels.
+    # The host spends these in each step.
     step_us: Micros = 300.0
     sequence_us: Micros = 8.0
-    launch_us: Micros = 15.0  # for each kernel, where no graph replays them
-    # The frontend, for each request
+    launch_us: Micros = 15.0  # Each kernel costs this, where no graph replays it.
+    # The frontend spends these on each request.
     request_us: Micros = 12_000.0
     token_us: Micros = 4.0
     client_us: Micros = 300.0
-    wave_us: Micros = 20_000.0  # these two more, where requests arrive together
+    wave_us: Micros = 20_000.0  # These last two are added where requests arrive together.
     wave_client_us: Micros = 800.0
 
 
 class Coverage(Struct, frozen=True, forbid_unknown_fields=True):
     """What the runs behind a calibration span."""
 
-    setups: tuple[tuple[str, str], ...]  # device and engine
+    setups: tuple[tuple[str, str], ...]  # Each is a device and an engine.
     input_tokens: int
     stages: int = 1
     nodes: int = 1
@@ -64,8 +65,8 @@ class ServingCalibration(Struct, frozen=True, forbid_unknown_fields=True):
     residuals: dict[Quantity, dict[LeftOut, Ratios]]
 
     def coefficients(self, engine: str, device: str) -> ServingFit:
-        names = (team_key(engine, device), engine, SHARED)
-        return next((self.engines[it] for it in names if it in self.engines), ServingFit())
+        keys = (team_key(engine, device), engine, SHARED)
+        return next((self.engines[key] for key in keys if key in self.engines), ServingFit())
 
 
 def team_key(engine: str, device: str) -> str:

@@ -14,14 +14,14 @@ REQUESTS_PER_CLIENT = 10
 class Load(Struct, frozen=True):
     """Clients that each send a new request when their last one ends. Lengths are means."""
 
-    input_tokens: int  # the cached prefix included
+    input_tokens: int  # This includes the cached prefix.
     output_tokens: int
-    concurrency: int = 1  # over the whole server
+    concurrency: int = 1  # This counts the clients of the whole server.
     prefix_tokens: int = 0
     draft_tokens: int = 0
-    acceptance: float = 0.0  # the chance that a draft is kept, if those before it were
+    acceptance: float = 0.0  # A draft is kept with this chance, if those before it were.
     alpha: float = DEFAULT_ALPHA
-    equal_lengths: bool = False  # then requests end together, and prompts arrive in waves
+    equal_lengths: bool = False  # Requests then end together, and prompts arrive in waves.
 
     def __post_init__(self) -> None:
         check_range("--input-tokens", self.input_tokens, 1, MAX_TOKENS // 2)

@@ -16,10 +16,8 @@ from met.serving.bounds import GUESSES, WIDENING
 from met.serving.load import Load, Targets
 from met.serving.server import Server, ServingEstimate
 
-# More concurrency never makes a request faster by more than this factor.
+# More concurrency never makes a request faster by more than this factor. It is assumed.
 _SLACK = 1.05
-
-
 AXES = ("tp", "pp", "dp", "expert_parallel", "kv_dtype")
 MOST_STAGES = 8
 
@@ -34,7 +32,7 @@ def variants(
         # Tensor parallelism leaves its node only where a node is one GPU, and then only in pairs.
         "tp": [size for size in sizes if size <= max(min(device.gpus_per_node, 8), 2)],
         "pp": [size for size in sizes if size <= MOST_STAGES],
-        "dp": sizes if routed else [1],  # ranks of a dense model are just replicas
+        "dp": sizes if routed else [1],  # The ranks of a dense model are just replicas.
         "expert_parallel": [False, True] if routed else [False],
         "kv_dtype": ["auto"] if model.kv_format == "fp8" else ["auto", "fp8"],
     }
@@ -51,7 +49,7 @@ def variants(
 
 
 def concurrencies(most: int, ranks: int) -> list[int]:
-    """For each rank four to an octave (8, 10, 12, 14, 16), then all that it holds."""
+    """Four batch sizes for each doubling (8, 10, 12, 14, 16) on every rank, and the largest."""
     steps = {size << power for size in (1, 3, 5, 7) for power in range(most.bit_length())}
     return sorted({step * ranks for step in steps if step * ranks < most} | {most})
 

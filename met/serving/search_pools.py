@@ -1,5 +1,6 @@
 """Serving on separate prefill and decode pools. No calibrated run was served this way."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
@@ -13,7 +14,7 @@ from met.serving.server import Phase, Server
 class ServerPool(Struct, frozen=True):
     server: Server
     phase: Phase
-    concurrency: int  # of one server
+    concurrency: int  # This is for one server.
 
     @property
     def gpus(self) -> int:
@@ -38,7 +39,7 @@ def best_pools(
 ) -> PoolPair | None:
     """The pair of pools with the most requests for each GPU that holds the targets at the bound."""
     halves = [each for each in servers if each.deployment.circuit.layout.gpus < max_gpus]
-    prefills = [ServerPool(it, phase, 1) for it in halves if (phase := it.prefill_only(load))]
+    prefills = [ServerPool(each, phase, 1) for each in halves if (phase := each.prefill_only(load))]
     decodes = [pool for each in halves if (pool := _fullest_decode(each, load, targets))]
     pairs = (
         pools
@@ -50,16 +51,17 @@ def best_pools(
 
 
 def _fullest_decode(server: Server, load: Load, targets: Targets) -> ServerPool | None:
-    counts, best = grid(server, load), None
-    low, high = 0, len(counts) - 1
-    while low <= high:
-        middle = (low + high) // 2
-        phase = server.decode_only(replace(load, concurrency=counts[middle]))
-        if phase and (targets.tpot_ms is None or phase.upper_ms <= targets.tpot_ms):
-            best, low = ServerPool(server, phase, counts[middle]), middle + 1
-        else:
-            high = middle - 1
-    return best
+    """The decode pool with the largest batch whose bound holds the target."""
+
+    def pool_at(concurrency: int) -> ServerPool | None:
+        phase = server.decode_only(replace(load, concurrency=concurrency))
+        if phase is None or targets.overshoot(phase.upper_ms, None) > 1:
+            return None
+        return ServerPool(server, phase, concurrency)
+
+    largest_first = grid(server, load)[::-1]
+    index = bisect_left(largest_first, True, key=lambda count: pool_at(count) is not None)
+    return pool_at(largest_first[index]) if index < len(largest_first) else None
 
 
 def _mixes(

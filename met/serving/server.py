@@ -34,7 +34,7 @@ class TokenTime(Struct, frozen=True):
     attention: float
     other: float
     communication: float
-    host: float  # with waits for offloaded weights, and for the longest pipeline stage
+    host: float  # This includes waits for offloaded weights and for the longest pipeline stage.
     draft: float
     prefill_stalls: float
 
@@ -43,8 +43,8 @@ class FirstTokenTime(Struct, frozen=True):
     """Where the time to the first token goes, in milliseconds."""
 
     prefill: float
-    scheduling: float  # the frontend, the running step and the prompts ahead
-    queue: float  # for a place in the batch
+    scheduling: float  # It waits for the frontend, the running step and the prompts ahead.
+    queue: float  # It waits for room in the batch.
 
 
 class ServingEstimate(Struct, frozen=True, kw_only=True):
@@ -55,14 +55,14 @@ class ServingEstimate(Struct, frozen=True, kw_only=True):
     ttft_upper_ms: float | None = None
     tpot_ms: float | None = None
     tpot_upper_ms: float | None = None
-    tokens_per_s_per_gpu: float | None = None  # output tokens
-    requests_per_s: float | None = None  # of the whole server
+    tokens_per_s_per_gpu: float | None = None  # This counts output tokens.
+    requests_per_s: float | None = None  # This is for the whole server.
     fits: bool
     runs: bool
     basis: Basis
     bound_level: float | None = None
-    running: int = 0  # requests in the batch; the rest queue
-    limited_by: BatchLimit | None = None  # what makes them queue
+    running: int = 0  # This many requests are in the batch, and the rest queue.
+    limited_by: BatchLimit | None = None  # This limit makes them queue.
     tpot_parts_ms: TokenTime | None = None
     ttft_parts_ms: FirstTokenTime | None = None
     notes: tuple[str, ...] = ()
@@ -80,9 +80,9 @@ class ServingEstimate(Struct, frozen=True, kw_only=True):
 class Phase(Struct, frozen=True):
     """One half of serving, on GPUs that do nothing else."""
 
-    time_ms: float  # a prompt's prefill, or one output token
+    time_ms: float  # This is for a prompt's prefill, or for one output token.
     upper_ms: float
-    requests_per_s: float  # of the whole server, kept busy
+    requests_per_s: float  # The whole server reaches this when it is kept busy.
     basis: Basis
     bound_level: float
 

@@ -53,9 +53,10 @@ class SiteGroup:
         return _between(cost, self.on(mode, Batch(2 * below, 1, 1)), rows / below - 1)
 
     def _priced(self, mode: Mode, batch: Batch) -> list[tuple[int, PricedSite]]:
-        it, step = self._deployment, Step((batch,), every_logit=True)
+        deployment, step = self._deployment, Step((batch,), every_logit=True)
+        catalog, device, settings = deployment.catalog, deployment.device, deployment.settings
         sites = choose_sites(
-            it.circuit, self._blocks, it.catalog, it.device, it.settings, mode, step
+            deployment.circuit, self._blocks, catalog, device, settings, mode, step
         )
         return [(site.block.count, price_site(site, step, self._pricer)) for site in sites]
 
