@@ -6,14 +6,21 @@ from math import log
 import numpy as np
 from msgspec import Struct
 
-from met.calibrate.dispatch_numpy import ARRAY_ARITHMETIC
 from met.cost import kernel_model
-from met.cost.fixed import OCTAVE
+from met.cost.fixed import OCTAVE, exp2_table
 from met.cost.kernel_tables import KernelTable
 from met.cost.physics import rates_of
 from met.measurements.kernel_rows import KernelBatch
 from met.measurements.timings import Floats, Indices
 
+ARRAY_ARITHMETIC = kernel_model.Arithmetic(
+    np.frexp,
+    lambda values, limit: np.minimum(np.maximum(values, 0), limit).astype(np.int64),
+    lambda values: values.astype(np.int64),
+    np.array,
+    np.array(exp2_table(kernel_model.CURVE_OCTAVES)),
+    np.any,
+)
 STORED_STEP = log(2) / kernel_model.STORED_OCTAVE  # as a natural logarithm
 # These were chosen by hand, not fitted. Errors and steps are natural logarithms of a ratio.
 _NOISE = 0.05  # past this error, a row counts by its size and not by its square

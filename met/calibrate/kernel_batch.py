@@ -1,4 +1,4 @@
-"""Price a table's rows as they were timed, a batch at a time, through the NumPy dispatcher."""
+"""Price a table's rows as they were timed, a batch at a time."""
 
 from collections.abc import Iterable
 from typing import Any, get_args
@@ -6,13 +6,12 @@ from typing import Any, get_args
 import numpy as np
 from msgspec import Struct
 
-from met.calibrate.dispatch_numpy import ARRAY_ARITHMETIC, NumpyDispatcher
+from met.calibrate.curve_fit import ARRAY_ARITHMETIC
 from met.cost.borrowing import FittedCurves, SeriesQuery
-from met.cost.dispatch import NodeValues
 from met.cost.fixed import LONGEST_NS, multiply_ns
 from met.cost.kernel_call import Basis
 from met.cost.kernel_library import EXTRAPOLATED, FittedRange, KernelLibrary
-from met.cost.kernel_model import KernelModel
+from met.cost.kernel_model import KernelModel, lane_of
 from met.cost.kernel_tables import COMMUNICATION, TABLES
 from met.cost.physics import NETWORK_NS, rates_of
 from met.measurements.kernel_rows import KernelBatch
@@ -40,8 +39,6 @@ class RowPrices(Struct, frozen=True):
 class BatchPricer:
     def __init__(self, library: KernelLibrary, alpha: float) -> None:
         self.library, self.alpha = library, alpha
-        self.dispatcher = NumpyDispatcher()
-        self._scratch: NodeValues = []
 
     def price(self, batches: Iterable[KernelBatch], prices: RowPrices) -> None:
         """Fill in the batches' rows of `prices`. A row whose time overflows is left blank."""
@@ -65,7 +62,7 @@ class BatchPricer:
         table, call = model.table, batch.call
         rates = rates_of(batch.device)
         terms, axes = table.work(call, rates)
-        base_ns, factor = model.base_and_factor(call, terms, axes, self.dispatcher, self._scratch)
+        base_ns, factor = model.base_and_factor(terms, axes, lane_of(call))
         estimate_ns = _scaled(base_ns, factor)
         if "device" in source.pools and table.streamed is not None:
             # Curves from another device ignore this one's L2. Data of over twice its size

@@ -16,16 +16,8 @@ _GUARD_BITS = 48
 
 
 class Overflow(MetError):
-    def __init__(self, what: str = "a value of the cost circuit is past 16.16's 65,536") -> None:
+    def __init__(self, what: str = "a factor on a kernel's time is past 65,536") -> None:
         super().__init__(what, fix="price a smaller shape, or fit the calibration again")
-
-
-def to_fixed(value: float) -> int:
-    if not value >= 0:
-        raise MetError(f"{value} has no unsigned 16.16 form", fix="give a number of 0 or more")
-    if value * ONE + 0.5 >= LARGEST + 1:
-        raise Overflow(f"{value} is past 16.16's 65,536")
-    return int(value * ONE + 0.5)
 
 
 def multiply_ns(time_ns: Any, factor: Any) -> Any:

@@ -7,7 +7,7 @@ A price is of the call as a model makes it, not as a benchmark does: weights and
 cold, and a replayed graph pays neither the host nor a graph launch for each call.
 """
 
-from functools import cached_property
+from functools import cache, cached_property
 from math import isqrt
 from operator import attrgetter
 
@@ -15,11 +15,10 @@ from msgspec.structs import replace
 
 from met.cost.borrowing import SHARED_LIBRARY, FittedCurves, SeriesQuery
 from met.cost.conformal import DEFAULT_ALPHA, Bound, check_alpha
-from met.cost.dispatch import IntegerDispatcher, NodeValues
 from met.cost.fixed import ONE, scale_ns
 from met.cost.kernel_call import ROUTINGS, Basis, KernelCall, KernelPrice
 from met.cost.kernel_library import EXTRAPOLATED, FittedRange, KernelLibrary
-from met.cost.kernel_model import KernelModel, scalar_arithmetic
+from met.cost.kernel_model import KernelModel, lane_of, scalar_arithmetic
 from met.cost.kernel_tables import COMMUNICATION, TABLES, KernelTable
 from met.cost.physics import LAUNCH_NS, NETWORK_NS, attended_pairs, generic_ns, rates_of
 from met.cost.table_formats import FORMATS
@@ -50,21 +49,13 @@ class KernelPricer:
         check_alpha(alpha)
         self.library = library
         self.device, self.engine, self.alpha = device, engine.partition("@")[0], alpha
-        self.dispatcher = IntegerDispatcher()
         self._rates = rates_of(device)
         reached = device.roofline.dram_gb_per_s / device.dram_gb_per_s
         self._cold_share = min(COLD_DRAM_SHARE, reached)
-        self._scratch: NodeValues = []
-        self._prices: dict[KernelCall, KernelPrice] = {}
+        self.price = cache(self._price)
         self._sources: dict[tuple[object, ...], list[FittedCurves]] = {}
         self._models: dict[tuple[object, ...], _Chosen] = {}
         self._built: dict[tuple[str, tuple[int, ...]], KernelModel] = {}
-
-    def price(self, call: KernelCall) -> KernelPrice:
-        price = self._prices.get(call)
-        if price is None:
-            price = self._prices[call] = self._price(call)
-        return price
 
     def host_ns(self, call: KernelCall) -> int:
         """What a GEMM that was timed without a graph costs the host, which rows do not change."""
@@ -126,7 +117,7 @@ class KernelPricer:
             table, call, setting
         )
         terms, axes = table.work(call, self._rates)
-        base_ns, factor = model.base_and_factor(call, terms, axes, self.dispatcher, self._scratch)
+        base_ns, factor = model.base_and_factor(terms, axes, lane_of(call))
         time_ns = scale_ns(int(base_ns), factor)
         if call.graph and call.table in _ATTENTION:
             time_ns -= min(GRAPH_LAUNCH_NS, time_ns // 2)

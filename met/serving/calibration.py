@@ -20,12 +20,11 @@ Micros = Annotated[float, Meta(gt=0, le=1e9)]
 Quantity = Literal["tpot", "ttft"]
 # What the fit left out to get a pool of residuals: whole models, whole devices, or a team's runs.
 LeftOut = Literal["model", "device", "team"]
-Ratios = tuple[Annotated[int, Meta(gt=0, le=LARGEST)], ...]  # Measured / estimated, in 16.16.
+Ratios = tuple[Annotated[int, Meta(gt=0, le=LARGEST)], ...]  # They are measured / estimated.
 
 
 class ServingFit(Struct, frozen=True, forbid_unknown_fields=True):
-    # Each ratio is a measured time over its estimate, in 16.16.
-    """How an engine's server differs from the sum of its kernels. The defaults are assumed priors."""
+    """How an engine's server differs from the sum of its kernels. The defaults are assumed."""
 
     # These factors multiply the time of each kind of kernel.
     linear: Factor = 1.0

@@ -6,18 +6,17 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from met.calibrate.dispatch_numpy import ARRAY_ARITHMETIC, NumpyDispatcher
-from met.cost import kernel_model
-from met.cost.dispatch import IntegerDispatcher
+from met.calibrate.curve_fit import ARRAY_ARITHMETIC
 from met.cost.fixed import ONE, Overflow
 from met.cost.kernel_call import KernelCall
 from met.cost.kernel_library import KernelLibrary
-from met.cost.kernel_model import KernelModel, reference_ns, scalar_arithmetic
+from met.cost.kernel_model import KernelModel, lane_of, scalar_arithmetic
 from met.cost.kernel_pricer import KernelPricer
 from met.cost.kernel_tables import TABLES
 from met.cost.physics import rates_of
 from met.cost.table_formats import FORMATS, table_format
 from met.tree import Tree
+from tools.accuracy.reference import reference_ns
 
 LINEAR = KernelCall("gemm", ("torch.nn.functional.linear",), m=16, n=8192, k=8192)
 DECODE = KernelCall(
@@ -190,7 +189,7 @@ def test_a_layer_never_gets_5_percent_faster_with_more_rows_or_context(pricer, d
 
 
 @pytest.mark.parametrize("table", TABLES.values(), ids=TABLES)
-def test_both_dispatchers_give_the_same_bits_within_half_a_percent_of_floats(
+def test_a_row_and_an_array_give_the_same_bits_within_half_a_percent_of_floats(
     table, library, registry
 ):
     random = np.random.default_rng(0)
@@ -202,24 +201,35 @@ def test_both_dispatchers_give_the_same_bits_within_half_a_percent_of_floats(
         }
         rates = rates_of(registry.devices[series.device])
 
-        def run(model, call, dispatcher, rates=rates):
-            return model.base_and_factor(call, *table.work(call, rates), dispatcher, [])
+        def run(model, call, rates=rates):
+            return model.base_and_factor(*table.work(call, rates), lane_of(call))
 
         batch = KernelModel(table, series.coefficients, ARRAY_ARITHMETIC)
         single = KernelModel(table, series.coefficients, scalar_arithmetic())
-        bases, factors = run(batch, KernelCall(table.name, **key, **sizes), NumpyDispatcher())
+        bases, factors = run(batch, KernelCall(table.name, **key, **sizes))
         for row in range(5):
             call = KernelCall(table.name, **key, **{n: int(v[row]) for n, v in sizes.items()})
-            assert run(single, call, IntegerDispatcher()) == (bases[row], factors[row])
+            assert run(single, call) == (bases[row], factors[row])
             exact_ns = reference_ns(table, series.coefficients, call, rates)
             assert bases[row] * factors[row] / ONE == pytest.approx(exact_ns, rel=0.005)
 
 
-def test_the_release_path_goes_through_its_dispatcher_and_not_the_reference(pricer, monkeypatch):
-    monkeypatch.setattr(kernel_model, "reference", None)
-    made = pricer(alpha=0.123)
-    made.price(LINEAR)
-    assert made.dispatcher.calls > 0
+@pytest.mark.parametrize(
+    ("arithmetic", "rows"), [(scalar_arithmetic(), 8), (ARRAY_ARITHMETIC, np.full(2, 8.0))]
+)
+def test_a_factor_that_overflows_is_an_error_and_never_a_wrap(arithmetic, rows, registry):
+    table, call = TABLES["gemm"], KernelCall("gemm", m=rows, n=4096, k=4096)
+    work = table.work(call, rates_of(registry.devices["h100-sxm"]))
+
+    def factor(knot):
+        knots = [knot] * (table.coefficients - len(table.terms))
+        model = KernelModel(table, [0] * len(table.terms) + knots, arithmetic)
+        return model.base_and_factor(*work)[1]
+
+    assert factor(0) / ONE == pytest.approx(1, abs=1e-4)  # control: flat curves change nothing
+    for knot in (512, 640, 1024):  # Each of the nine or more curves multiplies by 4 to 16.
+        with pytest.raises(Overflow):
+            factor(knot)
 
 
 def test_pricing_never_imports_numpy():

@@ -9,13 +9,13 @@ from met.cost.calibration import key_of
 from met.cost.conformal import DEFAULT_ALPHA, conformal_bound
 from met.cost.fixed import ONE
 from met.cost.kernel_library import KernelLibrary
-from met.cost.kernel_model import reference_ns
 from met.cost.kernel_tables import COMMUNICATION, TABLES
 from met.cost.physics import rates_of
 from met.files import write_text
 from met.render.text import markdown_table
 from met.tree import Tree
 from tools.accuracy._scatter import scatter_svg
+from tools.accuracy.reference import reference_ns
 from tools.bench.harness import ROOT
 from tools.calibration._trials import REGISTRY, device_trials, generation
 from tools.calibration.kernels import Study, residuals, study_table
