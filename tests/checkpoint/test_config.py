@@ -4,8 +4,10 @@ import math
 
 import pytest
 
-from met.checkpoint.config import read_config
+from met.checkpoint.config import BY_TYPE, WRAPPERS, read_config
+from met.checkpoint.family import Family, Wrapper
 from met.checkpoint.faults import faults
+from met.checkpoint.model import Tower
 from met.checkpoint.quantisation import read_quantisation
 from met.circuit.build import build_circuit
 from met.circuit.schemes import assign_schemes
@@ -192,3 +194,34 @@ def test_no_wrong_value_of_any_field_crashes(config):
                 outcomes[-1] = not list(faults(model)) and build_circuit(model).parameters() > 0
         table[key] = kept
     assert set(outcomes) == {True, False}
+
+
+@pytest.mark.parametrize("text_type", [{"model_type": "gemma3_text"}, {}])
+def test_a_rope_factor_does_not_stretch_gemma3s_context(text_type):
+    stretch = {"max_position_embeddings": 1000, "rope_scaling": {"type": "linear", "factor": 8}}
+    gemma = {"model_type": "gemma3", "text_config": stretch | text_type}
+    assert read_config(gemma, "config.json")[0].max_tokens == 1000
+    assert read_config(LLAMA | stretch, "config.json")[0].max_tokens == 8000  # the control
+
+
+def test_a_family_carries_its_own_wrapper_respelling_and_caveat(monkeypatch):
+    family = Family(
+        BY_TYPE["llama"].read,
+        "next",
+        "",
+        wrapper=Wrapper("next_vl", "next", lambda vision, hidden: Tower("vision", 7, 0)),
+        respell=lambda c: {"vocab_size": c.size("tokens")},
+        caveats={"NextVl": "Nobody has counted it."},
+    )
+    monkeypatch.setitem(BY_TYPE, "next", family)
+    monkeypatch.setitem(WRAPPERS, "next_vl", family.wrapper)
+    text = {key: LLAMA[key] for key in LLAMA.keys() - {"model_type", "vocab_size"}}
+    config = {
+        "architectures": ["NextVl"],
+        "model_type": "next_vl",
+        "text_config": text | {"tokens": 640},
+        "vision_config": {"depth": 1},
+    }
+    model = read_config(config, "config.json")[0]
+    assert (model.vocab, model.towers, model.guessed) == (640, (Tower("vision", 7, 0),), False)
+    assert "Nobody has counted it." in model.notes
