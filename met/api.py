@@ -3,8 +3,8 @@
 Bad input raises `MetError`. `tree` is a team's `kernels` folder; by default, the nearest upward.
 """
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from numbers import Integral, Real
 from os import PathLike, fspath
 from pathlib import Path
@@ -16,7 +16,7 @@ from met.commands.estimate.build import acceptance_of, estimate_model
 from met.commands.estimate.document import EstimateDocument, SweepDocument
 from met.commands.plan.build import StepChoice, plan_model
 from met.commands.plan.document import PlanDocument
-from met.commands.search.build import Scope, search_model
+from met.commands.search.build import Scope, Search
 from met.commands.search.document import SearchDocument
 from met.cost.conformal import DEFAULT_ALPHA
 from met.engines.settings import Settings
@@ -25,7 +25,7 @@ from met.files import convert
 from met.formats import Mode
 from met.serving.load import Load, Targets
 from met.tree import find_tree
-from met.workspace import Workspace
+from met.workspace import Subject, Workspace
 
 T = TypeVar("T")
 Location = str | PathLike[str]
@@ -51,6 +51,7 @@ class ServerFlags(TypedDict, total=False):
     moe_backend: str | None
     attention_backend: str | None
     enforce_eager: bool
+    draft_tokens: int
 
 
 def plan(
@@ -69,14 +70,10 @@ def plan(
     >>> plan("Qwen/Qwen3-32B-FP8", "h100-sxm", tp=2).memory.fits
     True
     """
-    read = partial(_read, "met.plan")
-    source = read(_Source, checkpoint=checkpoint, device=device, revision=revision, tree=tree)
-    settings = _settings("met.plan", server)
-    shown = read(StepChoice, mode=mode, rows=rows, context_tokens=context)
-    workspace = source.workspace()
-    gpu = workspace.registry.device(source.device)
-    model = workspace.model(source.checkpoint, settings, source.revision)
-    return plan_model(workspace, model, gpu, settings, shown).document
+    with _blamed_on("met.plan"):
+        subject = _subject(checkpoint, revision, tree, server)
+        shown = _read(StepChoice, mode=mode, rows=rows, context_tokens=context)
+        return plan_model(subject, _read(_Source, device=device).device, shown).document
 
 
 def estimate(
@@ -87,7 +84,6 @@ def estimate(
     output_tokens: int,
     concurrency: int,
     prefix_tokens: int = 0,
-    draft_tokens: int = 0,
     acceptance: float | None = None,
     equal_lengths: bool = False,
     alpha: float = DEFAULT_ALPHA,
@@ -105,26 +101,21 @@ def estimate(
     >>> estimate("Qwen/Qwen3-8B", "h100-sxm", **load, tpot_ms=50).meets_targets
     True
     """
-    read = partial(_read, "met.estimate")
-    source = read(_Source, checkpoint=checkpoint, device=device, revision=revision, tree=tree)
-    settings = _settings("met.estimate", server)
-    load = read(
-        Load,
-        input_tokens=input_tokens,
-        output_tokens=output_tokens,
-        concurrency=concurrency,
-        prefix_tokens=prefix_tokens,
-        draft_tokens=draft_tokens,
-        acceptance=acceptance_of(draft_tokens, acceptance),
-        alpha=alpha,
-        equal_lengths=equal_lengths,
-    )
-    targets = read(Targets, tpot_ms=tpot_ms, ttft_ms=ttft_ms)
-    workspace = source.workspace()
-    gpu = workspace.registry.device(source.device)
-    model = workspace.model(source.checkpoint, settings, source.revision)
-    found = estimate_model(workspace, model, gpu, settings, [load], targets)
-    assert not isinstance(found, SweepDocument)  # one load gives one point
+    with _blamed_on("met.estimate"):
+        subject = _subject(checkpoint, revision, tree, server)
+        load = _read(
+            Load,
+            input_tokens=input_tokens,
+            output_tokens=output_tokens,
+            concurrency=concurrency,
+            prefix_tokens=prefix_tokens,
+            acceptance=acceptance_of(subject.settings, acceptance),
+            alpha=alpha,
+            equal_lengths=equal_lengths,
+        )
+        targets = _read(Targets, tpot_ms=tpot_ms, ttft_ms=ttft_ms)
+        found = estimate_model(subject, _read(_Source, device=device).device, [load], targets)
+    assert not isinstance(found, SweepDocument)  # One load gives one point.
     return found
 
 
@@ -139,6 +130,7 @@ def search(
     max_gpus: int = 8,
     prices: Mapping[str, float] | None = None,
     requests_per_s: float | None = None,
+    acceptance: float | None = None,
     alpha: float = DEFAULT_ALPHA,
     top: int = 3,
     revision: str | None = None,
@@ -153,52 +145,63 @@ def search(
     >>> search("Qwen/Qwen3-8B", **load, tpot_ms=30, devices=["h100-sxm"]).candidates[0].at_risk
     False
     """
-    read = partial(_read, "met.search")
-    source = read(_Source, checkpoint=checkpoint, revision=revision, tree=tree)
-    settings = _settings("met.search", server)
-    load = read(Load, input_tokens=input_tokens, output_tokens=output_tokens, alpha=alpha)
-    targets = read(Targets, tpot_ms=tpot_ms, ttft_ms=ttft_ms)
-    scope = read(
-        Scope,
-        devices=[devices] if isinstance(devices, str) else devices or (),
-        max_gpus=max_gpus,
-        prices=prices or {},
-        requests_per_s=requests_per_s,
-        top=top,
-        fixed=list(server),
-    )
-    workspace = source.workspace()
-    return search_model(
-        workspace, source.checkpoint, settings, load, targets, scope, source.revision
-    )
+    with _blamed_on("met.search"):
+        subject = _subject(checkpoint, revision, tree, server)
+        load = _read(
+            Load,
+            input_tokens=input_tokens,
+            output_tokens=output_tokens,
+            acceptance=acceptance_of(subject.settings, acceptance),
+            alpha=alpha,
+        )
+        scope = _read(
+            Scope,
+            devices=[devices] if isinstance(devices, str) else devices or (),
+            max_gpus=max_gpus,
+            prices=prices or {},
+            requests_per_s=requests_per_s,
+            top=top,
+        )
+        return Search(subject, load, _read(Targets, tpot_ms=tpot_ms, ttft_ms=ttft_ms), scope).run()
 
 
 class _Source(Struct, frozen=True):
-    checkpoint: str
-    revision: str | None
-    tree: str | None
+    checkpoint: str = ""
+    revision: str | None = None
+    tree: str | None = None
     device: str = ""
 
-    def workspace(self) -> Workspace:
-        return Workspace(find_tree(None if self.tree is None else Path(self.tree), Path.cwd()))
+
+def _subject(
+    checkpoint: Location, revision: str | None, tree: Location | None, server: ServerFlags
+) -> Subject:
+    source = _read(_Source, checkpoint=checkpoint, revision=revision, tree=tree)
+    settings = _read(Settings, **server, sources=[(name, "a keyword") for name in server])
+    found = find_tree(None if source.tree is None else Path(source.tree), Path.cwd())
+    return Subject(Workspace(found), source.checkpoint, settings, source.revision)
 
 
-def _settings(function: str, server: ServerFlags) -> Settings:
-    if "draft_tokens" in server:
-        fix = "give it to met.estimate, with an acceptance"
-        raise MetError("is not a known key", file=function, field="draft_tokens", fix=fix)
-    return _read(function, Settings, **server)
+@contextmanager
+def _blamed_on(function: str) -> Iterator[None]:
+    """An error about an argument names the function and the keyword, and not a flag."""
+    try:
+        yield
+    except MetError as error:
+        if error.file or not error.field:
+            raise
+        keyword = error.field.removeprefix("--").replace("-", "_")
+        raise error.at(file=function, field=keyword) from None
 
 
-def _read(function: str, record: type[T], /, **arguments: object) -> T:
+def _read(record: type[T], /, **arguments: object) -> T:
     """Check a function's arguments against a record's types."""
-    return convert(_built_in(arguments), record, function)
+    return convert(_built_in(arguments), record, "")
 
 
 def _built_in(value: object) -> object:
     """Paths and NumPy's numbers as Python's own types."""
     if isinstance(value, Mapping):
-        return {key: _built_in(each) for key, each in value.items()}
+        return {key: _built_in(item) for key, item in value.items()}
     if isinstance(value, Real) and not isinstance(value, bool):
         return int(value) if isinstance(value, Integral) else float(value)
     return fspath(value) if isinstance(value, PathLike) else value

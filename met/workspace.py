@@ -1,24 +1,27 @@
 """One tree's registry, engines and calibration, each read once however many plans use it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 
+from msgspec import Struct
+
 from met.checkpoint.model import Model
-from met.circuit.layout import LayoutRefused
 from met.circuit.overrides import with_weights
 from met.cost.kernel_library import KernelLibrary
 from met.cost.kernel_pricer import KernelPricer
+from met.engines.load import list_engines, load_engine
+from met.engines.rules import Engine
 from met.engines.settings import Settings
+from met.findings import Finding
 from met.hardware.device import Device
 from met.hardware.registry import load_registry
 from met.loader.instances import apply_recipe
 from met.loader.load import load_model
 from met.planner.catalogs import Catalogs
-from met.planner.deployment import Circuits, Deployment, deploy
-from met.planner.overhead import load_coefficients
-from met.planner.remedies import remedies
-from met.planner.sharding import explain_refusal, layout_of
+from met.planner.deployment import Deployment
+from met.planner.overhead import load_overhead
+from met.planner.planner import Planner
 from met.progress import Progress, silent
 from met.serving.calibration import ServingCalibration, load_calibration
 from met.serving.server import Server
@@ -33,9 +36,8 @@ class Workspace:
         self.tree, self.show = tree, show
         self.registry = load_registry(tree)
         self.catalogs = Catalogs(tree, self.registry)
-        self.overhead = load_coefficients(tree)
+        self.overhead = load_overhead(tree)
         self._models: dict[tuple[object, ...], Model] = {}
-        self._circuits: dict[Model, Circuits] = {}
         self._pricers: dict[tuple[str, str], KernelPricer] = {}
         self._sites: SharedSites = {}
 
@@ -50,20 +52,16 @@ class Workspace:
             self._models[key] = with_weights(model, settings.weights) if settings.weights else model
         return self._models[key]
 
-    def circuits(self, model: Model) -> Circuits:
-        return self._circuits.setdefault(model, Circuits())
+    def planner(self, model: Model, device: Device, engine: str) -> Planner:
+        return Planner(model, self.catalogs.of(engine, model, device), self.overhead)
 
     def deploy(self, model: Model, device: Device, settings: Settings) -> Deployment:
-        """A refused layout is an error that names the layouts that work."""
-        catalog = self.catalogs.of(settings.engine, model, device)
-        layout = layout_of(model, settings)
-        try:
-            return deploy(model, device, catalog, settings, self.overhead, self.circuits(model))
-        except LayoutRefused as refusal:
-            raise explain_refusal(model, layout, refusal) from None
+        return self.planner(model, device, settings.engine).deploy(settings)
 
-    def remedies(self, deployment: Deployment) -> list[str]:
-        return remedies(deployment, self.overhead, self.circuits(deployment.circuit.model))
+    def engines(self, first: str) -> Iterator[Engine]:
+        """Every engine of the tree, each one read only when it is reached."""
+        for name in (first, *list_engines(self.tree)):
+            yield load_engine(self.tree, self.registry, name)
 
     def pricer(self, deployment: Deployment) -> KernelPricer:
         device, engine = deployment.device, deployment.catalog.timings
@@ -81,3 +79,18 @@ class Workspace:
     @cached_property
     def _library(self) -> KernelLibrary:
         return KernelLibrary.of_tree(self.tree, self.registry)
+
+
+class Subject(Struct, frozen=True):
+    """The server that a question is about: a checkpoint and its settings, in one workspace."""
+
+    workspace: Workspace
+    checkpoint: str  # This is as it was given, which is how a launch line names it.
+    settings: Settings = Settings()
+    revision: str | None = None
+    findings: tuple[Finding, ...] = ()  # What reading a launch line found.
+
+    def planner(self, device_name: str) -> Planner:
+        device = self.workspace.registry.device(device_name)
+        model = self.workspace.model(self.checkpoint, self.settings, self.revision)
+        return self.workspace.planner(model, device, self.settings.engine)

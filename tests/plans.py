@@ -3,9 +3,10 @@
 from functools import cache
 
 from met.commands.plan.build import StepChoice, plan_model
+from met.engines.launch import read_command
 from met.engines.settings import Settings
 from met.tree import Tree
-from met.workspace import Workspace
+from met.workspace import Subject, Workspace
 
 QWEN_27B = "unsloth/Qwen3.8-27B-NVFP4"
 QWEN_35B_FP8 = "Qwen/Qwen3.6-35B-A3B-FP8"
@@ -20,10 +21,12 @@ def workspace(tree=None):
 
 
 def planned(checkpoint, device, mode=None, rows=None, context=None, tree=None, **settings):
-    here, chosen = workspace(tree), Settings(**settings)
-    model = here.model(str(checkpoint), chosen)
-    shown = StepChoice(mode, rows, context)
-    return plan_model(here, model, here.registry.device(device), chosen, shown)
+    subject = Subject(workspace(tree), str(checkpoint), Settings(**settings))
+    return plan_model(subject, device, StepChoice(mode, rows, context))
+
+
+def read_line(line):
+    return read_command(line, workspace().engines("vllm"))
 
 
 def plan(*arguments, **settings):

@@ -11,9 +11,8 @@ from playwright.sync_api import Browser, sync_playwright
 
 from met.commands.plan.build import StepChoice, plan_model
 from met.commands.plan.page import plan_page
-from met.engines.settings import Settings
 from met.tree import Tree
-from met.workspace import Workspace
+from met.workspace import Subject, Workspace
 
 PICTURE = Path(__file__).resolve().parents[1] / "docs" / "img" / "plan.png"
 CHECKPOINT, DEVICE = "unsloth/Qwen3.8-27B-NVFP4", "h100-sxm"
@@ -38,9 +37,7 @@ def chromium() -> Iterator[Browser]:
 
 
 def main() -> None:
-    workspace, settings = Workspace(Tree()), Settings()
-    model, device = workspace.model(CHECKPOINT, settings), workspace.registry.device(DEVICE)
-    result = plan_model(workspace, model, device, settings, StepChoice())
+    result = plan_model(Subject(Workspace(Tree()), CHECKPOINT), DEVICE, StepChoice())
     with chromium() as browser:
         tab = browser.new_page(
             viewport={"width": _WIDTH_PX, "height": 1600}, device_scale_factor=1.5

@@ -3,12 +3,22 @@
 import functools
 import inspect
 from collections.abc import Callable
+from itertools import islice
 from typing import Annotated, Any
 
 import typer
 
+from met.commands.shared import (
+    CHECKPOINT_HELP,
+    RevisionOption,
+    TreeOption,
+    open_tree,
+    pinned_names,
+    progress,
+)
 from met.engines.settings import SETTINGS, Setting, Settings, parse_count
 from met.errors import MetError
+from met.workspace import Subject, Workspace
 
 SERVER = "The server's settings"
 STEP = "The step shown"
@@ -32,6 +42,26 @@ def count_option(*flags: str, help: str, panel: str = SERVER) -> Any:
     return typer.Option(*flags, parser=_read_count, metavar="N", help=help, rich_help_panel=panel)
 
 
+def number_option(flag: str, help: str, panel: str = LOAD) -> Any:
+    return option(flag, metavar="F", help=help, panel=panel)
+
+
+InputTokens = Annotated[
+    int, count_option("--input-tokens", help="The mean prompt, its prefix included.", panel=LOAD)
+]
+OutputTokens = Annotated[int, count_option("--output-tokens", help="The mean reply.", panel=LOAD)]
+Acceptance = Annotated[
+    float | None, number_option("--acceptance", "The chance that each next draft is kept.")
+]
+Alpha = Annotated[float, number_option("--alpha", "How often an upper bound may fail.")]
+TpotTarget = Annotated[
+    float | None, number_option("--tpot-ms", "The target for the mean time per output token.")
+]
+TtftTarget = Annotated[
+    float | None, number_option("--ttft-ms", "The target for the mean time to the first token.")
+]
+
+
 def _parameter(name: str, setting: Setting) -> inspect.Parameter:
     declared = setting.declared
     flags = filter(None, (setting.flag, declared.alias))
@@ -44,8 +74,41 @@ def _parameter(name: str, setting: Setting) -> inspect.Parameter:
     return inspect.Parameter(name, _KEYWORD, default=setting.default, annotation=hint)
 
 
-def takes_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace a command's `settings` parameter with the flags that make one."""
+def _subject(
+    settings: Settings,
+    checkpoint: Annotated[
+        str | None, typer.Argument(help=CHECKPOINT_HELP, autocompletion=pinned_names)
+    ] = None,
+    from_command: Annotated[
+        str | None,
+        option("--from-command", metavar="LINE", help="Take the server from this launch line."),
+    ] = None,
+    revision: RevisionOption = None,
+    tree: TreeOption = None,
+) -> Subject:
+    workspace = Workspace(open_tree(tree), progress)
+    if from_command is None:
+        if checkpoint is None:
+            raise MetError("no checkpoint is given", fix="name one, such as Qwen/Qwen3-8B")
+        return Subject(workspace, checkpoint, settings, revision)
+    from met.engines.launch import read_command
+
+    if checkpoint is not None:
+        raise MetError("names a model too", field="--from-command", fix="leave CHECKPOINT out")
+    chosen = "engine" in settings.given()
+    engines = islice(workspace.engines(settings.engine), 1 if chosen else None)
+    command = read_command(from_command, engines)
+    named = {} if chosen else {"engine": command.engine}
+    settings = settings.joined(named | command.settings, "--from-command")
+    revision = revision or command.revision
+    return Subject(workspace, command.checkpoint, settings, revision, command.findings)
+
+
+def takes_subject(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace a command's `subject` parameter with the arguments and flags that make one."""
+    shared = dict(inspect.signature(_subject).parameters)
+    own = dict(inspect.signature(command).parameters)
+    del shared["settings"], own["subject"]
 
     @functools.wraps(command)
     def with_flags(_context: typer.Context, **arguments: Any) -> None:
@@ -54,16 +117,13 @@ def takes_settings(command: Callable[..., None]) -> Callable[..., None]:
             value, source = arguments.pop(name), _context.get_parameter_source(name)
             if source and source.name != "DEFAULT":
                 given[name] = value
-        try:
-            settings = Settings().joined(given, "the command line")
-        except MetError as error:
-            raise error.at(field=SETTINGS[str(error.field)].flag) from None
-        command(settings=settings, **arguments)
+        settings = Settings().joined(given, "the command line")
+        subject = _subject(settings, **{name: arguments.pop(name) for name in shared})
+        command(subject=subject, **arguments)
 
-    own = inspect.signature(command).parameters
     parameters = [
         inspect.Parameter("_context", _KEYWORD, annotation=typer.Context),
-        *(own[name].replace(kind=_KEYWORD) for name in own if name != "settings"),
+        *(parameter.replace(kind=_KEYWORD) for parameter in (own | shared).values()),
         *(_parameter(name, setting) for name, setting in SETTINGS.items()),
     ]
     with_flags.__dict__["__signature__"] = inspect.Signature(parameters)

@@ -41,7 +41,7 @@ class Catalog:
         self.timings = engine.timings  # the engine whose calibration prices this one
         self.routes = engine.routes
         self.rules = engine.rules
-        self.scheduler = engine.scheduler
+        self.scheduler, self.launch = engine.scheduler, engine.launch
         self.device = device
         self.device_class = device_class
         self._engine = engine

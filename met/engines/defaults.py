@@ -16,6 +16,7 @@ Mib = Annotated[float, Meta(ge=0, le=1e9)]
 #   static_fraction  u x (total - non-torch) - weights; the rest lives in what is left
 #   share_of_free    u x (total - weights - activations - non-torch - graphs)
 MemoryRule = Literal["share_of_total", "static_fraction", "share_of_free"]
+Refusal = Literal["context_beyond_model", "seqs_above_batched_tokens", "too_few_state_blocks"]
 
 
 class Reserve(Struct, frozen=True, forbid_unknown_fields=True):
@@ -32,22 +33,28 @@ class EngineDefaults(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     """The defaults on one device."""
 
     memory_rule: MemoryRule
-    utilization: Share  # where there is a `reserve`, see `default_utilization`
+    utilization: Share  # A `reserve` replaces this; see `default_utilization`.
     max_num_batched_tokens: Count
     max_num_seqs: Count
     block_tokens: Count
     max_graph_rows: Count
     # (step, up to): graphs are captured at each multiple of a step, up to its limit.
     graph_steps: tuple[tuple[Count, Count], ...]
-    graph_rows_per_seq: Count = 1  # no graph is larger than this times max_num_seqs
-    graphs_outside_budget: tuple[str, ...] = ()  # model types, or "*"
+    graph_rows_per_seq: Count = 1  # No graph is larger than this times max_num_seqs.
+    graphs_outside_budget: tuple[str, ...] = ()  # These are model types, or "*".
     auto_kv_follows_checkpoint: bool = True
-    longrope_starts_short: bool = False  # max_model_len defaults to the unstretched context
+    longrope_starts_short: bool = False  # The default context is the unstretched one.
     # Model types whose classes hold more than their share.
     embedding_on_every_stage: tuple[str, ...] = ()
     head_on_every_stage: tuple[str, ...] = ()
-    whole_shared_experts: tuple[str, ...] = ()  # with tensor, data and expert parallelism together
-    unlisted_architectures: tuple[str, ...] = ()  # that we map, and its model registry lacks
+    whole_shared_experts: tuple[str, ...] = ()  # When tp, dp and ep are all above 1.
+    unlisted_architectures: tuple[str, ...] = ()  # met maps these, and the engine lacks them.
+    # These store block scales head by head, so their fused QKV may be cut anywhere.
+    scales_by_head: tuple[str, ...] = ("mimo_v2", "mimo_v2_flash")
+    # With a vision tower, these let the tokens of an image attend both ways.
+    image_prefix: tuple[str, ...] = ("gemma3_text", "gemma4_text")
+    refuses: tuple[Refusal, ...] = ()  # The checks that the engine is known to make as it starts.
+    own_overhead: bool = False  # The overhead's fit and the cache's paging are this engine's.
     reserve: Reserve | None = None
     # Kept free whatever the utilization: the larger of a floor and a share of the activation peak.
     margin_mib: Mib = 0
@@ -116,4 +123,4 @@ class TieredDefaults(Struct, frozen=True):
 
     def on(self, facts: Facts, tp: int = 1) -> EngineDefaults:
         facts = facts | {"tp": tp}
-        return next((it for when, it in self.tiers if not first_unmet(when, facts)), self.base)
+        return next((tier for when, tier in self.tiers if not first_unmet(when, facts)), self.base)

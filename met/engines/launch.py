@@ -1,68 +1,52 @@
-"""Read a `vllm serve` line as settings."""
+"""Read a launch line as settings, by the same rows that write one."""
 
 import re
 import shlex
+from argparse import SUPPRESS, ArgumentError, ArgumentParser
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from typing import Any
 
 from msgspec import Struct
 
-from met.engines.launchers import LAUNCHERS
-from met.engines.settings import parse_count
+from met.engines.options import CHECKPOINT_KEYS, Launch
+from met.engines.rules import Engine
+from met.engines.settings import SETTINGS, parse_setting
 from met.errors import MetError
+from met.findings import Finding
 
 MAX_COMMAND_CHARACTERS = 65_536
-_SHORT = {"-tp": "tp", "-pp": "pp", "-dp": "dp", "-ep": "expert_parallel", "--model": "model"}
-_READ = {flag: field for field, flag in LAUNCHERS["vllm"].flags.items()} | _SHORT
-_SWITCHES = ("expert_parallel", "enforce_eager")
-_FRACTIONS = ("gpu_memory_utilization", "offload_gib")
-_COUNTS = ("tp", "pp", "dp", "max_model_len", "max_num_seqs", "max_num_batched_tokens")
+_ENDS_COMMAND = ("&&", "|", ";", "&", ">", "2>&1")
 
 
-class Command(Struct, frozen=True):
+class Command(Struct, frozen=True, kw_only=True):
+    engine: str
     checkpoint: str
     revision: str | None
     settings: dict[str, Any]
-    ignored: tuple[str, ...]  # names alone: a value may be a secret
+    findings: tuple[Finding, ...]  # These give names alone, since a value may be a secret.
 
 
-def read_command(line: str) -> Command:
+def read_command(line: str, engines: Iterable[Engine]) -> Command:
+    """Read the line as the first of `engines` whose program it runs."""
     words = _words(line)
-    start = _first_argument(words)
-    ignored = [found[1] for word in words[:start] if (found := re.match(r"([A-Z_0-9]+)=", word))]
-    rest, values = words[start:][::-1], dict[str, Any]()
-    if rest and not rest[-1].startswith("-"):
-        values["model"] = rest.pop()
-    while rest:
-        flag, equals, text = rest.pop().partition("=")
-        if flag in ("&&", "|", ";", "&", ">", "2>&1"):
+    for engine in engines:
+        if start := _first_argument(words, engine.launch):
             break
-        flag = flag.replace("_", "-")
-        field = _READ.get(flag.replace("--no-", "--", 1))
-        if field in _SWITCHES:
-            values[field] = not flag.startswith("--no-")
-        elif field:
-            if not equals and (not rest or rest[-1].startswith("--")):
-                raise _error(f"{flag} has no value")
-            value = _value(field, flag, text if equals else rest.pop())
-            if value is None:
-                ignored.append(flag)
-            values[field] = value
-        elif re.match("--?[A-Za-z]", flag):
-            ignored.append(flag)
-    if not values.get("model"):
-        raise _error("names no model right after `serve`")
-    model, revision = values.pop("model"), values.pop("revision", None)
-    return Command(model, revision, values, tuple(dict.fromkeys(ignored)))
-
-
-def _first_argument(words: list[str]) -> int:
-    """Where vLLM's own arguments begin, after any variables or wrapper."""
-    for index, word in enumerate(words):
-        if word == "vllm.entrypoints.openai.api_server":
-            return index + 1
-        if word.rpartition("/")[2] == "vllm" and words[index + 1 : index + 2] == ["serve"]:
-            return index + 2
-    raise _error("is not a `vllm serve` command")
+    else:
+        raise _error("does not start the engine")
+    arguments = list(takewhile(lambda word: word not in _ENDS_COMMAND, words[start:]))
+    values, unread = _read_arguments(arguments, engine.launch)
+    if not values.get("checkpoint"):
+        raise _error("names no model right after the engine's command")
+    variables = [found[1] for word in words[:start] if (found := re.match(r"(\w+)=", word))]
+    return Command(
+        engine=engine.name,
+        checkpoint=values.pop("checkpoint"),
+        revision=values.pop("revision", None),
+        settings=values,
+        findings=tuple(_unread_findings(dict.fromkeys(variables + unread), engine)),
+    )
 
 
 def _words(line: str) -> list[str]:
@@ -74,15 +58,93 @@ def _words(line: str) -> list[str]:
         raise _error(f"cannot be split into words ({error})") from None
 
 
-def _value(field: str, flag: str, text: str) -> Any:
-    if field == "max_model_len" and text in ("auto", "-1"):
-        return None  # vLLM then takes the longest that fits, which a plan reports
+def _first_argument(words: list[str], launch: Launch) -> int:
+    """Where the engine's own arguments begin, after any wrapper; 0 if it is not started."""
+    names = [word.rpartition("/")[2] for word in words]
+    programs = [program.split() for program in launch.programs] + [list(launch.command)]
+    for index in range(len(names)):
+        for program in filter(None, programs):
+            if names[index : index + len(program)] == program:
+                return index + len(program)
+    return 0
+
+
+def _read_arguments(arguments: list[str], launch: Launch) -> tuple[dict[str, Any], list[str]]:
+    """The values that the engine's options give, and the flags that are in no row."""
+    parser = ArgumentParser(
+        add_help=False, allow_abbrev=False, exit_on_error=False, argument_default=SUPPRESS
+    )
+    if launch.attention_dp:
+        parser.add_argument(_dashed(launch.attention_dp), dest="attention_dp", action="store_true")
+    for name, spellings in launch.options.items():
+        flags = list(dict.fromkeys(map(_dashed, spellings)))
+        sized = name == "expert_parallel" and launch.attention_dp
+        if flags and name in SETTINGS and SETTINGS[name].kind is bool and not sized:
+            parser.add_argument(*flags, dest=name, action="store_const", const="true")
+            negated = f"--no-{flags[0].lstrip('-')}"
+            parser.add_argument(negated, dest=name, action="store_const", const="false")
+        elif flags:
+            parser.add_argument(*flags, dest=name)
     try:
-        if field in _FRACTIONS:
-            return float(text)
-        return parse_count(text) if field in _COUNTS else text
-    except ValueError:
-        raise _error(f"{flag} is {text!r}, not a number") from None
+        read, rest = parser.parse_known_args([_dashed(word) for word in arguments])
+    except ArgumentError as error:
+        raise _error(f"{error.argument_name} {error.message}") from None
+    texts = vars(read)
+    unread = [word.partition("=")[0] for word in rest if re.match("--?[A-Za-z]", word)]
+    if arguments and not arguments[0].startswith("-"):
+        texts.setdefault("checkpoint", arguments[0])
+    if texts.get("max_model_len") in ("auto", "-1"):
+        del texts["max_model_len"]
+        unread.append(launch.flag("max_model_len"))
+    splits_attention = texts.pop("attention_dp", False)
+    values = {name: _value(name, text, launch) for name, text in texts.items()}
+    if splits_attention:
+        _split_attention(values, launch)
+    elif launch.attention_dp and values.pop("dp", 1) > 1:
+        unread.append(launch.flag("dp"))  # These are whole replicas, which a plan does not show.
+    return values, unread
+
+
+def _dashed(word: str) -> str:
+    """The engines take `_` for `-` in a flag's name."""
+    flag, equals, value = word.partition("=")
+    return flag.replace("_", "-") + equals + value if word.startswith("--") else word
+
+
+def _value(name: str, text: str, launch: Launch) -> Any:
+    if name in CHECKPOINT_KEYS:
+        return text
+    ours = {theirs: ours for ours, theirs in launch.values.get(name, {}).items()}
+    try:
+        if name == "expert_parallel" and launch.attention_dp:
+            return parse_setting("tp", text) > 1
+        return parse_setting(name, text if text == "auto" else ours.get(text, text))
+    except ValueError as error:
+        raise _error(f"in {launch.flag(name)}, {error}") from None
+
+
+def _split_attention(values: dict[str, Any], launch: Launch) -> None:
+    """Turn sizes that count every GPU into those of one data-parallel rank."""
+    gpus = values.get("tp", 1)
+    ranks = values.setdefault("dp", 1 if launch.options.get("dp") else gpus)
+    if not ranks or gpus % ranks:
+        raise _error(f"cannot split {gpus} GPUs into {ranks} data-parallel ranks")
+    for name in values.keys() & {"tp", *launch.shared_by_ranks}:
+        values[name] //= ranks
+
+
+def _unread_findings(names: Iterable[str], engine: Engine) -> Iterator[Finding]:
+    harmless, ignored = set(map(_dashed, engine.launch.harmless)), []
+    for name in names:
+        is_read = name.startswith(("-", *engine.launch.variables))
+        if is_read and name.replace("--no-", "--", 1) not in harmless:
+            text = f"met does not model {name}, which may change whether {engine.name} starts."
+            yield Finding("flag_not_modelled", "unknown", text, "Check the launch on a GPU.")
+        else:
+            ignored.append(name)
+    if ignored:
+        text = f"These parts of the command were ignored: {', '.join(ignored)}."
+        yield Finding("flags_ignored", "info", text)
 
 
 def _error(cause: str) -> MetError:

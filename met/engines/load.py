@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from met.engines.catalog import Catalog
+from msgspec.structs import replace
+
 from met.engines.conditions import Condition
 from met.engines.documents import Layer, read_layer
 from met.engines.parse import parse_engine
@@ -11,18 +12,10 @@ from met.engines.rules import Engine, Place
 from met.engines.targets import Target
 from met.errors import MetError, suggest
 from met.files import line_of
-from met.hardware.device import Device
 from met.hardware.registry import Registry
 from met.tree import Tree
 
 RULE_FILE = "KERNEL_FAMILIES.toml"
-
-
-def load_catalog(
-    tree: Tree, registry: Registry, engine: str, device: Device, target: Target | None = None
-) -> Catalog:
-    """One engine's rules on one device. `engine` is NAME or NAME@VERSION."""
-    return Catalog(load_engine(tree, registry, engine, target), device, registry.class_of(device))
 
 
 def load_engine(tree: Tree, registry: Registry, name: str, target: Target | None = None) -> Engine:
@@ -41,9 +34,7 @@ def load_engine(tree: Tree, registry: Registry, name: str, target: Target | None
                 fix = "remove one of those `extends` lines"
                 raise MetError(f"engines extend in a cycle: {cycle}", fix=fix)
         except MetError as error:
-            if error.file is None:
-                error.file, error.line, error.field = path, line_of(path, "extends"), "extends"
-            raise
+            raise _placed(error, path, "extends") from None
         chain.append(parent)
         newest = _layers(folders[parent])
         layers = newest + layers
@@ -51,6 +42,10 @@ def load_engine(tree: Tree, registry: Registry, name: str, target: Target | None
         layers += target.layers
     engine = parse_engine(full_name, layers)
     _check_names(engine, registry)
+    if not engine.launch.command and engine.timings in folders.keys() - set(chain):
+        # A file that has no [launch] names the engine that it imitates with `timings`.
+        model = parse_engine(engine.timings, _layers(folders[engine.timings]))
+        return replace(engine, launch=model.launch, scheduler=model.scheduler)
     return engine
 
 
@@ -94,10 +89,11 @@ def _serves(target: Target, chain: list[str], folders: dict[str, list[Path]]) ->
     try:
         return not target.engines or any(_find(each, folders) in chain for each in target.engines)
     except MetError as error:
-        if error.file is None:
-            error.file, error.field = target.path, "engines"
-            error.line = line_of(target.path, "engines")
-        raise
+        raise _placed(error, target.path, "engines") from None
+
+
+def _placed(error: MetError, path: Path, key: str) -> MetError:
+    return error if error.file else error.at(file=path, line=line_of(path, key), field=key)
 
 
 def _check_names(engine: Engine, registry: Registry) -> None:

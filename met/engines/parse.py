@@ -11,6 +11,7 @@ from met.engines.conditions import Condition, Conditions, parse_conditions
 from met.engines.defaults import EngineDefaults, SchedulerPolicy, TieredDefaults
 from met.engines.documents import Layer, Table, merge
 from met.engines.facts import DEVICE_FACTS, SCHEME_FACTS
+from met.engines.options import Launch
 from met.engines.rules import Engine, Family, Flag, Gate, Outcome, Place, Route, Rule
 from met.errors import MetError
 from met.files import convert, line_of
@@ -91,6 +92,7 @@ def parse_engine(name: str, layers: tuple[Layer, ...]) -> Engine:
         flags=_flags(each("flag", lambda place, entry: convert(entry, Flag, place.file)), rules),
         server=TieredDefaults(base, each("tier", lambda place, entry: _tier(place, entry, server))),
         scheduler=_section(layers, "scheduler", SchedulerPolicy)[1],
+        launch=_section(layers, "launch", Launch)[1],
     )
 
 

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from met.engines.conditions import Conditions
 from met.engines.defaults import SchedulerPolicy, TieredDefaults
+from met.engines.options import Launch
 from met.errors import MetError
 from met.files import line_of
 from met.formats import Execution, Mode
@@ -113,3 +114,4 @@ class Engine(Struct, frozen=True, kw_only=True):
     flags: dict[str, Flag]  # by op, each with every name that it takes
     server: TieredDefaults
     scheduler: SchedulerPolicy
+    launch: Launch

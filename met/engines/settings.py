@@ -62,7 +62,9 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = False
     kv_dtype: Annotated[
         str,
-        Declared("The cache's type, such as auto or fp8.", "--kv-cache-dtype", metavar="TYPE"),
+        Declared(
+            "The cache's type, such as auto, bf16 or fp8.", "--kv-cache-dtype", metavar="TYPE"
+        ),
     ] = "auto"
     gpu_memory_utilization: Annotated[
         float | None, Declared("The share of GPU memory to use.", within=(0.001, 1))
@@ -90,7 +92,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     enforce_eager: Annotated[bool, Declared("Capture no CUDA graphs.")] = False
     # Above 0, the draft head is loaded and has its own cache.
     draft_tokens: Annotated[
-        int, Declared("How many tokens each step speculates.", within=(0, MAX_DRAFT_TOKENS))
+        int, Declared("Tokens to speculate a step.", within=(0, MAX_DRAFT_TOKENS), for_engine=False)
     ] = 0
     sources: tuple[tuple[str, str], ...] = ()  # Each given field, with where it was given.
 
@@ -114,7 +116,10 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                 cause = f"is {mine}, but {source} says {values[name]}"
                 raise MetError(cause, field=SETTINGS[name].flag, fix="give it only once")
         sources = dict.fromkeys(values, source) | dict(self.sources)
-        return Settings(**(self.changed() | dict(values)), sources=tuple(sources.items()))
+        try:
+            return Settings(**(self.changed() | dict(values)), sources=tuple(sources.items()))
+        except MetError as error:
+            raise error.at(field=SETTINGS[str(error.field)].flag) from None
 
     def backend(self, op: str) -> str | None:
         """The backend flag that may govern an op. The catalog knows which ops heed it."""

@@ -22,6 +22,7 @@ from met.loader.files import from_path
 from met.loader.instances import apply_recipe
 from met.measurements.serving_rows import Measurement, RunLabels
 from met.planner.deployment import Deployment, load
+from met.planner.plan import KernelChooser
 from met.planner.sharding import layout_of
 from met.progress import silent
 from met.serving.closed_form import SteadyState
@@ -81,7 +82,7 @@ class Replayer:
         for kv_format, backend in product(kv_formats, backends):
             circuit = build_circuit(model, layout, kv_format)
             tuned = replace(settings, moe_backend=backend)
-            deployment = load(circuit, device, catalog, tuned, workspace.overhead)
+            deployment = load(KernelChooser(circuit, catalog, tuned), workspace.overhead)
             if deployment.runs:
                 break
         memory = deployment.memory

@@ -1,5 +1,6 @@
 """vLLM's paged cache: blocks, layer groups, and what one request takes."""
 
+from bisect import bisect
 from collections import Counter
 
 from msgspec import Struct
@@ -14,7 +15,7 @@ class KvGroup(Struct, frozen=True):
 
     cache: Cache
     block_tokens: int
-    block_bytes: int  # over all those layers, padding included
+    block_bytes: int  # This covers all those layers, padding included.
 
     def blocks(self, tokens: int, batched_tokens: int, draft_tokens: int) -> int:
         cache = self.cache
@@ -32,7 +33,7 @@ class KvGroup(Struct, frozen=True):
 class KvPool(Struct, frozen=True):
     groups: tuple[KvGroup, ...]
     block_tokens: int
-    unit_bytes: int  # the pool is a whole number of these
+    unit_bytes: int  # The pool is a whole number of these.
     draft_tokens: int = 0
 
     @property
@@ -48,14 +49,8 @@ class KvPool(Struct, frozen=True):
 
     def longest_tokens(self, cache_bytes: int, batched_tokens: int, most_tokens: int) -> int:
         """The longest request that fits; 0 if none does."""
-        low, high = 0, most_tokens
-        while low < high:
-            middle = (low + high + 1) // 2
-            if self.request_bytes(middle, batched_tokens) <= cache_bytes:
-                low = middle
-            else:
-                high = middle - 1
-        return low
+        lengths = range(1, most_tokens + 1)
+        return bisect(lengths, cache_bytes, key=lambda n: self.request_bytes(n, batched_tokens))
 
 
 def make_pools(

@@ -2,13 +2,10 @@
 
 from msgspec import Struct
 
-from met.circuit.graph import Circuit
 from met.engines.defaults import EngineDefaults
-from met.engines.settings import Settings
-from met.hardware.device import Device
 from met.planner.cache import KvPool, make_pools
 from met.planner.overhead import GRAPH_BYTES_PER_LAYER, OverheadFit, demand_of
-from met.planner.plan import Site
+from met.planner.plan import KernelChooser, Site
 from met.planner.resident import Resident
 
 
@@ -19,16 +16,16 @@ class Limits(Struct, frozen=True):
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
-    graph_rows: tuple[int, ...]  # the sizes that have a captured graph
+    graph_rows: tuple[int, ...]  # The sizes that have a captured graph.
 
 
 class Stage(Struct, frozen=True):
     """One GPU of one pipeline stage."""
 
-    weights_bytes: int  # on the GPU
+    weights_bytes: int  # Offloaded weights are not among these.
     offloaded_bytes: int
     graph_bytes: int
-    cache_bytes: int  # below zero when the rest does not fit
+    cache_bytes: int  # This is below zero when the rest does not fit.
     pool: KvPool
 
     @property
@@ -74,19 +71,9 @@ class MemoryFit(Struct, frozen=True):
             for stage in self.stages
         )
 
-    @property
-    def seqs_cap(self) -> int | None:
-        """What `max_num_seqs` must come down to, if vLLM has too few states to capture graphs."""
-        recurrent = [stage for stage in self.stages if stage.pool.recurrent]
-        if not (recurrent and self.limits.graph_rows and self.fits):
-            return None
-        slots = min(each.usable_bytes // each.pool.unit_bytes for each in recurrent)
-        return slots if slots < self.limits.max_num_seqs else None
 
-
-def limits_of(
-    circuit: Circuit, device: Device, server: EngineDefaults, settings: Settings
-) -> Limits:
+def _limits(chooser: KernelChooser, server: EngineDefaults) -> Limits:
+    circuit, device, settings = chooser.circuit, chooser.device, chooser.settings
     batched = settings.max_num_batched_tokens or server.max_num_batched_tokens
     sequences = settings.max_num_seqs or min(server.max_num_seqs, batched)
     gpus = circuit.layout.tp * circuit.layout.pp
@@ -101,21 +88,16 @@ def limits_of(
     )
 
 
-def fit_memory(
-    circuit: Circuit,
-    sites: tuple[Site, ...],
-    device: Device,
-    server: EngineDefaults,
-    settings: Settings,
-    overhead: OverheadFit,
-) -> MemoryFit:
+def fit_memory(chooser: KernelChooser, sites: tuple[Site, ...], overhead: OverheadFit) -> MemoryFit:
     """`sites` are the loaded products' and attention's: they pad weights and set the block size."""
+    circuit, device, settings = chooser.circuit, chooser.device, chooser.settings
     model, layout = circuit.model, circuit.layout
-    limits = limits_of(circuit, device, server, settings)
+    server = chooser.catalog.server_for(layout.tp)
+    limits = _limits(chooser, server)
     demand = demand_of(circuit, device, limits.max_num_batched_tokens, limits.max_num_seqs)
     activation, non_torch = demand.activation_bytes(overhead), demand.non_torch_bytes(overhead)
     block_tokens = max(site.choice.block_tokens for site in sites) or server.block_tokens
-    graphs = len(limits.graph_rows) * server.graphs_in_budget(model.model_type)
+    graphs = len(limits.graph_rows) if server.graphs_in_budget(model.model_type) else 0
 
     resident = Resident(circuit, sites, server)
     loaded = [

@@ -37,7 +37,7 @@ class Demand(Struct, frozen=True):
         return int((fit.base_gib + fit.link_gib * self.linked) * 2**30)
 
 
-def load_coefficients(tree: Tree) -> OverheadFit:
+def load_overhead(tree: Tree) -> OverheadFit:
     path = tree.files(FILE)[-1]
     return convert(read_versioned_toml(path), OverheadFit, path)
 

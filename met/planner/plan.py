@@ -75,81 +75,81 @@ def step_of(mode: Mode, rows: int, context_tokens: int) -> Step:
     return Step((Batch(rows, 1, context_tokens),))
 
 
-def choose_sites(
-    circuit: Circuit,
-    blocks: tuple[Block, ...],
-    catalog: Catalog,
-    device: Device,
-    settings: Settings,
-    mode: Mode,
-    step: Step,
-    route: str = "",
-) -> tuple[Site, ...]:
-    sites: list[Site] = []
-    for block in blocks:
-        rows = block.step(step).rows
-        rounding = None
-        for node in block.nodes:
-            if isinstance(node.op, ops.View):
-                continue
-            query = query_of(circuit, node, mode, rows, route)
-            choice = catalog.choose(query, settings.backend(query.op))
-            best = choice.execution if choice.kernel else "native"
-            if query.scheme:
-                best = device.best_execution(query.scheme.weight, query.scheme.activation)
-            site = Site(block, node, choice, best)
-            if isinstance(node.op, ops.Quantise):
-                rounding = site
-                continue
-            # Rounding belongs to the product after it, and a weight-only kernel does without.
-            if rounding and parse_format(choice.activation_format).quantised:
-                done = replace(
-                    rounding.choice,
-                    execution=choice.execution,
-                    activation_format=choice.activation_format,
+class KernelChooser(Struct, frozen=True):
+    """Chooses a kernel for each op of one circuit, by an engine's rules and a server's flags."""
+
+    circuit: Circuit
+    catalog: Catalog
+    settings: Settings
+
+    @property
+    def device(self) -> Device:
+        return self.catalog.device
+
+    def plan(self, mode: Mode, step: Step, route: str = "") -> Plan:
+        if mode == "draft" and self.circuit.model.draft is None:
+            raise MetError(
+                "has no multi-token prediction head, so it has no draft step",
+                file=self.circuit.model.checkpoint,
+                fix="choose another --mode; plan a separate draft model as a checkpoint of its own",
+            )
+        sites = self.sites(self.circuit.running(draft=mode == "draft"), mode, step, route)
+        return Plan(self.circuit, self.device, mode, step, sites)
+
+    def arms(self, plan: Plan) -> tuple[Arm, ...]:
+        """An arm for each route that this step can take."""
+        usual = {(id(site.block), id(site.node)): site.choice.kernel for site in plan.sites}
+        arms = []
+        for route in self.catalog.routes:
+            if any(route.touches(site.node.op.kind, plan.mode) for site in plan.sites):
+                moved = (
+                    site
+                    for site in self.plan(plan.mode, plan.step, route.id).sites
+                    if usual.get((id(site.block), id(site.node))) != site.choice.kernel
                 )
-                sites.append(replace(rounding, choice=done, device_execution=best))
+                arms.append(Arm(route, tuple(moved)))
+        return tuple(arms)
+
+    def sites(
+        self, blocks: tuple[Block, ...], mode: Mode, step: Step, route: str = ""
+    ) -> tuple[Site, ...]:
+        model = self.circuit.model
+        image_prefix = bool(model.towers) and model.model_type in self.catalog.server.image_prefix
+        sites: list[Site] = []
+        for block in blocks:
+            common = {
+                "mode": mode,
+                "rows": block.step(step).rows,
+                "route": route,
+                "model_type": model.model_type,
+                "dtype": model.dtype,
+                "tp": self.circuit.layout.tp,
+                "image_prefix": image_prefix,
+            }
             rounding = None
-            sites.append(site)
-    return tuple(sites)
-
-
-def make_plan(
-    circuit: Circuit,
-    catalog: Catalog,
-    device: Device,
-    settings: Settings,
-    mode: Mode,
-    step: Step,
-    route: str = "",
-) -> Plan:
-    if mode == "draft" and circuit.model.draft is None:
-        raise MetError(
-            "has no multi-token prediction head, so it has no draft step",
-            file=circuit.model.checkpoint,
-            fix="choose another --mode; plan a separate draft model as a checkpoint of its own",
-        )
-    blocks = circuit.running(draft=mode == "draft")
-    sites = choose_sites(circuit, blocks, catalog, device, settings, mode, step, route)
-    return Plan(circuit, device, mode, step, sites)
-
-
-def route_arms(plan: Plan, catalog: Catalog, settings: Settings) -> tuple[Arm, ...]:
-    """An arm for each route that this step can take."""
-    usual = {(id(site.block), id(site.node)): site.choice.kernel for site in plan.sites}
-    arms = []
-    for route in catalog.routes:
-        if any(route.touches(site.node.op.kind, plan.mode) for site in plan.sites):
-            other = make_plan(
-                plan.circuit, catalog, plan.device, settings, plan.mode, plan.step, route.id
-            )
-            moved = (
-                site
-                for site in other.sites
-                if usual.get((id(site.block), id(site.node))) != site.choice.kernel
-            )
-            arms.append(Arm(route, tuple(moved)))
-    return tuple(arms)
+            for node in block.nodes:
+                if isinstance(node.op, ops.View):
+                    continue
+                query = query_of(node, common)
+                choice = self.catalog.choose(query, self.settings.backend(query.op))
+                best = choice.execution if choice.kernel else "native"
+                if scheme := query.scheme:
+                    best = self.device.best_execution(scheme.weight, scheme.activation)
+                site = Site(block, node, choice, best)
+                if isinstance(node.op, ops.Quantise):
+                    rounding = site
+                    continue
+                # Rounding belongs to the product after it, and a weight-only kernel does without.
+                if rounding and parse_format(choice.activation_format).quantised:
+                    done = replace(
+                        rounding.choice,
+                        execution=choice.execution,
+                        activation_format=choice.activation_format,
+                    )
+                    sites.append(replace(rounding, choice=done, device_execution=best))
+                rounding = None
+                sites.append(site)
+        return tuple(sites)
 
 
 def digest(plan: Plan, arms: tuple[Arm, ...]) -> str:

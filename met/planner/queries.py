@@ -3,28 +3,13 @@
 from typing import Any
 
 from met.circuit import ops
-from met.circuit.graph import Circuit, Node
+from met.circuit.graph import Node
 from met.engines.query import Query
-from met.formats import Mode
-
-# With a vision tower, these let the tokens of an image attend both ways.
-_IMAGE_PREFIX = ("gemma3_text", "gemma4_text")
 
 
-def query_of(circuit: Circuit, node: Node, mode: Mode, rows: int, route: str = "") -> Query:
-    model = circuit.model
-    return Query(
-        op=node.op.kind,
-        mode=mode,
-        rows=rows,
-        site=node.site,
-        model_type=model.model_type,
-        dtype=model.dtype,
-        route=route,
-        tp=circuit.layout.tp,
-        image_prefix=bool(model.towers) and model.model_type in _IMAGE_PREFIX,
-        **_shape(node),
-    )
+def query_of(node: Node, common: dict[str, Any]) -> Query:
+    """`common` holds the fields that every node of the block shares."""
+    return Query(op=node.op.kind, site=node.site, **common, **_shape(node))
 
 
 def _shape(node: Node) -> dict[str, Any]:

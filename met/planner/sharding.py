@@ -1,5 +1,9 @@
 """Shard a circuit as the engine would, or refuse with the arithmetic and what works instead."""
 
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property, lru_cache
+
 from met.checkpoint.model import Model
 from met.circuit import ops
 from met.circuit.build import build_circuit, has_experts
@@ -11,8 +15,6 @@ from met.formats import Scheme, parse_format
 _TP_SIZES = (*range(1, 9), 12, 16, 32, 64)
 # vLLM's kernels for AWQ and GPTQ experts halve a group until it divides a shard, down to this.
 _LEAST_EXPERT_GROUP = 32
-# These store block scales head by head, and vLLM does not hold their fused QKV to the block.
-_SCALES_BY_HEAD = ("mimo_v2", "mimo_v2_flash")
 
 
 def layout_of(model: Model, settings: Settings) -> Layout:
@@ -28,40 +30,61 @@ def layout_of(model: Model, settings: Settings) -> Layout:
     )
 
 
-def shard(model: Model, layout: Layout, kv_format: str) -> Circuit:
-    """One GPU's circuit. Raises `LayoutRefused`; `explain_refusal` adds the ways out."""
-    circuit = build_circuit(model, layout, kv_format)
-    for block in circuit.running():
-        for node in block.nodes:
-            _check_scales(node, layout, model)
-    return circuit
+class Circuits:
+    """One model's circuits, each built once however many deployments use it."""
 
+    def __init__(self, model: Model, scales_by_head: tuple[str, ...]) -> None:
+        self._model, self._qkv_is_free = model, model.model_type in scales_by_head
+        self._built: dict[tuple[Layout, str], Circuit | LayoutRefused] = {}
 
-def explain_refusal(model: Model, layout: Layout, refusal: LayoutRefused) -> LayoutRefused:
-    routed = has_experts(model)
-
-    def sizes(expert_parallel: bool) -> list[str]:
-        found = []
-        for tp in _TP_SIZES:
-            other = make_layout(
-                tp, 1, layout.dp, has_experts=routed, expert_parallel=expert_parallel
-            )
+    def sharded(self, layout: Layout, kv_format: str) -> Circuit:
+        """One GPU's circuit. Raises `LayoutRefused`, to which `explain` adds the ways out."""
+        if (key := (layout, kv_format)) not in self._built:
             try:
-                shard(model, other, "")
-            except LayoutRefused:
-                continue
-            found.append(str(tp))
+                self._built[key] = circuit = build_circuit(self._model, layout, kv_format)
+                for node in (node for block in circuit.running() for node in block.nodes):
+                    if not (self._qkv_is_free and node.site.endswith(".qkv_proj")):
+                        _check_scales(node, layout, self._model)
+            except LayoutRefused as refusal:
+                self._built[key] = refusal
+        if isinstance(found := self._built[key], LayoutRefused):
+            raise LayoutRefused(found.cause)
         return found
 
-    ways = [f"set --pp to {model.depth} or less"] if layout.pp > model.depth else []
-    if plain := sizes(False):
-        ways.append(f"set --tp to one of {', '.join(plain)}")
-    if routed and (spread := sizes(True)):
-        ways.append(f"with --expert-parallel, set --tp to one of {', '.join(spread)}")
-    fix = "; or ".join(ways) or "lower --dp"
-    explained = LayoutRefused(refusal.cause, f"{fix} (--pp adds GPUs without splitting a layer)")
-    explained.file, explained.field = model.checkpoint, layout.flags
-    return explained
+    @property
+    def whole(self) -> Circuit:
+        return self.sharded(Layout(), self._model.dtype)
+
+    @cached_property
+    def whole_bytes(self) -> int:
+        """The least that the GPUs of any layout hold between them."""
+        return self.whole.weight_bytes()
+
+    def explain(self, layout: Layout, refusal: LayoutRefused) -> LayoutRefused:
+        model, routed = self._model, has_experts(self._model)
+
+        def sizes(spread: bool) -> Iterator[str]:
+            for tp in _TP_SIZES:
+                other = make_layout(tp, 1, layout.dp, has_experts=routed, expert_parallel=spread)
+                with suppress(LayoutRefused):
+                    self.sharded(other, model.dtype)
+                    yield str(tp)
+
+        ways = [f"set --pp to {model.depth} or less"] if layout.pp > model.depth else []
+        if plain := ", ".join(sizes(False)):
+            ways.append(f"set --tp to one of {plain}")
+        if routed and (spread := ", ".join(sizes(True))):
+            ways.append(f"with --expert-parallel, set --tp to one of {spread}")
+        fix = "; or ".join(ways) or "lower --dp"
+        explained = LayoutRefused(
+            refusal.cause, f"{fix} (--pp adds GPUs without splitting a layer)"
+        )
+        explained.file, explained.field = model.checkpoint, layout.flags
+        return explained
+
+
+# Planners for different devices share a model's circuits.
+circuits_of = lru_cache(maxsize=16)(Circuits)
 
 
 def _check_scales(node: Node, layout: Layout, model: Model) -> None:
@@ -100,8 +123,6 @@ def _expert_multiple(scheme: Scheme) -> int:
 
 def _cut_widths(node: Node, layout: Layout, model: Model, *, blocks: bool) -> list[int]:
     """The sides that sharding cuts. Groups run along the input, and blocks along both."""
-    if node.site.endswith(".qkv_proj") and model.model_type in _SCALES_BY_HEAD:
-        return []
     widths = []
     for matrix in node.matrices:
         rows, columns = matrix.shape

@@ -16,7 +16,6 @@ from met.cost.kernel_pricer import KernelPricer
 from met.cost.plan_pricing import PricedSite, price_site, timed_host_ns
 from met.formats import Mode
 from met.planner.deployment import Deployment
-from met.planner.plan import choose_sites
 from met.serving.step_cost import ATTENTION_OPS, StepCost, cost_of
 
 # Small sites only move bytes. Routed ones follow the rows of all the ranks that share experts.
@@ -53,11 +52,8 @@ class SiteGroup:
         return _between(cost, self.on(mode, Batch(2 * below, 1, 1)), rows / below - 1)
 
     def _priced(self, mode: Mode, batch: Batch) -> list[tuple[int, PricedSite]]:
-        deployment, step = self._deployment, Step((batch,), every_logit=True)
-        catalog, device, settings = deployment.catalog, deployment.device, deployment.settings
-        sites = choose_sites(
-            deployment.circuit, self._blocks, catalog, device, settings, mode, step
-        )
+        step = Step((batch,), every_logit=True)
+        sites = self._deployment.sites(self._blocks, mode, step)
         return [(site.block.count, price_site(site, step, self._pricer)) for site in sites]
 
 

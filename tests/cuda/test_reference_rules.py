@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from met.engines.load import load_catalog
 from met.engines.query import Query
 from met.engines.targets import list_targets
 from met.formats import Scheme
 from met.tree import Tree
+from tools.catalogs import load_catalog
 
 NVFP4 = Scheme("nvfp4/g16", "nvfp4/g16", "compressed_tensors")
 FP8 = Scheme("fp8/channel", "fp8/token", "compressed_tensors")

@@ -2,9 +2,9 @@ from functools import cache
 
 import pytest
 
-from met.engines.load import load_catalog
 from met.hardware.registry import load_registry
 from met.tree import Tree
+from tools.catalogs import load_catalog
 
 
 @pytest.fixture(scope="session")

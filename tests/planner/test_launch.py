@@ -3,10 +3,9 @@ import subprocess
 
 import pytest
 
-from met.engines.launch import read_command
-from met.engines.launchers import LAUNCHERS, launch_command
 from met.engines.settings import Settings
 from met.errors import MetError
+from tests.plans import read_line, workspace
 from tools.oracles.vllm_check import wheel_source
 
 EVERYTHING = Settings(
@@ -25,10 +24,28 @@ EVERYTHING = Settings(
 )
 
 
-def test_a_written_command_reads_back_as_its_settings():
-    command = read_command(launch_command("vllm", "a/b", EVERYTHING, "v1"))
-    assert (command.checkpoint, command.revision, command.ignored) == ("a/b", "v1", ())
-    assert Settings(**command.settings) == EVERYTHING
+def launch_of(engine):
+    return next(workspace().engines(engine)).launch
+
+
+def launch_command(engine, *arguments):
+    return launch_of(engine).line(*arguments)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "trtllm"])
+def test_a_written_command_reads_back_as_the_settings_that_the_engine_can_spell(engine):
+    command = read_line(launch_command(engine, "a/b", EVERYTHING, "v1"))
+    assert command.engine.startswith(engine)
+    assert (command.checkpoint, command.revision) == ("a/b", "v1")
+    assert [finding for finding in command.findings if finding.level != "info"] == []
+    lost = set(launch_of(engine).unspelt(EVERYTHING))
+    assert lost == (
+        {"offload_gib", "moe_backend", "enforce_eager"} if engine == "trtllm" else set()
+    )
+    expected = {name: value for name, value in EVERYTHING.changed().items() if name not in lost}
+    if engine == "trtllm":  # Its flag splits attention over every GPU.
+        expected |= {"tp": 1, "dp": 8}
+    assert command.settings == expected
 
 
 @pytest.mark.parametrize("name", ["a b; touch x", "$(id)`id`", 'it\'s "so"\n'])
@@ -50,17 +67,19 @@ def test_every_flag_is_in_vllms_source(version):
         source = (wheel_source(version) / "vllm/engine/arg_utils.py").read_text()
     except subprocess.CalledProcessError:
         pytest.skip("needs the vLLM wheel from PyPI")
-    assert [flag for flag in LAUNCHERS["vllm"].flags.values() if f'"{flag}"' not in source] == []
+    written = [flags[0] for flags in launch_of("vllm").options.values()]
+    assert [flag for flag in written if f'"{flag}"' not in source] == []
     assert '"--tensor-parallel"' not in source
 
 
 def test_a_pasted_line_is_read_and_the_rest_is_named_without_its_values():
-    command = read_command(
+    command = read_line(
         "HF_TOKEN=secret vllm serve Qwen/Qwen3-8B \\\n  -tp 2 --max_model_len=32K "
         "--api-key secret --trust-remote-code --no-enforce-eager > log"
     )
     assert command.settings == {"tp": 2, "max_model_len": 32768, "enforce_eager": False}
-    assert command.ignored == ("HF_TOKEN", "--api-key", "--trust-remote-code")
+    (finding,) = command.findings
+    assert finding.text.endswith("ignored: HF_TOKEN, --api-key, --trust-remote-code.")
 
 
 @pytest.mark.parametrize(
@@ -69,4 +88,4 @@ def test_a_pasted_line_is_read_and_the_rest_is_named_without_its_values():
 )
 def test_a_line_that_cannot_be_read_is_refused(line):
     with pytest.raises(MetError, match="--from-command"):
-        read_command(line)
+        read_line(line)

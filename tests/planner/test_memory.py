@@ -4,12 +4,11 @@ from hypothesis import strategies as st
 
 from met.checkpoint.pins import pinned
 from met.circuit.layout import LayoutRefused
-from met.engines.launch import read_command
 from met.engines.settings import Settings
 from met.errors import MetError
 from met.tree import Tree
 from tests.checkpoint.files import LLAMA, write
-from tests.plans import GIB, LLAMA_8B, QWEN_27B, plan, workspace
+from tests.plans import GIB, LLAMA_8B, QWEN_27B, plan, read_line, workspace
 
 PINS = st.sampled_from(sorted(pinned(Tree())))
 
@@ -65,7 +64,7 @@ def test_each_remedy_fits_and_the_longest_context_is_the_longest():
         assert plan(
             LLAMA_8B,
             "rtx-4090",
-            **read_command(f"vllm serve x {flags.replace('--tp', '-tp')}").settings,
+            **read_line(f"vllm serve x {flags.replace('--tp', '-tp')}").settings,
         ).memory.fits
     assert not plan(
         LLAMA_8B, "rtx-4090", max_model_len=memory.longest_request_tokens + 1

@@ -2,15 +2,13 @@ import json
 import shlex
 
 import pytest
-from msgspec.structs import replace
 
-from met.commands.estimate.build import settings_for
-from met.commands.search.build import Scope, search_model, servers_of
-from met.engines.launch import read_command
+from met.commands.search.build import Scope, Search
 from met.engines.settings import Settings
 from met.serving.load import Load, Targets
 from met.serving.search import curve
-from tests.plans import QWEN_27B, workspace
+from met.workspace import Subject
+from tests.plans import QWEN_27B, read_line, workspace
 
 DENSE, ROUTED = "Qwen/Qwen3-32B-FP8", "Qwen/Qwen3-235B-A22B-FP8"
 LOAD = Load(1024, 256)
@@ -19,15 +17,13 @@ FLAGS = ("--input-tokens", 1024, "--output-tokens", 256)
 
 def search(checkpoint, tpot_ms=None, ttft_ms=None, **scope):
     targets = Targets(tpot_ms, ttft_ms)
-    return search_model(workspace(), checkpoint, Settings(), LOAD, targets, Scope(**scope))
+    return Search(Subject(workspace(), checkpoint), LOAD, targets, Scope(**scope)).run()
 
 
 def brute_force(checkpoint, device, targets, scope):
     """Each deployment's best rate at the bound, and at risk, from every one of its points."""
-    here = workspace()
-    model, base = here.model(checkpoint, Settings()), settings_for(Settings(), LOAD)
     rates = {False: [], True: []}
-    for server in servers_of(here, model, here.registry.device(device), base, scope):
+    for server in Search(Subject(workspace(), checkpoint), LOAD, targets, scope).servers(device):
         best = {}
         for it in curve(server, LOAD):
             means = zip((it.tpot_ms, it.ttft_ms), (targets.tpot_ms, targets.ttft_ms), strict=True)
@@ -123,17 +119,11 @@ def test_a_teams_tree_may_hold_the_prices(met, tmp_path):
 
 
 def test_separate_pools_count_the_cache_transfer_and_say_they_are_not_calibrated():
-    here, settings = workspace(), Settings(kv_dtype="bf16")
-    scope = Scope(("h100-sxm",), 2, fixed=frozenset({"kv_dtype"}))
-    pools = search_model(here, DENSE, settings, LOAD, Targets(50), scope).separate_pools
+    subject = Subject(workspace(), DENSE, Settings(kv_dtype="bf16"))
+    pools = Search(subject, LOAD, Targets(50), Scope(("h100-sxm",), 2)).run().separate_pools
     assert (pools.calibrated, pools.gpus) == (False, 2)
     assert pools.transfer_ms == pytest.approx(1024 * 64 * 2 * 8 * 128 * 2 / 450e6, abs=0.001)
-    assert (
-        search_model(
-            here, DENSE, settings, LOAD, Targets(50), replace(scope, max_gpus=1)
-        ).separate_pools
-        is None
-    )
+    assert Search(subject, LOAD, Targets(50), Scope(("h100-sxm",), 1)).run().separate_pools is None
 
 
 def test_a_flag_that_is_given_is_held_fixed(met):
@@ -161,7 +151,7 @@ def test_shell_characters_in_a_name_stay_text_in_the_command(met, tmp_path):
         json.dumps({"model_type": "llama", "intermediate_size": 512, **sizes})
     )
     found = met("search", folder, *FLAGS, "--device", "l4", "--max-gpus", 1, "--format", "json")
-    assert read_command(found.json["candidates"][0]["command"]).checkpoint == str(folder)
+    assert read_line(found.json["candidates"][0]["command"]).checkpoint == str(folder)
 
 
 @pytest.mark.parametrize(

@@ -19,11 +19,11 @@ from pathlib import Path
 import msgspec
 
 from met.engines.catalog import Catalog
-from met.engines.load import load_catalog
 from met.engines.query import Query
 from met.formats import Scheme
 from met.hardware.registry import load_registry
 from met.tree import Tree
+from tools.catalogs import load_catalog
 
 ROOT = Path(__file__).resolve().parents[2]
 DEVICES = ("t4", "a100-sxm-80", "a10g", "l40s", "h100-sxm", "b200", "b300", "rtx-5090", "gb10")

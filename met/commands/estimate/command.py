@@ -4,108 +4,69 @@ from typing import Annotated, Literal
 
 import typer
 
-from met.commands.server_options import LOAD, count_option, option, takes_settings
-from met.commands.shared import (
-    FORMAT,
-    CheckpointArgument,
-    DeviceOption,
-    OutOption,
-    RevisionOption,
-    TreeOption,
-    emit,
-    open_tree,
-    progress,
-    say,
-)
-from met.engines.settings import Settings, parse_count
+from met.commands import server_options as flags
+from met.commands.estimate.build import acceptance_of, estimate_model
+from met.commands.estimate.text import estimate_csv, estimate_table, points_of
+from met.commands.output import emit
+from met.commands.server_options import LOAD, count_option, option, takes_subject
+from met.commands.shared import FORMAT, DeviceOption, OutOption, say
+from met.cost.conformal import DEFAULT_ALPHA
+from met.engines.settings import parse_count
 from met.errors import MetError
-from met.render.text import record_json
+from met.serving.load import Load, Targets
+from met.workspace import Subject
 
 _MOST_POINTS = 1024
 
 
-@takes_settings
+@takes_subject
 def estimate(
-    settings: Settings,
-    checkpoint: CheckpointArgument,
+    subject: Subject,
     device: DeviceOption,
-    input_tokens: Annotated[
-        int, count_option("--input-tokens", help="Of a prompt, its prefix included.", panel=LOAD)
-    ],
-    output_tokens: Annotated[int, count_option("--output-tokens", help="Of a reply.", panel=LOAD)],
+    input_tokens: flags.InputTokens,
+    output_tokens: flags.OutputTokens,
     concurrency: Annotated[
         str,
-        option(
-            "--concurrency",
-            metavar="N[,N...]",
-            help="Requests in flight, over the whole server.",
-            panel=LOAD,
-        ),
+        option("--concurrency", metavar="N[,N...]", help="The requests in flight.", panel=LOAD),
     ],
     prefix_tokens: Annotated[
-        int, count_option("--prefix-tokens", help="Cached, and shared by all.", panel=LOAD)
+        int, count_option("--prefix-tokens", help="The cached start of every prompt.", panel=LOAD)
     ] = 0,
-    acceptance: Annotated[
-        float | None,
-        option(
-            "--acceptance", metavar="F", help="The chance that each next draft is kept.", panel=LOAD
-        ),
-    ] = None,
+    acceptance: flags.Acceptance = None,
     equal_lengths: Annotated[
-        bool, option("--equal-lengths", help="No request is longer.", panel=LOAD)
+        bool, option("--equal-lengths", help="Every request has the mean length.", panel=LOAD)
     ] = False,
-    alpha: Annotated[
-        float, option("--alpha", metavar="F", help="How often the bound may fail.", panel=LOAD)
-    ] = 0.1,
-    tpot_ms: Annotated[
-        float | None,
-        option(
-            "--tpot-ms", metavar="F", help="Exit 1 unless TPOT's bound is within this.", panel=LOAD
-        ),
-    ] = None,
-    ttft_ms: Annotated[
-        float | None,
-        option(
-            "--ttft-ms", metavar="F", help="Exit 1 unless TTFT's bound is within this.", panel=LOAD
-        ),
-    ] = None,
+    alpha: flags.Alpha = DEFAULT_ALPHA,
+    tpot_ms: flags.TpotTarget = None,
+    ttft_ms: flags.TtftTarget = None,
     format: Annotated[Literal["table", "json", "csv"], FORMAT] = "table",
     out: OutOption = None,
-    revision: RevisionOption = None,
-    tree: TreeOption = None,
 ) -> None:
     """Predict time to the first token, time per token and throughput, with upper bounds.
+
+    It exits 1 if an upper bound misses a target that you give.
 
     \b
     Example: met estimate Qwen/Qwen3-32B-FP8 --device h100-sxm \\
         --input-tokens 1024 --output-tokens 256 --concurrency 1,8,32
     """
-    from met.commands.estimate.build import acceptance_of, estimate_model
-    from met.commands.estimate.text import estimate_csv, estimate_table, points_of
-    from met.serving.load import Load, Targets
-    from met.workspace import Workspace
-
     loads = [
         Load(
             input_tokens,
             output_tokens,
-            each,
+            clients,
             prefix_tokens=prefix_tokens,
-            draft_tokens=settings.draft_tokens,
-            acceptance=acceptance_of(settings.draft_tokens, acceptance),
+            acceptance=acceptance_of(subject.settings, acceptance),
             alpha=alpha,
             equal_lengths=equal_lengths,
         )
-        for each in _counts(concurrency)
+        for clients in _counts(concurrency)
     ]
-    targets = Targets(tpot_ms, ttft_ms)
-    workspace = Workspace(open_tree(tree), progress)
-    gpu = workspace.registry.device(device)
-    model = workspace.model(checkpoint, settings, revision)
-    document = estimate_model(workspace, model, gpu, settings, loads, targets)
-    renderers = {"table": estimate_table, "json": record_json, "csv": estimate_csv}
-    emit(renderers[format](document), out)
-    if missed := [str(it.concurrency) for it in points_of(document) if it.meets_targets is False]:
+    document = estimate_model(subject, device, loads, Targets(tpot_ms, ttft_ms))
+    emit(document, format, out, {"table": estimate_table, "csv": estimate_csv})
+    if missed := [
+        str(one.concurrency) for one in points_of(document) if one.meets_targets is False
+    ]:
         say(f"A target is not met at the bound, at concurrency {', '.join(missed)}.")
         raise typer.Exit(1)
 

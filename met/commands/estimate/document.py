@@ -1,10 +1,13 @@
 """What `met circuit estimate` reports. These records are its JSON."""
 
-from typing import Self
+from typing import Any, Self
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from met.circuit.layout import Layout
+from met.engines.settings import Settings
+from met.findings import Finding, Verdict
 from met.serving.load import Load, Targets
 from met.serving.server import ServingEstimate
 
@@ -16,15 +19,17 @@ class LoadFacts(Struct, frozen=True):
     draft_tokens: int
     acceptance: float
     alpha: float
+    equal_lengths: bool
 
     @classmethod
-    def of(cls, load: Load) -> Self:
-        return cls(*(getattr(load, name) for name in cls.__struct_fields__))
+    def of(cls, load: Load, settings: Settings) -> Self:
+        values: dict[str, Any] = asdict(load) | {"draft_tokens": settings.draft_tokens}
+        return cls(*(values[name] for name in cls.__struct_fields__))
 
 
-class Setup(Struct, frozen=True):
+class ServerSummary(Struct, frozen=True):
     checkpoint: str
-    guessed: bool  # the architecture was mapped by its fields alone
+    guessed: bool  # The architecture was mapped by its fields alone.
     device: str
     engine: str
     gpus: int
@@ -34,14 +39,15 @@ class Setup(Struct, frozen=True):
 
 
 class Point(ServingEstimate, frozen=True, kw_only=True):
-    meets_targets: bool | None  # at the bound; None if none was given
-    check_command: str  # the benchmark that would measure this point
+    verdict: Verdict
+    meets_targets: bool | None  # This is judged at the bound, and is None without a target.
+    check_command: str  # The benchmark that would measure this point.
 
 
 class EstimateDocument(Point, frozen=True, kw_only=True):
     """For one concurrency."""
 
-    setup: Setup
+    setup: ServerSummary
     load: LoadFacts
     targets: Targets
 
@@ -49,8 +55,10 @@ class EstimateDocument(Point, frozen=True, kw_only=True):
 class SweepDocument(Struct, frozen=True):
     """For several concurrencies."""
 
-    setup: Setup
+    setup: ServerSummary
     load: LoadFacts
     targets: Targets
     points: tuple[Point, ...]
-    notes: tuple[str, ...]  # those of every point, each once
+    notes: tuple[str, ...]
+    verdict: Verdict
+    findings: tuple[Finding, ...]  # Those of every point, each one once.

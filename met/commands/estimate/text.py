@@ -3,7 +3,8 @@
 from msgspec.structs import asdict
 
 from met.commands.estimate.document import EstimateDocument, Point, SweepDocument
-from met.render.text import csv_text, notes_text, paragraph, plain, text_table
+from met.commands.findings import findings_text
+from met.render.text import csv_text, paragraph, plain, text_table
 
 _COLUMNS = (
     *("concurrency", "ttft_ms", "ttft_upper_ms", "tpot_ms", "tpot_upper_ms"),
@@ -42,7 +43,7 @@ def estimate_table(document: EstimateDocument | SweepDocument) -> str:
             _parts(timed),
             f"Check   {plain(timed[-1].check_command)}\n",
         ]
-    sections.append(notes_text(document.notes))
+    sections.append(findings_text(document.findings))
     return "\n".join(sections)
 
 
@@ -51,31 +52,31 @@ def _times(points: list[Point]) -> str:
     targeted = points[0].meets_targets is not None
     rows = [
         [
-            f"{it.concurrency:,}",
-            *(f"{each:,.0f}" for each in (it.ttft_ms, it.ttft_upper_ms)),
-            *(f"{each:,.2f}" for each in (it.tpot_ms, it.tpot_upper_ms)),
-            f"{it.tokens_per_s_per_gpu:,.1f}",
-            it.basis,
-            *(["met" if it.meets_targets else "missed"] * targeted),
+            f"{point.concurrency:,}",
+            *(f"{time_ms:,.0f}" for time_ms in (point.ttft_ms, point.ttft_upper_ms)),
+            *(f"{time_ms:,.2f}" for time_ms in (point.tpot_ms, point.tpot_upper_ms)),
+            f"{point.tokens_per_s_per_gpu:,.1f}",
+            point.basis,
+            *(["met" if point.meets_targets else "missed"] if targeted else []),
         ]
-        for it in points
+        for point in points
     ]
-    return text_table(header + ["target"] * targeted, rows)
+    return text_table([*header, "target"] if targeted else header, rows)
 
 
 def _parts(points: list[Point]) -> str:
     columns = [
         {
             f"{quantity}: {name.replace('_', ' ')}": time_ms
-            for quantity, parts in (("TPOT", it.tpot_parts_ms), ("TTFT", it.ttft_parts_ms))
+            for quantity, parts in (("TPOT", point.tpot_parts_ms), ("TTFT", point.ttft_parts_ms))
             if parts
             for name, time_ms in asdict(parts).items()
         }
-        for it in points
+        for point in points
     ]
     rows = [
         [name, *(f"{column[name]:,.2f}" for column in columns)]
         for name in columns[0]
         if any(column[name] for column in columns)
     ]
-    return text_table(["ms at concurrency", *(f"{it.concurrency:,}" for it in points)], rows)
+    return text_table(["ms at concurrency", *(f"{point.concurrency:,}" for point in points)], rows)

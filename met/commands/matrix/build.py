@@ -8,17 +8,16 @@ from msgspec import Struct
 
 from met.checkpoint.pins import find_pin
 from met.commands.findings import verdict_word, yes_or_no
-from met.commands.plan.build import StepChoice, plan_deployment, plan_model
+from met.commands.plan.build import StepChoice, plan_model
 from met.commands.plan.document import PlanDocument
 from met.commands.plan.file import plan_file
 from met.commands.plan.text import execution_words, main_groups, microseconds, plan_markdown
 from met.errors import MetError
 from met.files import error_at
 from met.loader.instances import FILE, Instance, Instances, file_name, read_instances
-from met.planner.remedies import larger_deployments
 from met.progress import Progress
 from met.render.text import Row, markdown_table, size
-from met.workspace import Workspace
+from met.workspace import Subject, Workspace
 
 MATRIX = "hw/MATRIX.md"
 REGENERATE = "met circuit matrix"
@@ -69,14 +68,14 @@ def make_goldens(workspace: Workspace, progress: Progress) -> Goldens:
 
     for instance, name, shown in saved:
         with _blamed_on(path, instance, name):
-            device = workspace.registry.device(name)
-            model = workspace.model(_locate(workspace, instance), instance)
-            plan = plan_model(workspace, model, device, instance, shown).document
-        folder, stem = file_name(path, device.id, "devices"), file_name(path, instance.id, "id")
+            plan = plan_model(_subject(workspace, instance), name, shown).document
+        folder = file_name(path, plan.device.id, "devices")
+        stem = file_name(path, instance.id, "id")
         keep(f"{folder}/{stem}-{shown.mode}-n{shown.rows}.plan", plan_file(plan), plan)
     for instance, name in grid:
         with _blamed_on(path, instance, name):
-            plan = _cell(workspace, instance, name)
+            shown = StepChoice(context_tokens=instance.context)
+            plan = plan_model(_subject(workspace, instance), name, shown, grow=True).document
         stem = file_name(path, instance.id.replace("/", "--"), "matrix")
         report = f"hw/{file_name(path, plan.device.id, 'matrix.devices')}/{stem}.md"
         keep(report, cell_markdown(plan), plan)
@@ -92,23 +91,12 @@ def _rows(instances: Instances) -> list[Instance]:
     return [*(by_id[name] for name in matrix.instances), *plain]
 
 
-def _locate(workspace: Workspace, instance: Instance) -> str:
+def _subject(workspace: Workspace, instance: Instance) -> Subject:
     """A folder is found from the tree, so that goldens do not depend on where `met` is run."""
     folder = workspace.tree.top.parent / instance.checkpoint
     if folder.exists() and not find_pin(workspace.tree, instance.checkpoint):
-        return str(folder)
-    return instance.checkpoint
-
-
-def _cell(workspace: Workspace, instance: Instance, device: str) -> PlanDocument:
-    model = workspace.model(_locate(workspace, instance), instance)
-    deployment = workspace.deploy(model, workspace.registry.device(device), instance)
-    if not deployment.memory.fits:
-        larger = larger_deployments(deployment, workspace.overhead, workspace.circuits(model))
-        deployment = next(larger, deployment)
-    return plan_deployment(
-        workspace, deployment, StepChoice(context_tokens=instance.context)
-    ).document
+        return Subject(workspace, str(folder), instance)
+    return Subject(workspace, instance.checkpoint, instance)
 
 
 @contextmanager
@@ -126,7 +114,7 @@ def _blamed_on(path: Path, instance: Instance, device: str) -> Iterator[None]:
 
 def execution_summary(plan: PlanDocument) -> str:
     """Say how the quantised layers run or, if there are none, how every layer does."""
-    if not plan.runs:
+    if not plan.has_kernels:
         return "no kernel"
     products = [group for group in main_groups(plan) if group.weight_format != "none"]
     quantised = [group for group in products if "/" in group.weight_format] or products

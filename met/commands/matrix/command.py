@@ -200,7 +200,7 @@ def _cell(plan: PlanDocument, target: str) -> Html:
 
 
 def _failure(plan: PlanDocument) -> str | None:
-    if not plan.runs:
+    if not plan.has_kernels:
         return "no kernel"
     if not plan.memory.fits:
         return "does not fit"
@@ -212,7 +212,7 @@ def _failure(plan: PlanDocument) -> str | None:
 def _executions(plan: PlanDocument) -> list[str]:
     """A plan counts as native only if every site is."""
     others = {group.execution for group in main_groups(plan)} - {"native"}
-    return (sorted(others) or ["native"]) if plan.runs else []
+    return (sorted(others) or ["native"]) if plan.has_kernels else []
 
 
 def _details(plan: PlanDocument, name: str) -> Html:

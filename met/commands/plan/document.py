@@ -143,3 +143,7 @@ class PlanDocument(Struct, frozen=True, kw_only=True):
         texts = {finding.text for finding in self.findings}
         uncoded = (Finding("", "info", note) for note in self.notes if note not in texts)
         return (*self.findings, *uncoded)
+
+    @property
+    def has_kernels(self) -> bool:
+        return all(group.kernel for group in self.groups)

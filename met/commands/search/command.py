@@ -1,65 +1,49 @@
 """`met circuit search`."""
 
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
-from met.commands.server_options import LOAD, SEARCH, count_option, option, takes_settings
-from met.commands.shared import (
-    FORMAT,
-    CheckpointArgument,
-    OutOption,
-    RevisionOption,
-    TreeOption,
-    emit,
-    open_tree,
-    progress,
-)
-from met.engines.settings import Settings
+from met.commands import server_options as flags
+from met.commands.estimate.build import acceptance_of
+from met.commands.output import emit
+from met.commands.search.build import Scope, Search
+from met.commands.search.page import search_page
+from met.commands.search.text import search_csv, search_table
+from met.commands.server_options import SEARCH, number_option, option, takes_subject
+from met.commands.shared import FORMAT, OutOption, progress
+from met.cost.conformal import DEFAULT_ALPHA
 from met.errors import MetError
-from met.render.text import record_json
-
-if TYPE_CHECKING:
-    from met.commands.search.document import SearchDocument
+from met.serving.load import Load, Targets
+from met.workspace import Subject
 
 
-@takes_settings
+@takes_subject
 def search(
-    settings: Settings,
-    checkpoint: CheckpointArgument,
-    input_tokens: Annotated[int, count_option("--input-tokens", help="Of a prompt.", panel=LOAD)],
-    output_tokens: Annotated[int, count_option("--output-tokens", help="Of a reply.", panel=LOAD)],
+    subject: Subject,
+    input_tokens: flags.InputTokens,
+    output_tokens: flags.OutputTokens,
     requests_per_s: Annotated[
-        float | None,
-        option("--requests-per-s", metavar="F", help="Sizes the number of replicas.", panel=LOAD),
+        float | None, number_option("--requests-per-s", "The rate that the replicas must serve.")
     ] = None,
-    tpot_ms: Annotated[
-        float | None,
-        option("--tpot-ms", metavar="F", help="The most time for each token.", panel=SEARCH),
-    ] = None,
-    ttft_ms: Annotated[
-        float | None,
-        option("--ttft-ms", metavar="F", help="The most time to the first.", panel=SEARCH),
-    ] = None,
-    alpha: Annotated[
-        float, option("--alpha", metavar="F", help="How often a bound may fail.", panel=SEARCH)
-    ] = 0.1,
+    acceptance: flags.Acceptance = None,
+    tpot_ms: flags.TpotTarget = None,
+    ttft_ms: flags.TtftTarget = None,
+    alpha: flags.Alpha = DEFAULT_ALPHA,
     device: Annotated[
         list[str] | None,
         option("--device", metavar="ID", help="Search only these; repeat it.", panel=SEARCH),
     ] = None,
     max_gpus: Annotated[
-        int, option("--max-gpus", metavar="N", help="Of one replica.", panel=SEARCH)
+        int, option("--max-gpus", metavar="N", help="The most GPUs of one replica.", panel=SEARCH)
     ] = 8,
     price: Annotated[
         list[str] | None,
-        option("--price", metavar="ID=PER_HOUR", help="Of one GPU; ranks by cost.", panel=SEARCH),
+        option("--price", metavar="ID=PER_HOUR", help="Rank by this GPU price.", panel=SEARCH),
     ] = None,
     top: Annotated[
         int, option("--top", metavar="N", help="Candidates to keep for each device.", panel=SEARCH)
     ] = 3,
     format: Annotated[Literal["table", "json", "csv", "html"], FORMAT] = "table",
     out: OutOption = None,
-    revision: RevisionOption = None,
-    tree: TreeOption = None,
 ) -> None:
     """Find the cheapest deployment that meets a latency target at the bound.
 
@@ -69,22 +53,18 @@ def search(
     Example: met search Qwen/Qwen3-32B-FP8 --input-tokens 1024 \\
         --output-tokens 1024 --tpot-ms 30
     """
-    from met.commands.search.build import Scope, search_model
-    from met.commands.search.text import search_csv, search_table
-    from met.serving.load import Load, Targets
-    from met.workspace import Workspace
-
-    fixed = frozenset(settings.given())
-    names = tuple(name.strip() for each in device or () for name in each.split(","))
-    scope = Scope(names, max_gpus, _prices(price or []), requests_per_s, top, fixed)
-    load, targets = Load(input_tokens, output_tokens, alpha=alpha), Targets(tpot_ms, ttft_ms)
-    workspace = Workspace(open_tree(tree), progress)
+    names = tuple(name.strip() for listed in device or () for name in listed.split(","))
+    scope = Scope(names, max_gpus, _prices(price or []), requests_per_s, top)
+    kept = acceptance_of(subject.settings, acceptance)
+    load = Load(
+        input_tokens,
+        output_tokens,
+        acceptance=kept,
+        alpha=alpha,
+    )
     with progress("Searching") as update:
-        document = search_model(
-            workspace, checkpoint, settings, load, targets, scope, revision, update
-        )
-    renderers = {"table": search_table, "json": record_json, "csv": search_csv, "html": _page}
-    emit(renderers[format](document), out)
+        document = Search(subject, load, Targets(tpot_ms, ttft_ms), scope).run(update)
+    emit(document, format, out, {"table": search_table, "csv": search_csv, "html": search_page})
 
 
 def _prices(entries: list[str]) -> dict[str, float]:
@@ -100,9 +80,3 @@ def _prices(entries: list[str]) -> dict[str, float]:
             raise MetError(f"gives {name} two prices", field="--price", fix="keep one")
         prices[name] = price
     return prices
-
-
-def _page(document: "SearchDocument") -> str:
-    from met.commands.search.page import search_page
-
-    return search_page(document)

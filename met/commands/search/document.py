@@ -3,13 +3,14 @@
 from msgspec import Struct
 
 from met.commands.estimate.document import LoadFacts
+from met.findings import Finding, Verdict
 from met.serving.load import Targets
 from met.serving.server import ServingEstimate
 
 
 class Candidate(ServingEstimate, frozen=True, kw_only=True):
     device: str
-    gpus: int  # of one replica
+    gpus: int  # The GPUs of one replica.
     tp: int
     pp: int
     dp: int
@@ -17,10 +18,10 @@ class Candidate(ServingEstimate, frozen=True, kw_only=True):
     kv_dtype: str
     max_model_len: int
     max_num_seqs: int
-    layout: str  # in a few words
+    layout: str  # The layout in a few words.
     at_risk: bool
-    risk: str | None  # why
-    cost_per_million_tokens: float | None  # output tokens, in the currency of the prices
+    risk: str | None  # Why it is at risk.
+    cost_per_million_tokens: float | None  # These are output tokens, in the prices' currency.
     replicas: int | None
     command: str
 
@@ -44,7 +45,7 @@ class Frontier(Struct, frozen=True):
 
 class PoolFacts(Struct, frozen=True):
     servers: int
-    gpus: int  # of each
+    gpus: int  # The GPUs of each server.
     layout: str
 
 
@@ -54,25 +55,27 @@ class SeparatePools(Struct, frozen=True):
     gpus: int
     prefill: PoolFacts
     decode: PoolFacts
-    decode_concurrency: int  # of each server
+    decode_concurrency: int  # The requests in flight on each server.
     transfer_ms: float
-    ttft_ms: float  # the transfer included, and no queue
+    ttft_ms: float  # This counts the transfer, and no queue.
     tpot_ms: float
     tokens_per_s_per_gpu: float
-    shared_tokens_per_s_per_gpu: float  # the best candidate's
+    shared_tokens_per_s_per_gpu: float  # The best candidate's rate.
 
 
 class SearchDocument(Struct, frozen=True, kw_only=True):
     checkpoint: str
-    guessed: bool  # the architecture was mapped by its fields alone
+    guessed: bool  # The architecture was mapped by its fields alone.
     engine: str
     load: LoadFacts
     targets: Targets
-    ranked_by: str  # a key of the candidates
-    deployments: int  # that fit, and that have kernels
+    ranked_by: str  # One of the candidates' keys.
+    deployments: int  # How many would start.
     candidates: tuple[Candidate, ...]
-    nearest: Candidate | None  # when there is no candidate
-    limited_by: str | None  # what keeps the nearest from the targets
+    nearest: Candidate | None  # This is given when there is no candidate.
+    limited_by: str | None  # What keeps the nearest from the targets.
     separate_pools: SeparatePools | None
     frontier: tuple[Frontier, ...]
     notes: tuple[str, ...]
+    verdict: Verdict  # That of the first candidate, or of the nearest one.
+    findings: tuple[Finding, ...]

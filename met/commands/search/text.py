@@ -1,5 +1,6 @@
 """A search for people, and as rows."""
 
+from met.commands.findings import findings_text
 from met.commands.search.document import Candidate, SearchDocument, SeparatePools
 from met.render.text import Row, csv_text, notes_text, paragraph, plain, text_table
 
@@ -41,16 +42,18 @@ def search_table(document: SearchDocument) -> str:
         sections.append(f"Serve   {plain(best.command)}\n")
     if document.separate_pools:
         sections.append(paragraph("Pools", pools_words(document.separate_pools)))
-    notes = list(document.notes)
+    notes = []
     if any(each.basis == "borrowed" for each in (*shown, document.nearest) if each):
-        notes.insert(0, "* marks an estimate that borrows the timings of another device or kernel.")
+        notes.append("* marks an estimate that borrows the timings of another device or kernel.")
     if hidden := len(document.candidates) - len(shown):
         notes.append(f"--format csv or json has {hidden} more candidates, and every command.")
-    return "\n".join([*sections, notes_text(notes)])
+    return "\n".join([*sections, findings_text(document.findings) + notes_text(notes)])
 
 
 def pools_words(pools: SeparatePools) -> str:
-    prefill, decode = (f"{it.servers} x ({it.layout})" for it in (pools.prefill, pools.decode))
+    prefill, decode = (
+        f"{pool.servers} x ({pool.layout})" for pool in (pools.prefill, pools.decode)
+    )
     return (
         f"Not calibrated: on {pools.device}, {prefill} for prefill and {decode} for decode give "
         f"{pools.tokens_per_s_per_gpu:,.0f} tok/s/GPU, against "
@@ -69,8 +72,8 @@ def _leading(candidates: tuple[Candidate, ...]) -> list[Candidate]:
     if len(candidates) <= _MOST_ROWS:
         return list(candidates)
     firsts: dict[tuple[bool, str], Candidate] = {}
-    for each in candidates:
-        firsts.setdefault((each.at_risk, each.device), each)
+    for candidate in candidates:
+        firsts.setdefault((candidate.at_risk, candidate.device), candidate)
     safe = [each for each in firsts.values() if not each.at_risk]
     risky = [each for each in firsts.values() if each.at_risk]
     return safe + risky[: max(_MOST_ROWS - len(safe), 3)]
@@ -80,16 +83,17 @@ def _rows(candidates: list[Candidate]) -> str:
     priced = any(each.cost_per_million_tokens is not None for each in candidates)
     replicated = candidates[0].replicas is not None
 
-    def row(it: Candidate) -> Row:
+    header = ["device", "layout", "users", "TPOT", "upper", "TTFT up", "tok/s/GPU"]
+    header += (["cost/M"] if priced else []) + (["replicas"] if replicated else [])
+
+    def row(candidate: Candidate) -> Row:
         return (
-            *(it.device + "*" * (it.basis == "borrowed"), it.layout, f"{it.concurrency:,}"),
-            *(f"{it.tpot_ms:.1f}", f"{it.tpot_upper_ms:.1f}", f"{it.ttft_upper_ms:,.0f}"),
-            f"{it.tokens_per_s_per_gpu:,.0f}",
-            *[cost_words(it)] * priced,
-            *[it.replicas] * replicated,
+            candidate.device + ("*" if candidate.basis == "borrowed" else ""),
+            *(candidate.layout, f"{candidate.concurrency:,}"),
+            *(f"{candidate.tpot_ms:.1f}", f"{candidate.tpot_upper_ms:.1f}"),
+            *(f"{candidate.ttft_upper_ms:,.0f}", f"{candidate.tokens_per_s_per_gpu:,.0f}"),
+            *([cost_words(candidate)] if priced else []),
+            *([candidate.replicas] if replicated else []),
         )
 
-    header = ["device", "layout", "users", "TPOT", "upper", "TTFT up", "tok/s/GPU"]
-    return text_table(
-        header + ["cost/M"] * priced + ["replicas"] * replicated, map(row, candidates)
-    )
+    return text_table(header, map(row, candidates))
