@@ -1,7 +1,7 @@
 """What met has to say about a server, as data, and the verdict that follows from it."""
 
 from collections.abc import Iterable
-from typing import Literal, get_args
+from typing import Literal
 
 from msgspec import Struct
 
@@ -32,9 +32,9 @@ def verdict_of(findings: Iterable[Finding]) -> Verdict:
 
 
 def gravest_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    """Drop repeats and put refusals first. Findings of one level keep their order."""
-    order = get_args(Level)
-    return tuple(sorted(dict.fromkeys(findings), key=lambda finding: order.index(finding.level)))
+    """Drop repeats, and put refusals first and unknowns next. The rest keep their order."""
+    ranks = {"refused": 0, "unknown": 1}
+    return tuple(sorted(dict.fromkeys(findings), key=lambda finding: ranks.get(finding.level, 2)))
 
 
 def texts_of(findings: Iterable[Finding]) -> tuple[str, ...]:

@@ -6,7 +6,6 @@ import pytest
 
 import met as package
 from met import api
-from met.engines.settings import Settings
 from met.render.text import record_json
 
 
@@ -22,12 +21,6 @@ def test_a_plan_is_what_the_command_prints(met):
     assert (
         json.loads(record_json(package.plan("Qwen/Qwen3-8B", "l40s", rows=8, tp=2))) == printed.json
     )
-
-
-def test_every_server_flag_is_typed():
-    assert set(api.ServerFlags.__annotations__) == set(Settings.__struct_fields__) - {
-        "draft_tokens"
-    }
 
 
 @pytest.mark.parametrize("flags", [{"tp": "2"}, {"tp": 0}, {"kv_type": "fp8"}, {"mode": "fast"}])

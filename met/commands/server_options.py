@@ -8,13 +8,13 @@ from typing import Annotated, Any
 
 import typer
 
+from met.commands.output import progress
 from met.commands.shared import (
     CHECKPOINT_HELP,
     RevisionOption,
     TreeOption,
     open_tree,
     pinned_names,
-    progress,
 )
 from met.engines.settings import SETTINGS, Setting, Settings, parse_count
 from met.errors import MetError

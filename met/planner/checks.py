@@ -206,7 +206,7 @@ def _device(deployment: Deployment) -> Iterator[Finding]:
         )
     used = ("memory_mib", "dram_gb_per_s", "peak_tflops")
     if doubted := ", ".join(field for field in device.unverified if field.startswith(used)):
-        text = f"These figures of {device.id} are unverified: {doubted}."
+        text = f"Unverified figures of {device.id} are used: {doubted}."
         yield Finding("device_unverified", "assumed", text, brief=f"unverified {doubted}")
     if "memory_mib" in device.derived:
         text = f"The memory that a process sees on {device.id} is derived, not observed."

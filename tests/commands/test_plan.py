@@ -7,7 +7,7 @@ import pytest
 
 from tests.plans import LLAMA_8B, QWEN_27B
 
-DEMO = ("circuit", "plan", QWEN_27B, "--device", "h100-sxm")
+DEMO = ("circuit", "plan", QWEN_27B, "--device", "h100-sxm", "--max-num-seqs", "256")
 CONTRACT = {
     "model": "checkpoint architecture text_parameters guessed",
     "device": "id",

@@ -94,6 +94,7 @@ def test_a_message_names_the_engine_that_it_is_about(met):
 def add_engine(tree, name, text):
     folder = tree / "engines" / name
     folder.mkdir(parents=True)
+    (tree / "DEVICES.toml").write_text("schema = 1\n")
     (folder / "KERNEL_FAMILIES.toml").write_text(f"schema = 1\n{text}")
 
 

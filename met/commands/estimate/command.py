@@ -7,9 +7,9 @@ import typer
 from met.commands import server_options as flags
 from met.commands.estimate.build import acceptance_of, estimate_model
 from met.commands.estimate.text import estimate_csv, estimate_table, points_of
-from met.commands.output import emit
+from met.commands.output import emit, say
 from met.commands.server_options import LOAD, count_option, option, takes_subject
-from met.commands.shared import FORMAT, DeviceOption, OutOption, say
+from met.commands.shared import FORMAT, DeviceOption, OutOption
 from met.cost.conformal import DEFAULT_ALPHA
 from met.engines.settings import parse_count
 from met.errors import MetError

@@ -7,13 +7,13 @@ from typing import Annotated, Literal
 
 import typer
 
-from met.commands.output import emit, write
+from met.commands.output import emit, say, write
 from met.commands.plan.build import PlanResult, StepChoice, plan_model
 from met.commands.plan.document import PlanDocument
 from met.commands.plan.file import plan_file
 from met.commands.plan.text import plan_markdown, plan_table
 from met.commands.server_options import STEP, count_option, option, takes_subject
-from met.commands.shared import FORMAT, DeviceOption, OutOption, say
+from met.commands.shared import FORMAT, DeviceOption, OutOption
 from met.errors import MetError, suggest
 from met.formats import Mode
 from met.timeline.analysis import analyze

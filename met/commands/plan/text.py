@@ -52,6 +52,8 @@ def formats_of(group: Group) -> list[str]:
 def room_words(plan: PlanDocument) -> str:
     """Say how many requests the cache holds or, if it holds none, what one would need."""
     memory, tokens = plan.memory, f"{plan.server.max_model_len:,} tokens"
+    if not memory.fits and memory.max_concurrency >= 1:
+        return f"the cache cannot hold the states of {plan.server.max_num_seqs:,} sequences"
     if not memory.fits:
         return f"one request of {tokens} needs {size(memory.request_cache_bytes)}"
     noun = "request" if memory.max_concurrency == 1 else "requests"

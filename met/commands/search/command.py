@@ -4,12 +4,12 @@ from typing import Annotated, Literal
 
 from met.commands import server_options as flags
 from met.commands.estimate.build import acceptance_of
-from met.commands.output import emit
+from met.commands.output import emit, progress
 from met.commands.search.build import Scope, Search
 from met.commands.search.page import search_page
 from met.commands.search.text import search_csv, search_table
 from met.commands.server_options import SEARCH, number_option, option, takes_subject
-from met.commands.shared import FORMAT, OutOption, progress
+from met.commands.shared import FORMAT, OutOption
 from met.cost.conformal import DEFAULT_ALPHA
 from met.errors import MetError
 from met.serving.load import Load, Targets
