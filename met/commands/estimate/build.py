@@ -27,6 +27,7 @@ def acceptance_of(settings: Settings, acceptance: float | None) -> float:
     if bool(settings.draft_tokens) != (acceptance is not None):
         raise MetError(
             "--draft-tokens and --acceptance go together",
+            field="--acceptance" if acceptance is not None else "--draft-tokens",
             fix="give both, such as --draft-tokens 2 --acceptance 0.7, or neither",
         )
     return acceptance or 0.0
