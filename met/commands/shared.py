@@ -6,10 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from met.commands.output import progress as progress
-from met.commands.output import say as say
-from met.commands.output import say_notes as say_notes
-from met.commands.output import write
+from met.commands.output import say
 from met.errors import MetError
 from met.tree import Tree, find_tree
 
@@ -70,6 +67,3 @@ def open_tree(given: Path | None) -> Tree:
     if len(tree.roots) > 1:
         say(f"Using the tree at {tree.team}")
     return tree
-
-
-emit = write  # until every command calls `output.emit`
