@@ -1,7 +1,7 @@
 """Price a table's rows as they were timed, a batch at a time."""
 
 from collections.abc import Iterable
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
@@ -9,7 +9,7 @@ from msgspec import Struct
 from met.calibrate.curve_fit import ARRAY_ARITHMETIC
 from met.cost.borrowing import FittedCurves, SeriesQuery
 from met.cost.fixed import LONGEST_NS, multiply_ns
-from met.cost.kernel_call import Basis
+from met.cost.kernel_call import BASES
 from met.cost.kernel_library import EXTRAPOLATED, FittedRange, KernelLibrary
 from met.cost.kernel_model import KernelModel, lane_of
 from met.cost.kernel_tables import COMMUNICATION, TABLES
@@ -17,7 +17,7 @@ from met.cost.physics import NETWORK_NS, rates_of
 from met.measurements.kernel_rows import KernelBatch
 from met.measurements.timings import Floats, Indices
 
-ROW_BASES = ("", *get_args(Basis))  # a row with no price has the blank one
+ROW_BASES = ("", *BASES)  # a row with no price has the blank one
 _CHUNK_ROWS = 8192  # chosen by hand, so that the circuit's arrays stay in the CPU's cache
 
 

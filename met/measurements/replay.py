@@ -23,6 +23,7 @@ from met.loader.instances import apply_recipe
 from met.measurements.serving_rows import Measurement, RunLabels
 from met.planner.deployment import Deployment, load
 from met.planner.plan import KernelChooser
+from met.planner.planner import KV_SPELLINGS
 from met.planner.sharding import layout_of
 from met.progress import silent
 from met.serving.closed_form import SteadyState
@@ -172,7 +173,7 @@ def _likely_kv_formats(
 ) -> list[str]:
     """The likeliest comes first. Published runs of quantised models mostly have an FP8 cache."""
     if settings.kv_dtype != "auto":
-        return [cache_format(settings.kv_dtype)]
+        return [cache_format(KV_SPELLINGS.get(settings.kv_dtype, settings.kv_dtype))]
     quantised = {labels.precision, labels.gemm_quant} - {"", "bf16", "fp16"}
     per_tensor = any(stored.scheme.weight == "fp8/tensor" for stored in model.stored)
     if model.kv_format == "fp8" or (quantised and (per_tensor or "nvfp4" in device.peak_tflops)):

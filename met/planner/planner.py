@@ -17,7 +17,7 @@ from met.planner.overhead import OverheadFit
 from met.planner.plan import KernelChooser
 from met.planner.sharding import circuits_of, layout_of
 
-_KV_SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "fp8_e4m3": "fp8", "fp8_e5m2": "fp8"}
+KV_SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "fp8_e4m3": "fp8", "fp8_e5m2": "fp8"}
 _GPU_COUNTS = (2, 4, 8, 16, 32, 64, 128)
 
 
@@ -89,7 +89,7 @@ class Planner:
         model, asked = self.model, settings.kv_dtype.lower()
         if asked == "auto":
             asked = model.kv_format if self.catalog.server.auto_kv_follows_checkpoint else ""
-        element = cache_format(_KV_SPELLINGS.get(asked, asked)) if asked else model.dtype
+        element = cache_format(KV_SPELLINGS.get(asked, asked)) if asked else model.dtype
         return element if parse_format(element).quantised else model.dtype
 
 

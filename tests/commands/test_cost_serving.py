@@ -102,10 +102,21 @@ def test_a_missing_column_is_named(met, table):
     assert met("cost", "predict", path).refused("concurrency")
 
 
-def test_the_benchmark_that_estimate_prints_is_read_back(met, tmp_path, estimate):
-    found = estimate("--tp", 2, "--dp", 2, "--kv-dtype", "fp8", "--prefix-tokens", 512).json
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--tp 2 --dp 2 --kv-dtype fp8 --prefix-tokens 512",
+        "--enforce-eager",
+        "--offload-gib 4",
+        "--weights dense=fp8 --kv-dtype fp8_e4m3",
+        "--weights fp8/block128 --linear-backend triton",
+    ],
+)
+def test_the_benchmark_that_estimate_prints_is_read_back(met, tmp_path, estimate, flags):
+    found = estimate(*flags.split()).json
+    assert found["tpot_ms"] != estimate().json["tpot_ms"]  # control: the flags move the figure
     words = shlex.split(found["check_command"])
-    metadata = dict(each.split("=") for each in words[words.index("--metadata") + 1 :])
+    metadata = dict(pair.split("=", 1) for pair in words[words.index("--metadata") + 1 :])
     path = tmp_path / "result.json"
     path.write_text(json.dumps(bench_result(**metadata), indent=1))
     [row] = predicted(met, path)
@@ -120,7 +131,7 @@ def test_the_benchmark_that_estimate_prints_is_read_back(met, tmp_path, estimate
         (["--weights", "fp8"], {"weights": "fp8"}),
         (["--max-num-seqs", 2], {"max_num_seqs": "2.0"}),
         (["--dp", 2], {"dp": "2"}),
-        (["--kv-dtype", "fp8"], {"kv_dtype": "FP8"}),
+        (["--kv-dtype", "fp8"], {"kv_dtype": "FP8_E4M3"}),
     ],
 )
 def test_a_setting_is_read_from_a_column_and_from_metadata(
