@@ -18,7 +18,6 @@ class Load(Struct, frozen=True):
     output_tokens: int
     concurrency: int = 1  # This counts the clients of the whole server.
     prefix_tokens: int = 0
-    draft_tokens: int = 0
     acceptance: float = 0.0  # A draft is kept with this chance, if those before it were.
     alpha: float = DEFAULT_ALPHA
     equal_lengths: bool = False  # Requests then end together, and prompts arrive in waves.
@@ -27,7 +26,6 @@ class Load(Struct, frozen=True):
         check_range("--input-tokens", self.input_tokens, 1, MAX_TOKENS // 2)
         check_range("--output-tokens", self.output_tokens, 1, MAX_TOKENS // 2)
         check_range("--concurrency", self.concurrency, 1, MAX_CONCURRENCY)
-        check_range("--draft-tokens", self.draft_tokens, 0, 64)
         check_range("--acceptance", self.acceptance, 0, 1)
         check_alpha(self.alpha)
         if not 0 <= self.prefix_tokens <= self.input_tokens:

@@ -61,7 +61,7 @@ def test_a_cached_prefix_shortens_prefill_and_is_stored_once():
 def test_speculation_pays_only_if_drafts_are_kept():
     flags = {"checkpoint": "deepseek-ai/DeepSeek-R1", "device": "h200-sxm", "tp": 8}
     kept, lost = (
-        estimate(replace(LOAD, draft_tokens=2, acceptance=it), **flags) for it in (0.9, 0)
+        estimate(replace(LOAD, acceptance=each), draft_tokens=2, **flags) for each in (0.9, 0)
     )
     assert kept.tpot_ms < estimate(**flags).tpot_ms < lost.tpot_ms
     assert kept.tpot_parts_ms.draft > 0
