@@ -62,10 +62,11 @@ def decode_text(data: bytes, source: FileName) -> str:
     from charset_normalizer import from_bytes
 
     # The default threshold suits prose, and rejects code and tables for their punctuation.
-    # One sample, from the start, keeps symbols further on from counting against valid UTF-8.
-    match = from_bytes(
+    matches = from_bytes(
         data, steps=1, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    ).best()
+    )
+    # The library's own ranking can prefer Windows-1252 to valid UTF-8 that holds symbols.
+    match = min(matches, key=lambda found: found.encoding != "utf_8", default=None)
     if match is None or "\0" in str(match):
         raise MetError("is not a text file", file=source, fix="check the path, or save it as UTF-8")
     return str(match).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

@@ -4,7 +4,15 @@ import sys
 import pytest
 
 from met.errors import MetError
-from met.files import MAX_NESTING, atomic_writer, read_json, read_text, read_toml, write_text
+from met.files import (
+    MAX_NESTING,
+    atomic_writer,
+    decode_text,
+    read_json,
+    read_text,
+    read_toml,
+    write_text,
+)
 
 
 @pytest.mark.parametrize(
@@ -84,3 +92,8 @@ def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path):
         stream.write(b"new")
         raise KeyboardInterrupt
     assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("a", "old")]
+
+
+@pytest.mark.parametrize("text", ["é", "a→b", "# µs → ms ± 1\nx = 1\n", "名前"])
+def test_valid_utf8_is_never_read_as_windows_1252(text):
+    assert decode_text(text.encode(), "file") == text

@@ -23,22 +23,22 @@ class _Candidate(Struct, frozen=True):
     rule: Rule
     scope: Conditions
     when: Conditions
-    loss: Loss | None  # set if it loses whatever the query
+    loss: Loss | None  # This is set if the rule loses whatever the query.
 
 
 class _Shortlist(Struct, frozen=True):
     facts: Facts
     gates: tuple[tuple[Gate, Conditions], ...]
     candidates: tuple[_Candidate, ...]
-    backends: frozenset[str]  # if there are none, no flag governs this format
-    tested: Callable[[Query], object]  # the fields of a query that can change the answer
+    backends: frozenset[str]  # If there are none, no flag governs this format.
+    tested: Callable[[Query], object]  # Gives the query's fields that can change the answer.
     answers: dict[object, Choice] = {}
 
 
 class Catalog:
     def __init__(self, engine: Engine, device: Device, device_class: DeviceClass) -> None:
         self.engine = engine.name
-        self.timings = engine.timings  # the engine whose calibration prices this one
+        self.timings = engine.timings  # The engine whose calibration prices this one.
         self.routes = engine.routes
         self.rules = engine.rules
         self.scheduler, self.launch = engine.scheduler, engine.launch
@@ -119,7 +119,9 @@ class Catalog:
             from met.cuda.scan import scan
 
             kernels = scan(source, self.device_class).kernels
-            self._scans[source] = {it.name: (it.available, it.reason) for it in kernels}
+            self._scans[source] = {
+                kernel.name: (kernel.available, kernel.reason) for kernel in kernels
+            }
         found = self._scans[source]
         if rule.symbol not in found:
             fix = suggest(rule.symbol, found) if found else "name a source that holds a kernel"
@@ -131,7 +133,7 @@ class Catalog:
         if found := self._shortlists.get((op, scheme)):
             return found
         facts = self._facts | scheme_facts(op, scheme)
-        families = (it.id for it in self._engine.families if not first_unmet(it.when, facts))
+        families = (one.id for one in self._engine.families if not first_unmet(one.when, facts))
         facts["family"] = next(families, "")
 
         def settled(conditions: Conditions) -> Conditions:
@@ -154,7 +156,7 @@ class Catalog:
 
         rules = [rule for rule in self.rules if possible(rule.scope)]
         gates = [gate for gate in self._engine.gates if possible(gate.when)]
-        tests = [gate.when for gate in gates] + [it for rule in rules for it in rule.conditions]
+        tests = [gate.when for gate in gates] + [test for rule in rules for test in rule.conditions]
         found = self._shortlists[op, scheme] = _Shortlist(
             facts,
             tuple((gate, pending(gate.when)) for gate in gates),

@@ -16,7 +16,7 @@ _BOUNDS = ("min", "max", "multiple_of")
 
 class Condition(Struct, frozen=True):
     fact: str
-    one_of: tuple[Value, ...] | None = None  # text may hold `*`
+    one_of: tuple[Value, ...] | None = None  # A text may hold the wildcard `*`.
     none_of: tuple[Value, ...] = ()
     min: int | None = None
     max: int | None = None

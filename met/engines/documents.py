@@ -28,8 +28,8 @@ class Header(Struct, frozen=True, forbid_unknown_fields=True):
     server: Table = {}
     launch: Table = {}
     scheduler: Table = {}
-    defaults: Table = {}  # keys that each new rule and gate of this file starts from
-    # MODEL.toml only
+    defaults: Table = {}  # Each new rule and gate of this file starts from these keys.
+    # The rest belong only in a MODEL.toml.
     checkpoints: tuple[str, ...] = ()
     engines: tuple[str, ...] = ()
     shape: dict[str, int] = {}
@@ -40,7 +40,7 @@ class Document(Struct, frozen=True, eq=False):
 
     path: Path
     header: Header
-    entries: dict[str, dict[str, Table]]  # by kind, then id
+    entries: dict[str, dict[str, Table]]  # These are keyed by kind, and then by id.
 
 
 # The files that one root holds for one engine or target; new entries keep their order within it.

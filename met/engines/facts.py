@@ -12,7 +12,7 @@ Facts = dict[str, Value | frozenset[str]]
 # Fact: (its type, what a reason calls it).
 DEVICE_FACTS: dict[str, tuple[type, str]] = {
     "vendor": (str, "vendor"),
-    "class": (str, "class"),  # a class also counts as each of its ancestors
+    "class": (str, "class"),  # A class also counts as each of its ancestors.
     "arch": (str, "arch"),
     "instruction": (str, "instruction"),
     "capability": (int, "compute capability"),

@@ -153,7 +153,7 @@ def _family(place: Place, table: Table) -> Family:
 
 def _subject(entry: _Rule | _Gate) -> Conditions:
     named = {"vendor": entry.vendor or "*", "op": entry.op, "family": entry.family or "*"}
-    table = {fact: it if isinstance(it, str) else list(it) for fact, it in named.items()}
+    table = {fact: one if isinstance(one, str) else list(one) for fact, one in named.items()}
     return parse_conditions(table, "")
 
 

@@ -46,13 +46,13 @@ class Outcome(Struct, frozen=True, kw_only=True):
 class Rule(Struct, frozen=True, kw_only=True):
     id: str
     place: Place
-    scope: Conditions  # outside these the rule is not about the query, and loses in silence
+    scope: Conditions  # Outside these, the rule is not about the query and loses in silence.
     when: Conditions
     unless: tuple[Conditions, ...]
-    backends: tuple[str, ...]  # the values of a backend flag that keep it; "*" is any
-    opt_in: bool  # only a backend flag picks it
+    backends: tuple[str, ...]  # The values of a backend flag that keep it; "*" is any.
+    opt_in: bool  # Only a backend flag picks it.
     outcome: Outcome
-    cases: tuple[tuple[Conditions, Outcome], ...]  # the first that holds replaces `outcome`
+    cases: tuple[tuple[Conditions, Outcome], ...]  # The first that holds replaces `outcome`.
     source: Path | None
     symbol: str
     guard: str
@@ -85,9 +85,9 @@ class Route(Struct, frozen=True, forbid_unknown_fields=True):
 
     id: str
     why: str
-    ops: tuple[str, ...] = ()  # none means all
+    ops: tuple[str, ...] = ()  # With none, it touches every op.
     modes: tuple[Mode, ...] = ()
-    eager: bool = False  # the arm runs without a captured graph
+    eager: bool = False  # The arm runs without a captured graph.
 
     def touches(self, op: str, mode: Mode) -> bool:
         return (not self.ops or op in self.ops) and (not self.modes or mode in self.modes)
@@ -98,8 +98,8 @@ class Flag(Struct, frozen=True, forbid_unknown_fields=True):
 
     id: str
     ops: tuple[str, ...]
-    names: tuple[str, ...] = ()  # beside those that its ops' rules give as `backend`
-    falls_back: bool = False  # a format that the backend has no rule for is chosen as under `auto`
+    names: tuple[str, ...] = ()  # It also takes each `backend` of its ops' rules.
+    falls_back: bool = False  # A format that the backend has no rule for is chosen as by `auto`.
 
 
 class Engine(Struct, frozen=True, kw_only=True):
@@ -111,7 +111,7 @@ class Engine(Struct, frozen=True, kw_only=True):
     gates: tuple[Gate, ...]
     rules: tuple[Rule, ...]
     routes: tuple[Route, ...]
-    flags: dict[str, Flag]  # by op, each with every name that it takes
+    flags: dict[str, Flag]  # The flag of each op, with every name that it takes.
     server: TieredDefaults
     scheduler: SchedulerPolicy
     launch: Launch

@@ -20,7 +20,7 @@ class Target(Struct, frozen=True):
     path: Path
     checkpoints: tuple[str, ...]
     shape: tuple[tuple[str, int], ...]
-    engines: tuple[str, ...]  # its rules apply to these and to what extends them; none means all
+    engines: tuple[str, ...]  # Its rules apply to these and their children, or to all if empty.
     layers: tuple[Layer, ...]
 
     def mismatches(self, shape: dict[str, int]) -> list[str]:

@@ -32,7 +32,7 @@ class Instance(Settings, frozen=True, kw_only=True):
     checkpoint: str
     devices: tuple[str, ...] = ()
     context: Tokens | None = None
-    goldens: dict[Mode, tuple[Tokens, ...]] = {}  # the row counts of each mode
+    goldens: dict[Mode, tuple[Tokens, ...]] = {}  # The row counts to keep for each mode.
 
 
 class Matrix(Settings, frozen=True, kw_only=True):

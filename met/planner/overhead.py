@@ -15,18 +15,18 @@ GRAPH_BYTES_PER_LAYER = 256 << 10
 
 class OverheadFit(Struct, frozen=True, forbid_unknown_fields=True):
     base_gib: float
-    link_gib: float  # communication buffers, where GPUs share a fast link
-    per_logit_byte: float  # the sampler keeps several copies of the logits
+    link_gib: float  # GPUs that share a fast link keep communication buffers.
+    per_logit_byte: float  # The sampler keeps several copies of the logits.
     per_live_byte: float
-    worst_error_gib: float  # leaving one model out
+    worst_error_gib: float  # This was measured with each model left out of the fit.
 
 
 class Demand(Struct, frozen=True):
     """What the circuit says about the dummy run's size."""
 
     logit_bytes: int
-    live_bytes: int  # the widest node's operands, and the residual
-    workspace_bytes: int  # of the experts
+    live_bytes: int  # The widest node's operands, with the residual.
+    workspace_bytes: int  # The experts' buffers.
     linked: bool
 
     def activation_bytes(self, fit: OverheadFit) -> int:

@@ -55,13 +55,13 @@ def _resident_bytes(node: Node, weight: Weight, choice: Choice | None) -> int:
     if choice is None or len(weight.shape) != 2:
         return weight.bytes
     if isinstance(node.op, ops.AttendLatent) and parse_format(weight.format).quantised:
-        return weight.bytes + 2 * weight.elements  # and a 16-bit copy, to absorb
+        return weight.bytes + 2 * weight.elements  # Absorbing it needs a 16-bit copy.
     if choice.n_multiple == choice.k_multiple == 1:
         return weight.bytes
     rows, columns = weight.shape
     if isinstance(node.op, ops.Moe):
         multiples = (choice.n_multiple, choice.k_multiple)
-        if weight is node.matrices[-1]:  # the output matrix has the two widths the other way round
+        if weight is node.matrices[-1]:  # The output matrix has the two widths swapped.
             multiples = multiples[::-1]
         shape = round_up(rows, multiples[0]), round_up(columns, multiples[1])
     else:

@@ -90,19 +90,18 @@ def _failures(document: PlanDocument) -> dict[str, str]:
     """Why each requirement is not met. The text is empty where it is met."""
     doubts = [one for one in document.findings if one.level in ("refused", "unknown")]
     refusals = [one for one in doubts if one.level == "refused" and one.code not in _REQUIRED_APART]
-    if refusals:
-        return dict.fromkeys(_REQUIREMENTS, refusals[0].text)
     slow = (
         f"{group.site} is {group.execution}"
         for group in document.groups
         if group.execution != "native" and group.op != "quantise"
     )
-    return {
+    failures = {
         "starts": doubts[0].text if doubts else "",
-        "runs": "" if document.runs else "some op has no kernel",
-        "fits": "" if document.memory.fits else "it does not fit",
+        "runs": "" if document.has_kernels else "some op has no kernel",
+        "fits": "" if document.memory.max_concurrency >= 1 else "it does not fit",
         "native": ", ".join(dict.fromkeys(slow)),
     }
+    return {name: why or (refusals[0].text if refusals else "") for name, why in failures.items()}
 
 
 def _tree(result: PlanResult) -> str:

@@ -28,7 +28,11 @@ def frontier(document: SearchDocument, ranked: list[Candidate]) -> Html:
 
 def _cells(point: FrontierPoint) -> tuple[str, ...]:
     wholes = (point.ttft_ms, point.ttft_upper_ms, point.tokens_per_s_per_gpu)
-    return f"{point.tpot_ms:,.1f}", f"{point.tpot_upper_ms:,.1f}", *(f"{it:,.0f}" for it in wholes)
+    return (
+        f"{point.tpot_ms:,.1f}",
+        f"{point.tpot_upper_ms:,.1f}",
+        *(f"{whole:,.0f}" for whole in wholes),
+    )
 
 
 def _panels(curves: list[Frontier], ranked: list[Candidate], target_ms: float | None) -> Html:
@@ -47,7 +51,9 @@ def _panels(curves: list[Frontier], ranked: list[Candidate], target_ms: float | 
 
     def panel(index: int, curve: Frontier) -> Chart:
         estimate, bound = estimates[index], bounds[index]
-        others = [Line(it, colour="muted", width=0.6) for it in estimates if it is not estimate]
+        others = [
+            Line(line, colour="muted", width=0.6) for line in estimates if line is not estimate
+        ]
         lines = (*others, *target, Line(estimate, "unbroken", "blue", 2))
         return Chart(
             *(f"frontier-{index}", "Throughput against latency", x, y),
@@ -58,7 +64,8 @@ def _panels(curves: list[Frontier], ranked: list[Candidate], target_ms: float | 
         )
 
     legend = [("line blue", "estimate"), ("line dotted blue", "upper bound")]
-    legend += [("line muted", "the other panels")] * (len(curves) > 1)
+    if len(curves) > 1:
+        legend.append(("line muted", "the other panels"))
     legend += [("limit dashed", f"target, {target_ms:g} ms")] if target_ms else []
     legend += [(_HOLDS.classes, "holds at the bound"), (_AT_RISK.classes, "at risk, or misses")]
     return figure(
@@ -75,22 +82,23 @@ def _panels(curves: list[Frontier], ranked: list[Candidate], target_ms: float | 
 
 def _path(curve: Frontier, *, upper: bool) -> tuple[Point, ...]:
     return tuple(
-        (it.tpot_upper_ms if upper else it.tpot_ms, it.tokens_per_s_per_gpu) for it in curve.points
+        (point.tpot_upper_ms if upper else point.tpot_ms, point.tokens_per_s_per_gpu)
+        for point in curve.points
     )
 
 
 def _marks(curve: Frontier, ranked: list[Candidate]) -> tuple[Mark, ...]:
     return tuple(
         Mark(
-            (it.tpot_ms, it.tokens_per_s_per_gpu),
-            _AT_RISK if it.at_risk else _HOLDS,
-            f"{it.concurrency:,} users: {it.tokens_per_s_per_gpu:,.0f} tok/s/GPU, "
-            f"TPOT {it.tpot_ms:,.1f} ms, at most {it.tpot_upper_ms:,.1f}",
+            (candidate.tpot_ms, candidate.tokens_per_s_per_gpu),
+            _AT_RISK if candidate.at_risk else _HOLDS,
+            f"{candidate.concurrency:,} users: {candidate.tokens_per_s_per_gpu:,.0f} tok/s/GPU, "
+            f"TPOT {candidate.tpot_ms:,.1f} ms, at most {candidate.tpot_upper_ms:,.1f}",
             str(place),
-            reach=it.tpot_upper_ms,
+            reach=candidate.tpot_upper_ms,
         )
-        for place, it in enumerate(ranked, 1)
-        if (it.device, it.layout) == (curve.device, curve.layout)
-        and it.tpot_ms
-        and it.tokens_per_s_per_gpu
+        for place, candidate in enumerate(ranked, 1)
+        if (candidate.device, candidate.layout) == (curve.device, curve.layout)
+        and candidate.tpot_ms
+        and candidate.tokens_per_s_per_gpu
     )

@@ -57,29 +57,32 @@ def _tiles(best: Candidate, limited_by: str | None) -> list[Tile]:
 
 
 def _candidates(group: _Placed) -> Html:
-    priced = any(it.cost_per_million_tokens is not None for _, it in group)
+    priced = any(candidate.cost_per_million_tokens is not None for _, candidate in group)
     replicated = group[0][1].replicas is not None
-    risks = dict.fromkeys(it.risk for _, it in group if it.risk)
+    risks = dict.fromkeys(candidate.risk for _, candidate in group if candidate.risk)
 
-    def row(place: int, it: Candidate) -> Row:
+    def row(place: int, candidate: Candidate) -> Row:
         return (
-            *(place, it.device, it.layout, f"{it.concurrency:,}"),
-            f"{it.tokens_per_s_per_gpu:,.0f}",
-            *[cost_words(it)] * priced,
-            *[it.replicas] * replicated,
-            *(f"{each:,.1f}" for each in (it.tpot_ms, it.tpot_upper_ms)),
-            *(f"{each:,.0f}" for each in (it.ttft_ms, it.ttft_upper_ms)),
-            it.basis,
+            *(place, candidate.device, candidate.layout, f"{candidate.concurrency:,}"),
+            f"{candidate.tokens_per_s_per_gpu:,.0f}",
+            *([cost_words(candidate)] if priced else []),
+            *([candidate.replicas] if replicated else []),
+            *(f"{each:,.1f}" for each in (candidate.tpot_ms, candidate.tpot_upper_ms)),
+            *(f"{each:,.0f}" for each in (candidate.ttft_ms, candidate.ttft_upper_ms)),
+            candidate.basis,
         )
 
-    figures = ["users", "tok/s/GPU", *["cost/M"] * priced, *["replicas"] * replicated]
+    figures = ["users", "tok/s/GPU"]
+    figures += (["cost/M"] if priced else []) + (["replicas"] if replicated else [])
     figures += ["TPOT ms", "TPOT upper", "TTFT ms", "TTFT upper"]
     commands = (
-        (caption(f"{place}. {it.device}, {it.layout}"), tag("pre", it.command))
-        for place, it in group
+        (caption(f"{place}. {candidate.device}, {candidate.layout}"), tag("pre", candidate.command))
+        for place, candidate in group
     )
     return join(
         caption(f"Risk: {'; or '.join(risks)}.") if risks else None,
-        table(("#", "device", "layout", *figures, "basis"), (row(*it) for it in group), figures),
+        table(
+            ("#", "device", "layout", *figures, "basis"), (row(*pair) for pair in group), figures
+        ),
         tag("details", tag("summary", "Their commands"), commands),
     )
