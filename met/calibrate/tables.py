@@ -12,6 +12,7 @@ from met.cost.conformal import check_alpha
 from met.errors import MetError
 from met.files import write_text
 from met.measurements import kernel_rows, serving_rows
+from met.measurements.benchmarks import read_bench_results
 from met.measurements.timings import Sheet, read_sheet
 from met.progress import Progress
 from met.tree import Tree
@@ -50,7 +51,7 @@ class Calibrator(Struct, frozen=True):
         sheets: dict[bool, list[Sheet]] = {}
         for path in dict.fromkeys(paths):
             is_json = path.suffix.lower() in (".json", ".jsonl")
-            sheet = serving_rows.read_bench_results(path) if is_json else read_sheet(path, known)
+            sheet = read_bench_results(path) if is_json else read_sheet(path, known)
             sheets.setdefault(_holds_runs(sheet), []).append(sheet)
         for holds_runs, group in sheets.items():
             if holds_runs:
