@@ -3,7 +3,7 @@
 import re
 import shlex
 from argparse import SUPPRESS, ArgumentError, ArgumentParser
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from met.engines.options import CHECKPOINT_KEYS, Launch
 from met.engines.rules import Engine
-from met.engines.settings import SETTINGS, parse_setting
+from met.engines.settings import SETTINGS, Settings, parse_setting
 from met.errors import MetError
 from met.findings import Finding
 
@@ -25,13 +25,50 @@ class Command(Struct, frozen=True, kw_only=True):
     revision: str | None
     settings: dict[str, Any]
     findings: tuple[Finding, ...]  # These give names alone, since a value may be a secret.
+    arguments: tuple[str, ...] = ()
+    places: dict[str, tuple[int, ...]] = {}  # The indices of the arguments that gave a setting.
+
+
+def read_arguments(
+    engine: Engine,
+    arguments: Sequence[str],
+    environment: Mapping[str, str | None] = {},
+    config: Mapping[str, Any] | None = None,
+    unset: Mapping[int, str] = {},
+) -> Command:
+    """Read the words after the engine's program. `checkpoint` is "" if they name none.
+
+    `config` holds the values of the `--config` file. `unset` names, by the index of an argument,
+    a variable in it whose value is not known, and None marks such a value in `environment`.
+    """
+    words = [f"--{key}={value}" for key, value in (config or {}).items()]
+    try:
+        values, unread = _read_arguments([*arguments[:1], *words, *arguments[1:]], engine.launch)
+        findings = tuple(_unread_findings([*environment, *unread], engine))
+    except MetError as error:
+        values, findings = {}, (Finding("bad_flag_value", "refused", error.cause),)
+    return Command(
+        engine=engine.name,
+        checkpoint=values.pop("checkpoint", ""),
+        revision=values.pop("revision", None),
+        settings=values,
+        findings=findings,
+        arguments=tuple(arguments),
+    )
+
+
+def rewrite(engine: Engine, command: Command, changes: Mapping[str, Any]) -> list[str]:
+    """The user's own arguments with some settings changed. None drops a setting's flag."""
+    merged = {name: one for name, one in {**command.settings, **changes}.items() if one is not None}
+    line = engine.launch.line(command.checkpoint, Settings(**merged), command.revision)
+    return shlex.split(line)[len(engine.launch.command) :]
 
 
 def read_command(line: str, engines: Iterable[Engine]) -> Command:
     """Read the line as the first of `engines` whose program it runs."""
     words = _words(line)
     for engine in engines:
-        if start := _first_argument(words, engine.launch):
+        if start := first_argument(words, engine.launch):
             break
     else:
         raise _error("does not start the engine")
@@ -58,7 +95,7 @@ def _words(line: str) -> list[str]:
         raise _error(f"cannot be split into words ({error})") from None
 
 
-def _first_argument(words: list[str], launch: Launch) -> int:
+def first_argument(words: list[str], launch: Launch) -> int:
     """Where the engine's own arguments begin, after any wrapper; 0 if it is not started."""
     names = [word.rpartition("/")[2] for word in words]
     programs = [program.split() for program in launch.programs] + [list(launch.command)]

@@ -8,10 +8,12 @@ from msgspec.structs import replace
 from met.engines.conditions import Condition
 from met.engines.documents import Layer, read_layer
 from met.engines.parse import parse_engine
+from met.engines.releases import minor_of
 from met.engines.rules import Engine, Place
 from met.engines.targets import Target
 from met.errors import MetError, suggest
 from met.files import line_of
+from met.findings import Finding
 from met.hardware.registry import Registry
 from met.tree import Tree
 
@@ -49,6 +51,17 @@ def load_engine(tree: Tree, registry: Registry, name: str, target: Target | None
     return engine
 
 
+def resolve_engine(tree: Tree, name: str, version: str | None) -> tuple[str, tuple[Finding, ...]]:
+    """The value of `Settings.engine` for a version. With no version, the newest is assumed."""
+    if version and minor_of(version):
+        return f"{name}@{version}", ()
+    folders = _folders(tree)
+    folder = _find(f"{name}@latest", folders)
+    newest = _full_name(folder, _layers(folders[folder]))
+    text = f"No version of {name} is named, so the newest that met knows is assumed: {newest}."
+    return newest, (Finding("version_assumed", "assumed", text, "Pin the engine's version."),)
+
+
 def list_engines(tree: Tree) -> list[str]:
     """The full name of every engine in the tree."""
     return [_full_name(name, _layers(paths)) for name, paths in _folders(tree).items()]
@@ -79,6 +92,12 @@ def _find(name: str, folders: dict[str, list[Path]]) -> str:
             return folder
     base = wanted.partition("@")[0]
     versions = [each for each in full.values() if each.partition("@")[0] == base]
+    numbered = {minor_of(full[one].partition("@")[2]): one for one in full if full[one] in versions}
+    version = wanted.partition("@")[2]
+    if numbered and version == "latest":
+        return numbered[max(numbered)]
+    if numbered and (asked := minor_of(version)):
+        return numbered[min(numbered, key=lambda one: [abs(a - b) for a, b in zip(one, asked)])]  # noqa: B905
     raise MetError(
         f"there are no rules for the engine {name!r}",
         fix=f"use {' or '.join(versions)}" if versions else suggest(name, folders),
