@@ -52,6 +52,37 @@ class ServerFlags(TypedDict, total=False):
     attention_backend: str | None
     enforce_eager: bool
     draft_tokens: int
+    draft_method: str | None
+    draft_model: str | None
+    dcp: int
+    dtype: str
+    quantization: str | None
+    hf_overrides: str | None
+    allow_long_max_model_len: bool
+    trust_remote_code: bool | None
+    runner: str
+    convert: str
+    kv_cache_memory_bytes: int | None
+    num_gpu_blocks_override: int | None
+    block_size: int | None
+    enable_prefix_caching: bool | None
+    enable_chunked_prefill: bool | None
+    async_scheduling: bool | None
+    disable_sliding_window: bool
+    disable_hybrid_kv_cache_manager: bool | None
+    mamba_cache_mode: str | None
+    mamba_ssm_cache_dtype: str
+    enable_lora: bool
+    max_loras: int | None
+    max_lora_rank: int | None
+    language_model_only: bool
+    limit_mm_per_prompt: str | None
+    mm_encoder_tp_mode: str
+    skip_mm_profiling: bool
+    max_cudagraph_capture_size: int | None
+    cudagraph_mode: str | None
+    performance_mode: str
+    aiter: bool | None
 
 
 def plan(

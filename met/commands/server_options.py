@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Annotated, Any
 
 import typer
+from msgspec import Struct, field, structs
 
 from met.commands.output import progress
 from met.commands.shared import (
@@ -16,7 +17,14 @@ from met.commands.shared import (
     open_tree,
     pinned_names,
 )
-from met.engines.settings import SETTINGS, Setting, Settings, parse_count
+from met.engines.settings import (
+    SETTINGS,
+    Setting,
+    Settings,
+    parse_count,
+    parse_json_setting,
+    parse_setting,
+)
 from met.errors import MetError
 from met.workspace import Subject, Workspace
 
@@ -27,9 +35,9 @@ SEARCH = "The search"
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
 
-def _read_count(text: str | int) -> int:
+def _read_count(text: str | int, setting: str = "") -> int:
     try:
-        return parse_count(str(text))
+        return int(parse_setting(setting, str(text)) if setting else parse_count(str(text)))
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
 
@@ -64,14 +72,28 @@ TtftTarget = Annotated[
 
 def _parameter(name: str, setting: Setting) -> inspect.Parameter:
     declared = setting.declared
-    flags = filter(None, (setting.flag, declared.alias))
+    flags = list(filter(None, (setting.flag, declared.alias)))
+    if setting.kind is bool and setting.default is None:
+        flags[0] += f"/--no-{setting.flag[2:]}"
     if setting.kind is int:
         info = count_option(*flags, help=declared.help)
+        info.parser = functools.partial(_read_count, setting=name)
     else:
-        metavar = "F" if setting.kind is float else declared.metavar
+        metavar = {float: "F", str: declared.metavar or "NAME"}.get(setting.kind)
         info = option(*flags, help=declared.help, metavar=metavar)
     hint = Annotated[setting.hint, info]  # type: ignore[name-defined]
     return inspect.Parameter(name, _KEYWORD, default=setting.default, annotation=hint)
+
+
+class _Speculation(Struct, forbid_unknown_fields=True):
+    draft_tokens: int = field(name="num_speculative_tokens")
+    draft_method: str | None = field(name="method", default=None)
+    draft_model: str | None = field(name="model", default=None)
+
+
+def _drafting(text: str) -> dict[str, Any]:
+    read = structs.asdict(parse_json_setting(text, _Speculation, "--speculative-config"))
+    return {name: value for name, value in read.items() if value is not None}
 
 
 def _subject(
@@ -83,9 +105,15 @@ def _subject(
         str | None,
         option("--from-command", metavar="LINE", help="Take the server from this launch line."),
     ] = None,
+    speculative_config: Annotated[
+        str | None,
+        option("--speculative-config", metavar="JSON", help="The three draft settings in one."),
+    ] = None,
     revision: RevisionOption = None,
     tree: TreeOption = None,
 ) -> Subject:
+    if speculative_config is not None:
+        settings = settings.joined(_drafting(speculative_config), "--speculative-config")
     workspace = Workspace(open_tree(tree), progress)
     if from_command is None:
         if checkpoint is None:

@@ -54,6 +54,13 @@ class EngineDefaults(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     # With a vision tower, these let the tokens of an image attend both ways.
     image_prefix: tuple[str, ...] = ("gemma3_text", "gemma4_text")
     refuses: tuple[Refusal, ...] = ()  # The checks that the engine is known to make as it starts.
+    # The settings whose effect on this engine met knows. Any other makes the verdict unknown.
+    modelled: tuple[str, ...] = (
+        *("tp", "pp", "dp", "expert_parallel", "kv_dtype", "gpu_memory_utilization"),
+        *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "offload_gib"),
+        *("linear_backend", "moe_backend", "attention_backend", "enforce_eager"),
+        *("draft_tokens", "trust_remote_code"),
+    )
     own_overhead: bool = False  # The overhead's fit and the cache's paging are this engine's.
     reserve: Reserve | None = None
     # Kept free whatever the utilization: the larger of a floor and a share of the activation peak.

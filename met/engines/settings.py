@@ -7,18 +7,21 @@ from `Settings`. Its field names are stored in teams' trees, so they may not cha
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
-from msgspec import Struct, structs
+from msgspec import DecodeError, Struct, json, structs
 
 from met.errors import MetError
 
+T = TypeVar("T")
 MAX_GPUS = 4096
 MAX_TOKENS = 1 << 25
 MAX_DRAFT_TOKENS = 64
-_COUNT = re.compile(r"(\d{1,12}(?:\.\d{1,6})?)([kKmM]?)")
+AUTO_LEN = -1  # As `max_model_len`, this asks for the longest context that fits.
+_COUNT = re.compile(r"(\d{1,15}(?:\.\d{1,6})?)([kKmMgGtT]?)")
 # As in vLLM, a small letter is decimal and a capital is binary.
 _UNITS = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
+_UNITS |= {"g": 1000**3, "G": 1024**3, "t": 1000**4, "T": 1024**4}
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -71,7 +74,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = None
     max_model_len: Annotated[
         int | None,
-        Declared("The longest request in tokens; 32k and 32K work.", within=(1, MAX_TOKENS)),
+        Declared("The longest request in tokens; 32k, 32K and auto work.", within=(1, MAX_TOKENS)),
     ] = None
     max_num_seqs: Annotated[
         int | None, Declared("The most sequences in one step.", within=(1, 1 << 20))
@@ -92,13 +95,84 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     enforce_eager: Annotated[bool, Declared("Capture no CUDA graphs.")] = False
     # Above 0, the draft head is loaded and has its own cache.
     draft_tokens: Annotated[
-        int, Declared("Tokens to speculate a step.", within=(0, MAX_DRAFT_TOKENS), for_engine=False)
+        int,
+        Declared(
+            "Tokens to speculate a step.", "--spec-tokens", (0, MAX_DRAFT_TOKENS), for_engine=False
+        ),
     ] = 0
+    draft_method: Annotated[
+        str | None, Declared("How to draft, such as mtp, eagle3 or ngram.", "--spec-method")
+    ] = None
+    draft_model: Annotated[
+        str | None, Declared("The checkpoint of a separate drafter.", "--spec-model")
+    ] = None
+    dcp: Annotated[
+        int,
+        Declared(
+            "How many GPUs share each request's cache.",
+            "--decode-context-parallel-size",
+            (1, MAX_GPUS),
+        ),
+    ] = 1
+    dtype: Annotated[str, Declared("The activations' type, such as bfloat16.")] = "auto"
+    quantization: Annotated[
+        str | None, Declared("The checkpoint's method, or one to apply as it loads.")
+    ] = None
+    hf_overrides: Annotated[
+        str | None, Declared("Keys that replace the config's, such as RoPE's.", metavar="JSON")
+    ] = None
+    allow_long_max_model_len: Annotated[bool, Declared("Allow a context past the model's.")] = False
+    # A launch line that lacks the flag gives False. With None, met adds the flag where needed.
+    trust_remote_code: Annotated[bool | None, Declared("Run the checkpoint's own code.")] = None
+    runner: Annotated[str, Declared("Use `pooling` to embed or to score.")] = "auto"
+    convert: Annotated[str, Declared("Adapt the model to `embed` or `classify`.")] = "auto"
+    kv_cache_memory_bytes: Annotated[
+        int | None, Declared("The cache's size on each GPU, such as 8G.", within=(1, 1 << 50))
+    ] = None
+    num_gpu_blocks_override: Annotated[
+        int | None, Declared("The cache's size in blocks.", within=(1, 1 << 40))
+    ] = None
+    block_size: Annotated[
+        int | None, Declared("The tokens in a block of the cache.", within=(1, 1 << 20))
+    ] = None
+    enable_prefix_caching: Annotated[bool | None, Declared("Reuse cached prefixes.")] = None
+    enable_chunked_prefill: Annotated[bool | None, Declared("Split prompts over steps.")] = None
+    async_scheduling: Annotated[bool | None, Declared("Schedule during the last step.")] = None
+    disable_sliding_window: Annotated[bool, Declared("Cap the context at the window.")] = False
+    disable_hybrid_kv_cache_manager: Annotated[
+        bool | None, Declared("Keep every token in layers that have a window.")
+    ] = None
+    mamba_cache_mode: Annotated[
+        str | None, Declared("Which recurrent states to keep: none, align or all.")
+    ] = None
+    mamba_ssm_cache_dtype: Annotated[str, Declared("The recurrent states' type.")] = "auto"
+    enable_lora: Annotated[bool, Declared("Keep slots for LoRA adapters.")] = False
+    max_loras: Annotated[int | None, Declared("The LoRA slots.", within=(1, 1 << 16))] = None
+    max_lora_rank: Annotated[int | None, Declared("Each slot's rank.", within=(1, 1 << 16))] = None
+    language_model_only: Annotated[bool, Declared("Load no vision or audio encoder.")] = False
+    limit_mm_per_prompt: Annotated[
+        str | None, Declared("The most images, videos and sounds in a prompt.", metavar="JSON")
+    ] = None
+    mm_encoder_tp_mode: Annotated[
+        str, Declared("Use `data` to keep the whole encoder on every GPU.")
+    ] = "weights"
+    skip_mm_profiling: Annotated[bool, Declared("Keep no memory for running the encoder.")] = False
+    max_cudagraph_capture_size: Annotated[
+        int | None, Declared("The most rows in a captured graph.", within=(0, MAX_TOKENS))
+    ] = None
+    cudagraph_mode: Annotated[
+        str | None, Declared("Which graphs to capture, such as PIECEWISE or NONE.")
+    ] = None
+    performance_mode: Annotated[str, Declared("One of balanced, interactivity and throughput.")] = (
+        "balanced"
+    )
+    aiter: Annotated[bool | None, Declared("Use AMD's AITER kernels.")] = None
     sources: tuple[tuple[str, str], ...] = ()  # Each given field, with where it was given.
 
     def __post_init__(self) -> None:
         for name, least, most in _RANGES:
-            check_range(name, getattr(self, name), least, most)
+            if (name, value := getattr(self, name)) != ("max_model_len", AUTO_LEN):
+                check_range(name, value, least, most)
 
     def changed(self) -> dict[str, Any]:
         """The fields that are not at their defaults."""
@@ -153,6 +227,8 @@ _RANGES = [(name, *one.declared.within) for name, one in SETTINGS.items() if one
 def parse_setting(name: str, text: str) -> Any:
     """Read one field's value from text. Raises `ValueError` with the reason."""
     kind = SETTINGS[name].kind
+    if name == "max_model_len" and text.strip().lower() in ("auto", "-1"):
+        return AUTO_LEN
     if kind is int:
         return parse_count(text)
     try:
@@ -160,6 +236,14 @@ def parse_setting(name: str, text: str) -> Any:
     except (KeyError, ValueError):
         wanted = "true or false" if kind is bool else "a number"
         raise ValueError(f"{text!r} is not {wanted}") from None
+
+
+def parse_json_setting(text: str, kind: type[T], flag: str) -> T:
+    try:
+        return json.decode(text, type=kind)
+    except (DecodeError, RecursionError) as error:
+        fix = "give a JSON object in single quotes, as the engine takes it"
+        raise MetError(f"cannot be read ({error})", field=flag, fix=fix) from None
 
 
 def format_setting(value: Any) -> str:

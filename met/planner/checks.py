@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from met.circuit import ops
-from met.engines.settings import format_setting
+from met.engines.settings import SETTINGS, format_setting
 from met.findings import Finding, gravest_first
 from met.formats import parse_format
 from met.hardware.device import ASSUMED_NETWORK_GB_PER_S, ASSUMED_PCIE_GB_PER_S
@@ -103,6 +103,12 @@ def _engine(deployment: Deployment) -> Iterator[Finding]:
             f"{catalog.engine} does not list the architecture {architecture}, and may not load it. "
             "These are the kernels that its rules would pick.",
         )
+    for name in deployment.settings.changed():
+        if SETTINGS[name].declared.for_engine and name not in catalog.server.modelled:
+            flag = catalog.launch.flag(name)
+            text = f"met does not model {flag}, which may change whether {catalog.engine} starts."
+            fix = "Check the launch on a GPU."
+            yield Finding("flag_not_modelled", "unknown", text, fix, setting=name)
     if not catalog.launch.command:
         text = f"{catalog.engine} has no [launch] table, so met cannot write its launch line."
         yield Finding("no_launch_line", "info", text)

@@ -81,7 +81,9 @@ def _limits(chooser: KernelChooser, server: EngineDefaults) -> Limits:
     short_tokens = circuit.model.unstretched_tokens if server.longrope_starts_short else 0
     return Limits(
         utilization=settings.gpu_memory_utilization or usual,
-        max_model_len=settings.max_model_len or short_tokens or circuit.model.max_tokens,
+        max_model_len=max(settings.max_model_len or 0, 0)
+        or short_tokens
+        or circuit.model.max_tokens,
         max_num_seqs=sequences,
         max_num_batched_tokens=batched,
         graph_rows=() if settings.enforce_eager else server.graph_sizes(sequences),

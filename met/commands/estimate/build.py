@@ -35,7 +35,7 @@ def acceptance_of(settings: Settings, acceptance: float | None) -> float:
 
 def settings_for(settings: Settings, load: Load) -> Settings:
     """A server for this load: as long as its requests, unless a length was given."""
-    if settings.max_model_len is not None and load.tokens > settings.max_model_len:
+    if 0 < (settings.max_model_len or 0) < load.tokens:
         raise MetError(
             f"is {settings.max_model_len:,}, and a request has {load.tokens:,} tokens",
             field="--max-model-len",
