@@ -121,6 +121,7 @@ def _show_text(device: DeviceDocument) -> str:
         marked(f"peak_tflops.{name}", f"{name} {rate:g}") for name, rate in _peaks(device).items()
     )
     source = f", by {device.measured.source}" if device.measured else ""
+    unbridged = device.bridge and not device.link_gb_per_s
     lines = {
         "device": f"{device.id} ({device.name})" if device.name else device.id,
         "class": " < ".join(device.class_chain),
@@ -133,7 +134,9 @@ def _show_text(device: DeviceDocument) -> str:
         "roofline": f"{roofline.basis}, {roofline.dram_gb_per_s:g} GB/s{source}",
         "L2": rate("l2_mb", "MB"),
         "link": rate("link_gb_per_s", "GB/s to each peer" if device.link_per_peer else "GB/s"),
+        "bridge": f"optional; name it as {device.id}-nvlink" if unbridged else "",
         "PCIe": rate("pcie_gb_per_s", "GB/s"),
+        "host link": rate("host_link_gb_per_s", "GB/s") if device.host_link_gb_per_s else "",
         "node": plural(device.gpus_per_node, "device"),
         "network": rate("network_gb_per_s", "GB/s"),
         "power": rate("watts", "W"),

@@ -47,11 +47,23 @@ class DeviceClass(Struct, frozen=True):
         digits = (self.arch or "").removeprefix("sm_").rstrip("af")
         return int(digits) if self.vendor == "nvidia" and digits.isdecimal() else None
 
+    @property
+    def nvcc_builds(self) -> bool:
+        """CUDA 13 builds for compute capability 7.5 and later."""
+        return (self.capability or 0) >= 75
+
 
 class Measured(Struct, frozen=True, forbid_unknown_fields=True):
     dram_gb_per_s: Rate
     peak_tflops: dict[Peak, Rate]
     source: str
+
+
+class Bridge(Struct, frozen=True, forbid_unknown_fields=True):
+    """An NVLink bridge that is sold apart from the cards, and so is not assumed."""
+
+    gb_per_s: Rate
+    gpus: Count = 2
 
 
 class Roofline(Struct, frozen=True):
@@ -78,10 +90,13 @@ class Device(Struct, frozen=True, forbid_unknown_fields=True):
     peak_tflops: dict[Peak, Rate]  # dense; a format with no peak is not native
     name: str = ""
     aliases: tuple[str, ...] = ()
+    instance_types: tuple[str, ...] = ()  # the cloud machines that hold it, as globs
     link_gb_per_s: Annotated[float, Meta(ge=0, le=1e9)] = 0  # per direction; 0 means PCIe alone
     link_gpus: Count | None = None  # how many GPUs the link joins, if fewer than a node
     link_per_peer: bool = False  # a mesh: `link_gb_per_s` is one peer's link
+    bridge: Bridge | None = None
     pcie_gb_per_s: Rate | None = None
+    host_link_gb_per_s: Rate | None = None  # NVLink-C2C to the CPU's memory, in place of PCIe
     gpus_per_node: Count = 8
     network_gb_per_s: Rate | None = None  # between nodes, per GPU
     l2_mb: Rate | None = None
@@ -101,7 +116,7 @@ class Device(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def host_gb_per_s(self) -> float:
-        return self.pcie_gb_per_s or ASSUMED_PCIE_GB_PER_S
+        return self.host_link_gb_per_s or self.pcie_gb_per_s or ASSUMED_PCIE_GB_PER_S
 
     @property
     def roofline(self) -> Roofline:
@@ -115,7 +130,7 @@ class Device(Struct, frozen=True, forbid_unknown_fields=True):
         if gpus > self.gpus_per_node:
             return self.network_gb_per_s or ASSUMED_NETWORK_GB_PER_S
         if not self.link_gb_per_s or gpus > (self.link_gpus or gpus):
-            return self.host_gb_per_s
+            return self.pcie_gb_per_s or ASSUMED_PCIE_GB_PER_S
         return self.link_gb_per_s * (max(gpus - 1, 1) if self.link_per_peer else 1)
 
     def best_execution(self, weight_format: str, activation_format: str) -> Execution:

@@ -1,13 +1,15 @@
 """Read `DEVICES.toml` and each class's `HARDWARE.toml`, and find a device by its name."""
 
 import re
+from fnmatch import fnmatchcase
 from functools import reduce
 from pathlib import Path
 from typing import TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from met.errors import MetError, suggest
+from met.errors import MetError, closest, suggest
 from met.files import convert, error_at, read_versioned_toml
 from met.hardware.device import Device, DeviceClass, Guard, Instruction
 from met.tree import Tree, overlay, overlay_by_id
@@ -42,20 +44,36 @@ class Registry(Struct, frozen=True):
     def device(self, name: str) -> Device:
         if name in self.devices:
             return self.devices[name]
-        wanted = _plain(name)
-        devices = self.devices.values()
-        found = [device.id for device in devices if _plain(device.id) == wanted] or [
-            device.id
-            for device in devices
-            if wanted and wanted in map(_plain, (device.name, *device.aliases))
-        ]
+        found = self.named(name)
         if len(found) == 1:
-            return self.devices[found[0]]
+            return found[0]
         if found:
             cause = f"{name!r} could be any of {len(found)} devices, and their figures differ"
-            raise MetError(cause, fix=f"use one of {', '.join(found)}")
-        fix = suggest(name, self.devices, "pick one from `met device list`")
+            raise MetError(cause, fix=f"use one of {', '.join(device.id for device in found)}")
+        # A near name with other numbers in it, such as H100 for H800, is another card.
+        numbers = re.findall(r"\d+", name)
+        alike = [known for known in self.devices if re.findall(r"\d+", known) == numbers]
+        near = " or ".join(closest(name, alike))
+        pick = f"if that is a misspelling, use {near}" if near else "see `met device list`"
+        fix = f"{pick}; any other card needs its own [[device]] in your DEVICES.toml"
         raise MetError(f"there is no device {name!r}", fix=fix)
+
+    def named(self, name: str) -> list[Device]:
+        """The devices that an id, a driver's name, a node label or an instance type may mean."""
+        wanted, devices = _plain(name), self.devices.values()
+        found = [device for device in devices if _plain(device.id) == wanted] or [
+            device
+            for device in devices
+            if (wanted and wanted in map(_plain, (device.name, *device.aliases)))
+            or any(fnmatchcase(name.lower(), glob.lower()) for glob in device.instance_types)
+        ]
+        if found or not wanted.endswith("nvlink") or wanted.endswith("nvlinknvlink"):
+            return found
+        return [
+            replace(card, id=f"{card.id}-nvlink", link_gb_per_s=link.gb_per_s, link_gpus=link.gpus)
+            for card in self.named(wanted.removesuffix("nvlink"))
+            if (link := card.bridge)
+        ]
 
     def class_of(self, device: Device) -> DeviceClass:
         if device.class_id not in self.classes:
@@ -147,4 +165,5 @@ def _resolve(chain: tuple[str, ...], entries: _ClassFiles) -> DeviceClass:
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"nvidia|geforce|amd|[^a-z0-9]", "", name.lower())
+    """Drop the brand, and the suffixes that drivers and node labels add to a card's own name."""
+    return re.sub(r"nvidia|geforce|amd|instinct|[ _-](oam|vf|hf)\b|[^a-z0-9]", "", name.lower())

@@ -191,7 +191,7 @@ def test_amd_classes_read_as_hip(on):
 
 def test_the_arch_macros_are_those_that_nvcc_passes(nvcc, registry, tmp_path):
     (tmp_path / "a.cu").touch()
-    for each in (it for it in registry.classes.values() if it.capability):
+    for each in (it for it in registry.classes.values() if it.nvcc_builds):
         command = [nvcc.nvcc, "-cubin", "-dryrun", f"-arch={each.arch}", tmp_path / "a.cu"]
         printed = subprocess.run(command, capture_output=True, text=True, check=True).stderr
         passed = re.findall(r"-D(__CUDA_ARCH\w+)(?:=(\d+))?", printed)

@@ -37,8 +37,8 @@ def test_the_registry_holds_every_row_of_the_reference(registry, shared):
 
 def test_there_is_one_class_for_each_arch(registry):
     gpus = [each for each in registry.classes.values() if each.arch and each.vendor != "google"]
-    assert sorted(each.vendor for each in gpus) == ["amd"] * 2 + ["nvidia"] * 9
-    assert len({each.arch for each in gpus}) == 11
+    assert sorted(each.vendor for each in gpus) == ["amd"] * 2 + ["nvidia"] * 10
+    assert len({each.arch for each in gpus}) == 12
 
 
 def test_the_two_fp4_instruction_families_are_disjoint(registry):
@@ -61,8 +61,60 @@ def test_everyday_names_find_a_device(registry, name, expected):
     assert registry.device(name).id == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("NVIDIA A100 80GB PCIe", "a100-pcie-80"),
+        ("NVIDIA-A100-SXM4-40GB", "a100-sxm-40"),
+        ("NVIDIA A100-PCIE-40GB", "a100-pcie-40"),
+        ("nvidia-a100-80gb", "a100-sxm-80"),
+        ("nvidia-tesla-a100", "a100-sxm-40"),
+        ("nvidia-tesla-t4", "t4"),
+        ("NVIDIA-H100-80GB-HBM3", "h100-sxm"),
+        ("nvidia-h200-141gb", "h200-sxm"),
+        ("NVIDIA H200 NVL", "h200-nvl"),
+        ("NVIDIA_H20-3e", "h20-3e"),
+        ("NVIDIA GH200 480GB", "gh200"),
+        ("NVIDIA RTX 6000 Ada Generation", "rtx-6000-ada"),
+        ("Tesla V100-SXM2-32GB", "v100-sxm-32"),
+        ("AMD_Instinct_MI300X_OAM", "mi300x"),
+        ("AMD Instinct MI325X VF", "mi325x"),
+        ("p5.48xlarge", "h100-sxm"),
+        ("p5en.48xlarge", "h200-sxm"),
+        ("g6e.12xlarge", "l40s"),
+        ("standard_nc24ads_a100_v4", "a100-pcie-80"),
+    ],
+)
+def test_drivers_node_labels_and_instance_types_find_a_device(registry, name, expected):
+    assert registry.device(name).id == expected
+
+
+@pytest.mark.parametrize(
+    "name", ["H800", "A100 SXM 64GB", "NVIDIA-A100-SXM4-40GB-MIG-1g.5gb", "RTX 4080", "g6f.large"]
+)
+def test_another_card_is_never_offered(registry, name):
+    with pytest.raises(MetError) as error:
+        registry.device(name)
+    assert "[[device]]" in error.value.fix
+    assert not any(known in error.value.fix for known in registry.devices)
+
+
+def test_a_bridge_counts_only_when_it_is_named(registry):
+    assert registry.device("rtx-3090").peer_gb_per_s(2) == 32
+    bridged = registry.device("RTX 3090 NVLink")
+    assert bridged == registry.device("rtx-3090-nvlink")
+    assert (bridged.peer_gb_per_s(2), bridged.peer_gb_per_s(4)) == (56, 32)
+    assert not registry.named("rtx-4090-nvlink")
+
+
+def test_a_grace_cpu_serves_its_gpus_over_nvlink(registry):
+    # NVLink-C2C carries 900 GB/s in both directions together, for one GPU or for two.
+    rates = [registry.devices[name].host_gb_per_s for name in ("gh200", "gb200", "h100-sxm")]
+    assert rates == [900 / 2, 900 / 2 / 2, 64]
+
+
 def test_an_ambiguous_name_lists_its_devices(registry):
-    with pytest.raises(MetError, match="a100-sxm-80, a100-pcie-40"):
+    with pytest.raises(MetError, match="a100-sxm-80, a100-sxm-40, a100-pcie-80, a100-pcie-40"):
         registry.device("A100")
 
 

@@ -72,7 +72,7 @@ def _document(tree: Tree, compile_too: bool, update: Progress) -> CheckDocument:
         {path.resolve() for root in tree.roots for path in root.rglob("*.cu") if path.is_file()}
         | {rule.source.resolve() for rule, _ in rules if rule.source}
     )
-    classes = [each for each in registry.classes.values() if each.capability]
+    classes = [each for each in registry.classes.values() if each.nvcc_builds]
     scans: Scans = {}
     for done, source in enumerate(sources):
         update(done, len(sources))

@@ -54,7 +54,8 @@ class Search:
         self._prices = {one.id: one.price_per_hour for one in devices if one.price_per_hour} | given
         named = [registry.device(name).id for name in scope.devices] or list(self._prices)
         named = named or [device.id for device in devices if device.tensor_core is None]
-        self._devices = [device.id for device in devices if device.id in named]
+        listed = [device.id for device in devices if device.id in named]
+        self._devices = list(dict.fromkeys(listed + named))  # A bridged card is in no list.
         self._refusals: list[Finding] = []  # Why layouts that fit were left out.
 
     def servers(self, device: str) -> Iterator[Server]:
