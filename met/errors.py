@@ -1,5 +1,6 @@
 """The one error that users see: where, what is wrong, and a fix."""
 
+import errno
 from collections.abc import Iterable
 from os import PathLike
 
@@ -40,6 +41,14 @@ class MetError(Exception):
         place = f"{self.file}:{self.line}" if self.file and self.line else self.file
         parts = [str(part) for part in (place, self.field, self.cause) if part]
         return f"{': '.join(parts)}\nFix: {self.fix}"
+
+
+def cannot_write(file: str | PathLike[str], error: OSError) -> MetError:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        cause = f"cannot be written, as there is no space for it ({error.strerror})"
+        return MetError(cause, file=file, fix="free some space, or write to another place")
+    fix = "write to a file in a folder that you can write to"
+    return MetError(f"cannot be written ({error.strerror})", file=file, fix=fix)
 
 
 def install_extra(extra: str) -> str:

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
-from met.errors import MetError, suggest
+from met.errors import MetError, cannot_write, suggest
 
 T = TypeVar("T")
 FileName = str | Path  # what an error calls a file
@@ -201,8 +201,7 @@ def atomic_writer(path: Path) -> Iterator[BinaryIO]:
             if not in_place:
                 draft.unlink(missing_ok=True)
     except OSError as error:
-        fix = "choose a file in a folder that you can write to"
-        raise MetError(f"cannot be written ({error.strerror})", file=path, fix=fix) from None
+        raise cannot_write(path, error) from None
 
 
 def write_text(path: Path, text: str) -> None:

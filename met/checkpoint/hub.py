@@ -1,31 +1,22 @@
 """One commit of a Hub repository, through huggingface_hub's cache, token and offline mode."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
 
 import msgspec
 
+from met.checkpoint.hub_requests import NotOnHub, NotTheFile, request
 from met.errors import MetError
 from met.files import write_text
 
 T = TypeVar("T")
 
 SCHEMA = 1
-# Both waits are assumed. The first request waits less, so that a mistyped name fails soon.
+# This is assumed. The first request waits less than others, so that a mistyped name fails soon.
 CONNECT_SECONDS = 5.0
-READ_SECONDS = 30.0
-
-
-class HubFailed(MetError):
-    """A request to the Hub failed."""
-
-
-class NotOnHub(HubFailed):
-    """The Hub has no such repository, or cannot be asked: the name may be mistyped."""
 
 
 class Repository(msgspec.Struct, frozen=True):
@@ -43,36 +34,51 @@ class Repository(msgspec.Struct, frozen=True):
         """Return a file's path in the Hub's cache, and download it if it is not there."""
         from huggingface_hub import hf_hub_download
 
-        # Asking by commit does not move the branch that other programs load offline.
-        with _explained(self.name, file=file):
-            offline = not self.reachable  # else the client retries for half a minute
-            path = hf_hub_download(self.name, file, revision=self.commit, local_files_only=offline)
-            return Path(path)
+        def download() -> Path:
+            # Asking by commit does not move the branch that other programs load offline.
+            offline = not self.reachable  # Otherwise the client retries for half a minute.
+            path = Path(
+                hf_hub_download(self.name, file, revision=self.commit, local_files_only=offline)
+            )
+            if file.endswith(".json") and path.read_bytes().lstrip()[:1] in (b"<", b""):
+                # Left in the cache, it would stand for the file in every program.
+                for entry in (path.resolve(), path):
+                    entry.unlink(missing_ok=True)
+                raise NotTheFile
+            return path
+
+        return request(download, self.name, file=file, size_bytes=self.sizes.get(file, 0))
 
     def cached(self, file: str) -> Path | None:
         return _in_cache(self.name, file, self.commit)
 
     def head(self, file: str, length_bytes: int) -> bytes:
         """Read the start of a file by a range request, and never download the rest."""
-        from huggingface_hub import get_session, hf_hub_url
-        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore
+        from huggingface_hub import hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff  # type: ignore
 
-        with _explained(self.name, file=file):
+        def read() -> bytes:
             if path := self.cached(file):
                 with path.open("rb") as stream:
                     return stream.read(length_bytes)
-            url = hf_hub_url(self.name, file, revision=self.commit)
+            url, data = hf_hub_url(self.name, file, revision=self.commit), bytearray()
             headers = build_hf_headers() | {"Range": f"bytes=0-{length_bytes - 1}"}
-            data = bytearray()
-            with get_session().stream(
-                "GET", url, headers=headers, timeout=READ_SECONDS, follow_redirects=True
-            ) as response:
+            with http_stream_backoff("GET", url, headers=headers, timeout=10) as response:
                 hf_raise_for_status(response)
+                is_page = "html" in response.headers.get("content-type", "")
                 for chunk in response.iter_bytes():
                     data += chunk
-                    if len(data) >= length_bytes:  # a mirror may ignore the range
+                    if len(data) >= length_bytes:  # A mirror may ignore the range.
                         break
+            if is_page or len(data) < min(length_bytes, self.sizes[file]):
+                raise NotTheFile
             return bytes(data[:length_bytes])
+
+        if not (self.reachable or self.cached(file)):
+            raise NotOnHub(
+                f"the Hub is unreachable, and {file} is not in its cache", fix="try again"
+            )
+        return request(read, self.name, file=file, size_bytes=length_bytes)
 
 
 def open_repository(name: str, revision: str | None = None) -> Repository:
@@ -90,13 +96,14 @@ def _list_files(name: str, revision: str) -> Repository:
     from huggingface_hub import HfApi
 
     api = HfApi()
-    with _explained(name, revision=revision):
-        commit = api.model_info(name, revision=revision, timeout=CONNECT_SECONDS).sha or revision
-        found = recall(name, f"files-{commit}", Repository)
-        if found is None:
-            entries: Any = api.list_repo_tree(name, revision=commit, recursive=True)
-            sizes = {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
-            found = Repository(name, commit, dict(sorted(sizes.items())))
+    ask = partial(api.model_info, name, revision=revision, timeout=CONNECT_SECONDS)
+    commit = request(ask, name, revision=revision).sha or revision
+    found = recall(name, f"files-{commit}", Repository)
+    if found is None:
+        listing = partial(api.list_repo_tree, name, revision=commit, recursive=True)
+        entries: list[Any] = request(lambda: list(listing()), name, revision=revision)
+        sizes = {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
+        found = Repository(name, commit, dict(sorted(sizes.items())))
     for key in (commit, revision):
         remember(name, f"files-{key}", found)
     return found
@@ -139,49 +146,3 @@ def recall(name: str, key: str, record: type[T]) -> T | None:
 def remember(name: str, key: str, value: object) -> None:
     with suppress(MetError, OSError):  # a read-only cache only costs the next run a request
         write_text(_asset(name, key), msgspec.json.encode(value).decode())
-
-
-@contextmanager
-def _explained(name: str, *, revision: str = "", file: str = "") -> Iterator[None]:
-    # The client's errors have no common base, and differ with the HTTP library under it.
-    try:
-        yield
-    except Exception as error:
-        raise _explain(error, name, revision, file) from None
-
-
-def _explain(error: BaseException, name: str, revision: str, file: str) -> MetError:
-    from huggingface_hub import constants, errors
-
-    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
-        error = error.__cause__
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    kind, subject = (HubFailed, f"{name}/{file}") if file else (NotOnHub, name)
-    log_in = "run `hf auth login`, or set HF_TOKEN"
-    elsewhere = "give a folder or a pinned name"
-    if isinstance(error, errors.GatedRepoError):
-        fix = f"accept its licence at https://huggingface.co/{name}, then {log_in}"
-        return MetError(f"{name} is gated, and you have no access to it", fix=fix)
-    if isinstance(error, errors.RevisionNotFoundError):
-        fix = "give --revision a branch, tag or commit of that repository"
-        return MetError(f"{name} has no revision {revision!r}", fix=fix)
-    if isinstance(error, errors.HFValidationError):
-        return kind(f"{name!r} is not a Hub id", fix="give one like ORG/NAME")
-    if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 404):
-        fix = f"check the name; if it is private, {log_in}"
-        return kind(f"{subject} was not found on the Hub", fix=fix)
-    if status == 403:
-        fix = f"check the name, and that your token and network allow it; or {elsewhere}"
-        return kind(f"the Hub refused {subject} (HTTP 403)", fix=fix)
-    if constants.HF_HUB_OFFLINE:
-        fix = f"unset HF_HUB_OFFLINE for one run, or {elsewhere}"
-        return kind(f"{subject} is not in the Hub's cache, and offline mode is on", fix=fix)
-    if isinstance(error, OSError) and error.filename and error.errno:
-        cause = f"the Hub's cache cannot be used ({os.strerror(error.errno)})"
-        return MetError(cause, file=error.filename, fix="point HF_HOME at a writable folder")
-    asked = not isinstance(error, errors.LocalEntryNotFoundError)
-    why = f"HTTP {status}" if status else type(error).__name__ if asked else "no answer"
-    return kind(
-        f"the Hub is unreachable ({why}), and {subject} is not in its cache",
-        fix=f"check the network and HF_ENDPOINT and try again, or {elsewhere}",
-    )

@@ -1,7 +1,5 @@
 """The command table, and the one place where errors become exit codes."""
 
-import atexit
-import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -115,9 +113,6 @@ def _command_line() -> TyperGroup:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    if arguments is None:
-        # The process is ours, and Python's last collection of garbage takes a tenth of a plan.
-        atexit.register(gc.freeze)
     words = list(sys.argv[1:] if arguments is None else arguments)
     if not words or (len(words) == 1 and words[0] in _GROUPS):
         words.append("--help")

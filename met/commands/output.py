@@ -1,6 +1,5 @@
 """What a command prints: its answer on stdout or in a file, and anything else on stderr."""
 
-import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -33,14 +32,9 @@ def write(text: str, out: Path | None = None) -> None:
     """Write text as UTF-8 with line feeds, whatever the locale or platform."""
     if out is not None:
         write_text(out, text)
-        return
-    try:
+    else:
+        sys.stdout.write(text.encode("utf-8", "backslashreplace").decode())
         sys.stdout.flush()
-        sys.stdout.buffer.write(text.encode("utf-8", "backslashreplace"))
-        sys.stdout.buffer.flush()
-    except BrokenPipeError:
-        # The reader left early, as `head` does. This keeps Python from complaining as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def say(message: str) -> None:

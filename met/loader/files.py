@@ -9,7 +9,8 @@ from met.checkpoint.config import read_config
 from met.checkpoint.faults import faults
 from met.checkpoint.fields import Fields
 from met.checkpoint.headers import Headers, read_headers
-from met.checkpoint.hub import HubFailed, open_repository, recall, remember
+from met.checkpoint.hub import open_repository, recall, remember
+from met.checkpoint.hub_requests import NotOnHub
 from met.checkpoint.model import Model
 from met.checkpoint.quantisation import read_quantisation
 from met.checkpoint.source import CONFIG, QUANT_CONFIG, Source, read_table
@@ -35,7 +36,7 @@ def from_hub(name: str, revision: str | None, progress: Progress) -> Model:
     if headers is None:
         try:
             headers = read_headers(repository, progress)
-        except HubFailed as error:
+        except NotOnHub as error:  # A failure that may pass is an error, or plans would vary.
             why = f"The safetensors headers could not be read ({error.cause})"
             headers = Headers(notes=(f"{why}, so formats and bytes come from the config alone.",))
         else:

@@ -30,7 +30,7 @@ def load_model(
     if not exists and not revision and (pin := find_pin(tree, name)):
         return load_pin(pin)
     # A pinned model needs none of the families or dialects, so they load only here.
-    from met.checkpoint.hub import NotOnHub
+    from met.checkpoint.hub_requests import NotOnHub
     from met.loader.files import from_hub, from_path
 
     if exists and revision:

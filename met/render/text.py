@@ -13,6 +13,7 @@ _PIPE_COLUMNS = 100
 
 # Control characters, and the marks that reorder or break a line.
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNESCAPED = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")  # JSON allows these controls raw.
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$@]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
 _NUMBER = re.compile(r"[-+]?\d[\d,.]*( ?[A-Za-z%/]+)?|-")
 
@@ -109,13 +110,16 @@ def record_json(record: msgspec.Struct) -> str:
         import json
 
         return json.dumps(document, indent=2) + "\n"
-    return msgspec.json.format(encoded, indent=2).decode() + "\n"
+    text = msgspec.json.format(encoded, indent=2).decode()
+    return _UNESCAPED.sub(lambda found: f"\\u{ord(found[0]):04x}", text) + "\n"
 
 
 def csv_cell(value: object) -> object:
-    """Keep a spreadsheet from reading text as a formula."""
-    formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{value}" if formula else value
+    """Keep a spreadsheet from reading text as a formula, and a terminal from obeying it."""
+    if not isinstance(value, str):
+        return value
+    text = _CONTROLS.sub(lambda found: found[0] if found[0] in "\t\n" else plain(found[0]), value)
+    return f"'{text}" if value.startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 
 def csv_text(header: Sequence[str], rows: Iterable[Row]) -> str:

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.checkpoint.files import as_bytes
+from tests.checkpoint.files import PASS, as_bytes
 
 _API = re.compile(r"/api/models/([^/]+/[^/?]+)(?:/(revision|tree)/([^/?]+))?.*")
 _FILE = re.compile(r"/([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)")
@@ -29,6 +29,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, asked = self.server.hub, _API.fullmatch(self.path) or _FILE.fullmatch(self.path)
+        for part, fault in hub.faults.items():
+            if part in f"{self.command} {self.path}" and fault(self) is not PASS:
+                return None
         if hub.status or not asked:
             return self.reply(hub.status or 404)
         name, what, revision = asked[1], asked[2], asked[3] or "main"
@@ -68,6 +71,7 @@ class Hub:
         self.revisions, self.gated, self.sent = {}, set(), {}
         self.status, self.weights_status, self.honours_ranges = 0, 0, True
         self.unplug = unplug
+        self.faults = {}  # Each answers the requests that hold its key, unless it returns PASS.
 
     def add(self, name, files, revision="main"):
         files = {file: as_bytes(content) for file, content in files.items()}
@@ -98,5 +102,6 @@ def hub(tmp_path, monkeypatch):
         server.handle_error = lambda *_: None  # a client may hang up once it has enough
         point_at(server.server_port)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        server.daemon_threads, server.block_on_close = True, False
         yield server.hub
         server.shutdown()

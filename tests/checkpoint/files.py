@@ -94,3 +94,6 @@ def load(folder, config=None, files=None):
 def schemes(model):
     """Each matrix's scheme, or None, by its name."""
     return {module.name: module.scheme for _, _, module in modules(model)}
+
+
+PASS = object()  # A fault of the mock Hub returns this to let a request through.

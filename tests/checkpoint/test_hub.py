@@ -122,9 +122,9 @@ def test_gguf_beside_real_weights_is_no_obstacle(hub, show):
     assert show("acme/tiny").code == 0
 
 
-def test_headers_that_fail_are_noted_and_asked_for_again(hub, show):
+def test_headers_that_are_withheld_are_noted_and_asked_for_again(hub, show):
     hub.add("acme/tiny", TINY)
-    hub.weights_status = 500
+    hub.weights_status = 403
     assert "headers could not be read" in show("acme/tiny").json["notes"][-1]
     hub.weights_status = 0
     assert show("acme/tiny").json["weights_bytes"] == 2 * LLAMA_PARAMETERS + 200

@@ -1,8 +1,8 @@
 """Compare `plans/` with fresh goldens, or replace it with them."""
 
 import difflib
+import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from itertools import islice, zip_longest
 from pathlib import Path
@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from met.commands.diff import PlanDiff, compare
 from met.commands.matrix.build import FENCE, MATRIX, Golden, Goldens
 from met.commands.plan.file import parse_plan
-from met.errors import MetError
+from met.errors import MetError, cannot_write
 from met.files import decode_text, read_bytes
 
 _MOST_LINES = 12
@@ -46,22 +46,22 @@ def write_plans(folder: Path, goldens: Goldens) -> list[str]:
     foreign = [
         name for name in _files(folder) if name not in goldens.files and not _is_golden(name)
     ]
+    work = folder.with_name(f".{folder.name}-{os.getpid()}")
     try:
-        work = Path(tempfile.mkdtemp(prefix=".plans-", dir=folder.parent))
-        try:
-            _swap(folder, goldens, work / "new", work / "old")
-        finally:
-            if (work / "old").exists() and not folder.exists():
-                (work / "old").rename(folder)
-            shutil.rmtree(work)
+        _swap(folder, goldens, work / "new", work / "old")
+        # Were this left to the `finally`, a signal could stop it half way.
+        shutil.rmtree(work)
     except OSError as error:
-        fix = "check the folder's permissions and the free space; the old plans are unchanged"
-        raise MetError(f"cannot be written ({error.strerror})", file=folder, fix=fix) from None
+        raise cannot_write(folder, error) from None
+    finally:
+        if (work / "old").exists() and not folder.exists():
+            (work / "old").rename(folder)
+        shutil.rmtree(work, ignore_errors=True)
     return foreign
 
 
 def _swap(folder: Path, goldens: Goldens, new: Path, old: Path) -> None:
-    new.mkdir()
+    new.mkdir(parents=True)
     for path in folder.rglob("*"):
         name = path.relative_to(folder).as_posix()
         if path.is_file() and not _is_golden(name):
