@@ -5,8 +5,9 @@ import math
 import os
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from io import BufferedReader, FileIO, TextIOWrapper
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -19,6 +20,7 @@ FileName = str | Path  # what an error calls a file
 
 MAX_TEXT_BYTES = 16 << 20
 MAX_NESTING = 32
+_HEAD_BYTES = 1 << 16  # This much of a streamed file decides its encoding.
 
 PACKAGE = Path(__file__).resolve().parent
 # A wheel carries the built-in tree inside the package, and a checkout has it beside the package.
@@ -59,6 +61,12 @@ def refuse_lfs_pointer(head: bytes, source: FileName) -> None:
 
 def decode_text(data: bytes, source: FileName) -> str:
     """Decode UTF-8, -16, -32 or Windows-1252, and end every line with a line feed."""
+    _, text = _decoded(data, source)
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _decoded(data: bytes, source: FileName) -> tuple[str, str]:
+    """The encoding of some bytes, and their text."""
     from charset_normalizer import from_bytes
 
     # The default threshold suits prose, and rejects code and tables for their punctuation.
@@ -69,7 +77,33 @@ def decode_text(data: bytes, source: FileName) -> str:
     match = min(matches, key=lambda found: found.encoding != "utf_8", default=None)
     if match is None or "\0" in str(match):
         raise MetError("is not a text file", file=source, fix="check the path, or save it as UTF-8")
-    return str(match).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return match.encoding, str(match)
+
+
+def read_lines(path: Path, limit_bytes: int) -> Generator[str, None, None]:
+    """The lines of a file too large to hold. Bytes that do not decode become U+FFFD."""
+    try:
+        with BufferedReader(FileIO(path), _HEAD_BYTES) as stream:
+            head, length = stream.peek(), 0
+            refuse_lfs_pointer(head, path)
+            # The head must not end inside a character, and one takes at most four bytes.
+            while len(head) > 4 and not head[-4:].isascii():
+                head = head[:-4]
+            encoding, _ = _decoded(head, path)
+            text = TextIOWrapper(stream, "utf_8" if encoding == "ascii" else encoding, "replace")
+            size_bytes = path.stat().st_size  # This is 0 for a pipe, whose lines are counted.
+            while line := text.readline(MAX_TEXT_BYTES):
+                length += len(line)
+                if length > limit_bytes or size_bytes > limit_bytes:
+                    raise too_large(path, limit_bytes)
+                yield line.lstrip("\ufeff")
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def plain_name(written: str) -> str:
+    """A column's name in lower case, with `_` for its spaces, hyphens and brackets."""
+    return re.sub(r"[\s()-]+", "_", written.lower()).strip("_")
 
 
 def read_text(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> str:

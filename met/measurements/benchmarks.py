@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from met.errors import MetError
-from met.files import parse_json, read_text
+from met.files import parse_json, plain_name, read_text
 from met.measurements.serving_rows import SERVING_COLUMNS, TABLE_NAMES, TIME_COLUMNS
-from met.measurements.timings import MAX_TABLE_BYTES, Sheet, column_of, plain_name
+from met.measurements.timings import MAX_TABLE_BYTES, Sheet, column_of
 
 
 def read_bench_results(path: Path) -> Sheet:

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 from array import array
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -14,7 +13,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from met.errors import MetError, install_extra
-from met.files import decode_text, read_bytes
+from met.files import decode_text, plain_name, read_bytes
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.int64]
@@ -96,10 +95,6 @@ class Sheet(Struct, frozen=True):
                 file=self.path,
                 fix=f"add it, or rename the column that holds it; needed: {', '.join(names)}",
             )
-
-
-def plain_name(written: str) -> str:
-    return re.sub(r"[\s()-]+", "_", written.lower()).strip("_")
 
 
 def read_sheet(path: Path, known: Collection[str]) -> Sheet:
