@@ -40,7 +40,7 @@ class Catalog:
         self.engine = engine.name
         self.timings = engine.timings  # The engine whose calibration prices this one.
         self.routes = engine.routes
-        self.rules = engine.rules
+        self.rules, self.refusals = engine.rules, engine.refusals
         self.scheduler, self.launch = engine.scheduler, engine.launch
         self.device = device
         self.device_class = device_class

@@ -7,10 +7,12 @@ from typing import Any
 from msgspec import Struct
 
 from met.engines.facts import CHOICES, FACTS, Facts, Value
+from met.engines.start_facts import START_FACTS
 from met.errors import MetError, suggest
 from met.formats import parse_format
 
 _KINDS = {bool: "true or false", int: "a whole number", str: "text"}
+_EVERY_FACT = START_FACTS | FACTS
 _BOUNDS = ("min", "max", "multiple_of")
 
 
@@ -34,7 +36,7 @@ class Condition(Struct, frozen=True):
         )
 
     def __str__(self) -> str:
-        kind, label = FACTS[self.fact]
+        kind, label = _EVERY_FACT[self.fact]
         if kind is bool:
             return label if self.holds(True) else f"no {label.removeprefix('a ')}"
         parts = [_listed(self.one_of)] if self.one_of else []
@@ -88,7 +90,7 @@ def parse_conditions(
 def _parse(fact: str, test: Any, field: str) -> Condition:
     if not isinstance(test, dict):
         return Condition(fact, _values(fact, test, field))
-    keys = ("not", *_BOUNDS) if FACTS[fact][0] is int else ("not",)
+    keys = ("not", *_BOUNDS) if _EVERY_FACT[fact][0] is int else ("not",)
     for key, value in test.items():
         if key not in keys:
             raise MetError("is not a test", field=f"{field}.{key}", fix=suggest(key, keys))
@@ -102,7 +104,7 @@ def _parse(fact: str, test: Any, field: str) -> Condition:
 
 def _values(fact: str, given: Any, field: str) -> tuple[Value, ...]:
     values = given if isinstance(given, list) else [given]
-    kind = FACTS[fact][0]
+    kind = _EVERY_FACT[fact][0]
     if not values or any(type(each) is not kind for each in values):
         raise MetError(f"is {given!r}", field=field, fix=f"give {_KINDS[kind]}")
     return tuple(_text(fact, each, field) if kind is str else each for each in values)

@@ -61,6 +61,8 @@ class EngineDefaults(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         *("linear_backend", "moe_backend", "attention_backend", "enforce_eager"),
         *("draft_tokens", "trust_remote_code"),
     )
+    cache_policy: Literal["paged"] = "paged"  # A key of `POLICIES` in planner/memory.py.
+    shrinks_context: bool = False  # Where one whole context does not fit, it serves shorter ones.
     own_overhead: bool = False  # The overhead's fit and the cache's paging are this engine's.
     reserve: Reserve | None = None
     # Kept free whatever the utilization: the larger of a floor and a share of the activation peak.

@@ -13,7 +13,7 @@ from met.files import convert, error_at, line_of, read_bytes, read_versioned_tom
 from met.tree import overlay, overlay_by_id
 
 Table = dict[str, Any]
-KINDS = ("family", "gate", "rule", "route", "flag", "tier")
+KINDS = ("family", "gate", "rule", "route", "flag", "tier", "refusal")
 MAX_ENTRIES = 2000
 _INCLUDABLE = ("defaults", "launch")
 

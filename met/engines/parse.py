@@ -12,6 +12,7 @@ from met.engines.defaults import EngineDefaults, SchedulerPolicy, TieredDefaults
 from met.engines.documents import Layer, Table, merge
 from met.engines.facts import DEVICE_FACTS, SCHEME_FACTS
 from met.engines.options import Launch
+from met.engines.refusals import parse_refusal
 from met.engines.rules import Engine, Family, Flag, Gate, Outcome, Place, Route, Rule
 from met.errors import MetError
 from met.files import convert, line_of
@@ -90,6 +91,7 @@ def parse_engine(name: str, layers: tuple[Layer, ...]) -> Engine:
         rules=rules,
         routes=each("route", lambda place, entry: convert(entry, Route, place.file)),
         flags=_flags(each("flag", lambda place, entry: convert(entry, Flag, place.file)), rules),
+        refusals=each("refusal", lambda place, entry: parse_refusal(entry, place.file)),
         server=TieredDefaults(base, each("tier", lambda place, entry: _tier(place, entry, server))),
         scheduler=_section(layers, "scheduler", SchedulerPolicy)[1],
         launch=_section(layers, "launch", Launch)[1],

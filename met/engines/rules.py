@@ -7,6 +7,7 @@ from msgspec import Struct
 from met.engines.conditions import Conditions
 from met.engines.defaults import SchedulerPolicy, TieredDefaults
 from met.engines.options import Launch
+from met.engines.refusals import Refusal
 from met.errors import MetError
 from met.files import line_of
 from met.formats import Execution, Mode
@@ -112,6 +113,7 @@ class Engine(Struct, frozen=True, kw_only=True):
     rules: tuple[Rule, ...]
     routes: tuple[Route, ...]
     flags: dict[str, Flag]  # The flag of each op, with every name that it takes.
+    refusals: tuple[Refusal, ...]
     server: TieredDefaults
     scheduler: SchedulerPolicy
     launch: Launch

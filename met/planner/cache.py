@@ -7,7 +7,21 @@ from msgspec import Struct
 
 from met.circuit.graph import Block
 from met.circuit.ops import Cache, Conv
+from met.engines.defaults import EngineDefaults
 from met.formats import ceil_div, round_up
+from met.planner.limits import Limits
+from met.planner.plan import KernelChooser
+
+
+class Room(Struct, frozen=True):
+    """What a cache policy makes its pools from."""
+
+    chooser: KernelChooser
+    server: EngineDefaults
+    limits: Limits
+    stages: list[tuple[Block, ...]]  # The blocks that each pipeline stage has loaded.
+    cache_bytes: list[int]  # What is left on each stage, which may be below zero.
+    block_tokens: int
 
 
 class KvGroup(Struct, frozen=True):
@@ -47,17 +61,25 @@ class KvPool(Struct, frozen=True):
             for group in self.groups
         )
 
+    def usable_bytes(self, cache_bytes: int) -> int:
+        return max(cache_bytes, 0) // self.unit_bytes * self.unit_bytes
+
+    def concurrency(self, cache_bytes: int, tokens: int, batched_tokens: int) -> float:
+        """How many requests of this length fit in these usable bytes."""
+        return cache_bytes / max(self.request_bytes(tokens, batched_tokens), 1)
+
     def longest_tokens(self, cache_bytes: int, batched_tokens: int, most_tokens: int) -> int:
         """The longest request that fits; 0 if none does."""
         lengths = range(1, most_tokens + 1)
-        return bisect(lengths, cache_bytes, key=lambda n: self.request_bytes(n, batched_tokens))
+        return bisect(
+            lengths, False, key=lambda n: self.concurrency(cache_bytes, n, batched_tokens) < 1
+        )
 
 
-def make_pools(
-    stages: list[tuple[Block, ...]], block_tokens: int, draft_tokens: int
-) -> list[KvPool]:
+def make_pools(room: Room) -> list[KvPool]:
     """Each pipeline stage's pool."""
-    by_stage = [_layers_by_kind(blocks, draft_tokens) for blocks in stages]
+    block_tokens, draft_tokens = room.block_tokens, room.chooser.settings.draft_tokens
+    by_stage = [layers_by_kind(blocks, draft_tokens) for blocks in room.stages]
     layers: Counter[Cache] = sum(by_stage, Counter())
     if len(_reaches(layers)) > 1 and all(each.ratio == 1 for each in layers):
         return _hybrid_pools(layers, by_stage, block_tokens, draft_tokens)
@@ -111,7 +133,7 @@ def _hybrid_pools(
     return [pool(held) for held in by_stage]
 
 
-def _layers_by_kind(blocks: tuple[Block, ...], draft_tokens: int) -> Counter[Cache]:
+def layers_by_kind(blocks: tuple[Block, ...], draft_tokens: int) -> Counter[Cache]:
     layers: Counter[Cache] = Counter()
     for block in blocks:
         caches = [cache for node in block.nodes for cache in node.op.caches()]

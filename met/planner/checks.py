@@ -10,6 +10,7 @@ from met.hardware.device import ASSUMED_NETWORK_GB_PER_S, ASSUMED_PCIE_GB_PER_S
 from met.planner.deployment import Deployment
 from met.planner.plan import Plan
 from met.planner.planner import Planner
+from met.planner.refusals import refusals_of
 
 # These refusals make a report's `fits` false. Every other one makes its `runs` false.
 _MEMORY_REFUSALS = ("no_room", "too_few_state_blocks")
@@ -42,6 +43,7 @@ def limit_findings(deployment: Deployment) -> Iterator[Finding]:
     refuses, flag = catalog.server.refuses, catalog.launch.flag
     most_tokens, seqs = deployment.circuit.model.max_tokens, limits.max_num_seqs
     stops = f"{catalog.engine} will not start"
+    yield from (finding for _, finding in refusals_of(deployment))
     if limits.max_model_len > most_tokens:
         known = "context_beyond_model" in refuses
         outcome = stops if known else f"{catalog.engine} may not start"

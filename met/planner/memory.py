@@ -1,22 +1,19 @@
 """Fit weights, overhead and cache into each GPU, by the engine's own rule."""
 
-from msgspec import Struct
+from collections.abc import Callable
 
-from met.engines.defaults import EngineDefaults
-from met.planner.cache import KvPool, make_pools
+from msgspec import Struct
+from msgspec.structs import replace
+
+from met.engines.settings import AUTO_LEN
+from met.planner.cache import KvPool, Room, make_pools
+from met.planner.limits import Limits, limits_of
 from met.planner.overhead import GRAPH_BYTES_PER_LAYER, OverheadFit, demand_of
 from met.planner.plan import KernelChooser, Site
 from met.planner.resident import Resident
 
-
-class Limits(Struct, frozen=True):
-    """The server's settings, with its defaults filled in."""
-
-    utilization: float
-    max_model_len: int
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    graph_rows: tuple[int, ...]  # The sizes that have a captured graph.
+# How an engine divides each stage's cache, by the `cache_policy` of its [server].
+POLICIES: dict[str, Callable[[Room], list[KvPool]]] = {"paged": make_pools}
 
 
 class Stage(Struct, frozen=True):
@@ -30,7 +27,7 @@ class Stage(Struct, frozen=True):
 
     @property
     def usable_bytes(self) -> int:
-        return max(self.cache_bytes, 0) // self.pool.unit_bytes * self.pool.unit_bytes
+        return self.pool.usable_bytes(self.cache_bytes)
 
 
 class MemoryFit(Struct, frozen=True):
@@ -52,8 +49,7 @@ class MemoryFit(Struct, frozen=True):
         """How many requests of this length the cache holds, on one data-parallel rank."""
         batched = batched_tokens or self.limits.max_num_batched_tokens
         return min(
-            stage.usable_bytes / max(stage.pool.request_bytes(tokens, batched), 1)
-            for stage in self.stages
+            stage.pool.concurrency(stage.usable_bytes, tokens, batched) for stage in self.stages
         )
 
     @property
@@ -72,30 +68,12 @@ class MemoryFit(Struct, frozen=True):
         )
 
 
-def _limits(chooser: KernelChooser, server: EngineDefaults) -> Limits:
-    circuit, device, settings = chooser.circuit, chooser.device, chooser.settings
-    batched = settings.max_num_batched_tokens or server.max_num_batched_tokens
-    sequences = settings.max_num_seqs or min(server.max_num_seqs, batched)
-    gpus = circuit.layout.tp * circuit.layout.pp
-    usual = server.default_utilization(device.memory_mib, gpus, batched)
-    short_tokens = circuit.model.unstretched_tokens if server.longrope_starts_short else 0
-    return Limits(
-        utilization=settings.gpu_memory_utilization or usual,
-        max_model_len=max(settings.max_model_len or 0, 0)
-        or short_tokens
-        or circuit.model.max_tokens,
-        max_num_seqs=sequences,
-        max_num_batched_tokens=batched,
-        graph_rows=() if settings.enforce_eager else server.graph_sizes(sequences),
-    )
-
-
 def fit_memory(chooser: KernelChooser, sites: tuple[Site, ...], overhead: OverheadFit) -> MemoryFit:
     """`sites` are the loaded products' and attention's: they pad weights and set the block size."""
     circuit, device, settings = chooser.circuit, chooser.device, chooser.settings
     model, layout = circuit.model, circuit.layout
     server = chooser.catalog.server_for(layout.tp)
-    limits = _limits(chooser, server)
+    limits = limits_of(chooser, server)
     demand = demand_of(circuit, device, limits.max_num_batched_tokens, limits.max_num_seqs)
     activation, non_torch = demand.activation_bytes(overhead), demand.non_torch_bytes(overhead)
     block_tokens = max(site.choice.block_tokens for site in sites) or server.block_tokens
@@ -106,9 +84,8 @@ def fit_memory(chooser: KernelChooser, sites: tuple[Site, ...], overhead: Overhe
         tuple(block for block in held if settings.draft_tokens or block.part != "draft")
         for held in circuit.stages()
     ]
-    pools = make_pools(loaded, block_tokens, settings.draft_tokens)
-    stages = []
-    for blocks, pool in zip(loaded, pools, strict=True):
+    held = []
+    for blocks in loaded:
         depth = sum(block.count for block in blocks if block.part == "layers")
         in_layers, others = resident.layer_bytes(blocks), resident.other_bytes(blocks)
         offloaded = min(int(settings.offload_gib * 2**30), in_layers)
@@ -122,5 +99,12 @@ def fit_memory(chooser: KernelChooser, sites: tuple[Site, ...], overhead: Overhe
             non_torch_bytes=non_torch,
             graph_bytes=graph_bytes,
         )
-        stages.append(Stage(weights, offloaded, graph_bytes, cache_bytes, pool))
-    return MemoryFit(limits, activation, non_torch, tuple(stages))
+        held.append((weights, offloaded, graph_bytes, cache_bytes))
+    room = Room(chooser, server, limits, loaded, [sizes[-1] for sizes in held], block_tokens)
+    pools = POLICIES[server.cache_policy](room)
+    stages = tuple(Stage(*sizes, pool) for sizes, pool in zip(held, pools, strict=True))
+    fit = MemoryFit(limits, activation, non_torch, stages)
+    shrinks = server.shrinks_context or settings.max_model_len == AUTO_LEN
+    if shrinks and not fit.fits and (longest := fit.longest_tokens):
+        return replace(fit, limits=replace(limits, max_model_len=longest))
+    return fit

@@ -10,7 +10,7 @@ from met.circuit.build import has_experts
 from met.circuit.layout import LayoutRefused
 from met.circuit.overrides import cache_format
 from met.engines.catalog import Catalog
-from met.engines.settings import Settings
+from met.engines.settings import SETTINGS, Settings
 from met.formats import parse_format
 from met.planner.deployment import Deployment, load
 from met.planner.overhead import OverheadFit
@@ -54,17 +54,37 @@ class Planner:
         return self._load(replace(deployment.settings, max_num_seqs=blocks))
 
     def remedies(self, deployment: Deployment) -> list[str]:
-        """Flags that make a deployment fit, each one checked by planning with it."""
+        """`ways_to_fit`, as met's flags."""
+        return [
+            layout_of(self.model, replace(deployment.settings, **way)).flags
+            if "tp" in way
+            else " ".join(f"{SETTINGS[name].flag} {value}" for name, value in way.items())
+            for way in self.ways_to_fit(deployment)
+        ]
+
+    def ways_to_fit(self, deployment: Deployment) -> Iterator[dict[str, Any]]:
+        """Changes that make a deployment fit, each one checked by planning with it."""
         if deployment.memory.fits:
-            return [f"--max-num-seqs {blocks}"] if (blocks := deployment.seqs_cap) else []
-        found = []
+            if blocks := deployment.seqs_cap:
+                yield {"max_num_seqs": blocks}
+            return
         if longest := deployment.memory.longest_tokens:
-            found.append(f"--max-model-len {longest}")
+            yield {"max_model_len": longest}
         if deployment.circuit.kv_format != "fp8" and self._mended(deployment, kv_dtype="fp8"):
-            found.append("--kv-dtype fp8")
+            yield {"kv_dtype": "fp8"}
         if larger := next(self.larger(deployment), None):
-            found.append(larger.circuit.layout.flags)
-        return found
+            yield {name: getattr(larger.settings, name) for name in ("tp", "pp", "expert_parallel")}
+
+    def other_layouts(self, settings: Settings) -> Iterator[dict[str, Any]]:
+        """Layouts of the same GPUs, and then of fewer."""
+        yield {"expert_parallel": has_experts(self.model)}
+        gpus = settings.tp * settings.pp
+        for tp in range(min(settings.tp - 1, _GPU_COUNTS[-1]), 0, -1):
+            if gpus % tp == 0:
+                yield {"tp": tp, "pp": gpus // tp}
+        for tp in (8, 4, 2, 1):
+            if tp < gpus:
+                yield {"tp": tp, "pp": 1}
 
     def larger(self, deployment: Deployment) -> Iterator[Deployment]:
         """Layouts on more GPUs that fit, fewest GPUs first and tensor parallelism before stages."""

@@ -1,0 +1,95 @@
+"""Whether a server starts, and if it does not, the nearest settings with which it does."""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from met.circuit.layout import LayoutRefused
+from met.engines.settings import SETTINGS, Settings
+from met.errors import MetError
+from met.findings import Finding, verdict_of
+from met.planner.checks import check
+from met.planner.deployment import Deployment
+from met.planner.plan import step_of
+from met.planner.planner import Planner
+from met.planner.refusals import refusals_of
+
+Changes = dict[str, Any]
+_MOST_TRIALS = 60
+_BACKENDS = {"linear_backend": "linear", "moe_backend": "moe", "attention_backend": "attention"}
+
+
+class Assessment(Struct, frozen=True):
+    deployment: Deployment | None  # There is none if the engine refuses before it loads.
+    findings: tuple[Finding, ...]
+
+
+def assess(planner: Planner, settings: Settings) -> Assessment:
+    """Every finding about a start. A layout or a value that the engine refuses is one of them."""
+    for name, op in _BACKENDS.items():
+        try:
+            planner.catalog.backend(op, settings.backend(op))
+        except MetError as error:
+            return _refused("no_such_backend", error, name)
+    try:
+        deployment = planner.deploy(settings)
+    except LayoutRefused as error:
+        return _refused("layout_refused", error, "tp")
+    plans = (deployment.plan(mode, step_of(mode, 1, 1)) for mode in ("decode", "prefill"))
+    return Assessment(deployment, check(planner, deployment, *plans))
+
+
+def mend(planner: Planner, settings: Settings) -> Changes | None:
+    """The fewest changes that leave no refusal, or None. A value of None drops a flag.
+
+    More GPUs are the last way out of each refusal.
+    """
+    trials = count()
+
+    def search(changes: Changes) -> Changes | None:
+        tried = replace(settings, **changes)
+        found = assess(planner, tried)
+        if verdict_of(found.findings) != "no":
+            return changes
+        for way in _ways_out(planner, tried, found):
+            is_new = any(getattr(tried, name) != value for name, value in way.items())
+            if is_new and next(trials) < _MOST_TRIALS and (mended := search(changes | way)):
+                return mended
+        return None
+
+    if (mended := search({})) is None:
+        return None
+    return {
+        name: None if value == SETTINGS[name].default else value
+        for name, value in mended.items()
+        if value != getattr(settings, name)
+    }
+
+
+def _refused(code: str, error: MetError, setting: str) -> Assessment:
+    fix = f"{error.fix[0].upper()}{error.fix[1:].rstrip('.')}."
+    text = f"It will not start: {error.cause}."
+    return Assessment(None, (Finding(code, "refused", text, fix, setting),))
+
+
+def _ways_out(planner: Planner, settings: Settings, found: Assessment) -> Iterator[Changes]:
+    first, deployment = found.findings[0], found.deployment
+    if first.code == "layout_refused":
+        yield from planner.other_layouts(settings)
+    elif deployment is None:
+        pass
+    elif first.code in ("no_room", "too_few_state_blocks"):
+        yield from planner.ways_to_fit(deployment)
+    elif first.code == "no_kernel":
+        for name in (*_BACKENDS, "kv_dtype", "block_size", "dtype", "quantization"):
+            yield {name: SETTINGS[name].default}
+        yield from planner.other_layouts(settings)
+    else:
+        for refusal, finding in refusals_of(deployment):
+            if finding == first:
+                yield from refusal.entry.mend
+    if first.setting:
+        yield {first.setting: SETTINGS[first.setting].default}
