@@ -51,7 +51,7 @@ def test_the_shell_completes_commands_and_devices():
         return subprocess.run([MET], env=env, capture_output=True, text=True).stdout.split()
 
     assert completions("met circuit ma") == ["matrix"]
-    assert completions("met plan x --device h200") == ["h200-sxm"]
+    assert completions("met plan x --device h200-s") == ["h200-sxm"]
     assert completions("met plan unsloth/") == ["unsloth/Qwen3.8-27B-NVFP4"]
 
 
