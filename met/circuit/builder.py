@@ -192,3 +192,16 @@ class Builder:
         width = x.width * (gpus if kind == "all_gather" and not over_dp else 1)
         op = ops.Collective(kind, gpus, span_gpus, row_bytes)
         return self.apply(f"{name}.{kind}", op, x, width=width)
+
+    def to_experts(self, name: str, x: Edge, topk: int, *, back: bool = False) -> Edge:
+        """Take each token to the ranks that hold its experts, or bring their outputs back."""
+        if not self.layout.wide_experts:
+            return self.collective(
+                name, "reduce_scatter" if back else "all_gather", x, over_dp=True
+            )
+        scheme, gpus = self._stored(self.prefix + name), self.layout.moe_ep
+        # Tokens leave in 8 bits if the experts round them anyway, and return in 16.
+        narrow = not back and scheme and parse_format(scheme.activation).quantised
+        row_bytes = topk * (x.width if narrow else x.bytes(1)) // self.layout.tp
+        op = ops.Collective("all_to_all", gpus, gpus, row_bytes)
+        return self.apply(f"{name}.{'combine' if back else 'dispatch'}", op, x)

@@ -29,8 +29,8 @@ def experts(b: Builder, part: Experts, x: Edge) -> Edge:
     routing = b.apply(f"{name}.route", route, logits, width=2 * router.topk, weights=shift)
     inward, outward = part.latent_projections
     y = b.linear(inward, x, part.latent, whole=True) if part.latent else x
-    y = _routed(b, part, b.collective(name, "all_gather", y, over_dp=True), routing)
-    y = b.collective(name, "reduce_scatter", y, over_dp=True)
+    y = _routed(b, part, b.to_experts(name, y, router.topk), routing)
+    y = b.to_experts(name, y, router.topk, back=True)
     if part.latent:
         y = b.linear(outward, y, x.width, whole=True)
     if part.shared is None:

@@ -4,6 +4,8 @@ from msgspec import Struct
 
 from met.errors import MetError
 
+NARROW_EXPERT_GPUS = 8
+
 
 class Layout(Struct, frozen=True):
     """`moe_tp` x `moe_ep` covers the same `tp` x `dp` GPUs; both are 1 in a dense model."""
@@ -17,6 +19,11 @@ class Layout(Struct, frozen=True):
     @property
     def gpus(self) -> int:
         return self.tp * self.pp * self.dp
+
+    @property
+    def wide_experts(self) -> bool:
+        """Past eight GPUs, tokens are taken to travel to their own experts alone, as in DeepEP."""
+        return self.dp > 1 and self.moe_ep > NARROW_EXPERT_GPUS
 
     @property
     def flags(self) -> str:

@@ -373,7 +373,7 @@ class Scan(Op, frozen=True):
 
 
 class Collective(Op, frozen=True):
-    collective: Literal["all_reduce", "all_gather", "reduce_scatter", "send"]
+    collective: Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send"]
     gpus: int
     span_gpus: int  # neighbouring GPUs that the group reaches across
     row_bytes: int  # of the whole buffer, for each of this rank's rows

@@ -53,10 +53,10 @@ def sources_for(
     own = [
         timed
         for timed in series
-        if timed.setting[::2] == (query.device.id, key)
+        if timed.setting[::2] == (query.device.card, key)
         and (timed.engine == query.engine or table.name == "collectives")
         and (timed.kernel in call.labels or not timed.kernel or not (call.labels or query.planned))
-        and _on_own_link(query)
+        and _on_own_link(query, registry)
     ]
     replayed = query.planned and call.graph
     if usable := [each for each in own if not (each.host_bound and replayed)]:
@@ -160,11 +160,12 @@ def _moved(table: KernelTable, series: Series, donor: Device, device: Device) ->
     return replace(series, coefficients=(*weights, *series.coefficients[len(weights) :]))
 
 
-def _on_own_link(query: SeriesQuery) -> bool:
+def _on_own_link(query: SeriesQuery, registry: Registry) -> bool:
     call, device = query.call, query.device
     if call.table not in COMMUNICATION:
         return True
-    own_link = call.link_gb_per_s in (0, device.peer_gb_per_s(call.gpus))
+    timed = registry.devices.get(device.card, device).peer_gb_per_s(call.gpus)
+    own_link = (call.link_gb_per_s or device.peer_gb_per_s(call.gpus)) == timed
     return own_link and call.gpus <= device.gpus_per_node
 
 
@@ -180,7 +181,7 @@ def _device_distance(
             return _DISTANCE["other_link"]
         if link != donor.peer_gb_per_s(2):
             return _DISTANCE["same_class" if donor.class_id == device.class_id else "other_device"]
-    if donor.id == device.id:
+    if donor.id == device.card:
         return 0
     if donor.mma_family != device.mma_family:
         return _DISTANCE["other_device"]

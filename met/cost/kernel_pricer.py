@@ -66,7 +66,7 @@ class KernelPricer:
 
     @cached_property
     def device_is_timed(self) -> bool:
-        return any(each.device == self.device.id for each in self.library.table("gemm").series)
+        return any(each.device == self.device.card for each in self.library.table("gemm").series)
 
     def has_timings(self, table: str, labels: tuple[str, ...], format: str | None = None) -> bool:
         """Whether a kernel with one of these labels was timed on a device of this class."""

@@ -12,12 +12,13 @@ from msgspec import Struct
 from met.cost.kernel_call import KernelCall
 from met.cost.table_formats import FORMATS
 from met.hardware.device import Device
+from met.hardware.topology import LATENCY_NS
 
 TermsAndAxes = tuple[tuple[Any, ...], tuple[Any, ...]]
 
 # These are all assumed.
 LAUNCH_NS = 2000.0
-NETWORK_NS = 15_000  # A collective that leaves its node takes this much longer.
+NETWORK_NS = LATENCY_NS["network"]  # A collective that leaves its node takes this much longer.
 _TILE = 128  # A tile of a product has this many elements on each side.
 _ASSUMED_L2_MB = 50.0
 # Kernels that unpack weights mostly issue mma.sync, which reaches only part of a newer GPU's peak.

@@ -4,13 +4,16 @@ from math import ceil
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from met.circuit import ops
+from met.circuit.layout import NARROW_EXPERT_GPUS
 from met.circuit.step import Batch, Step
 from met.cost.kernel_call import KernelCall
 from met.cost.table_formats import table_format
-from met.formats import parse_format
+from met.formats import ceil_div, parse_format
 from met.hardware.device import Device
+from met.hardware.topology import Topology
 from met.planner.plan import Site
 
 _SHORT_TOKENS = ops.AttendLatent.ABSORB_UP_TO_TOKENS  # Engines use decode kernels up to here.
@@ -32,7 +35,7 @@ def ceiling(site: Site, step: Step, device: Device) -> Ceiling:
     op, roofline = site.node.op, device.roofline
     if isinstance(op, ops.Collective):
         sent = op.link_bytes(step)
-        return Ceiling(ceil(sent / device.peer_gb_per_s(op.span_gpus)), "link", 0, sent)
+        return Ceiling(ceil(sent / _link_gb_per_s(op, device)), "link", 0, sent)
     read_as = site.choice.activation_format if isinstance(op, ops.Linear | ops.Moe) else None
     flops, traffic = op.flops(step), site.node.traffic_bytes(step, read_as)
     memory_ns = traffic / roofline.dram_gb_per_s
@@ -83,7 +86,7 @@ def _kv_format(site: Site) -> str:
 
 
 def _moe(site: Site, op: ops.Moe, step: Step) -> KernelCall:
-    return KernelCall(
+    call = KernelCall(
         "moe",
         site.choice.timed_as,
         format=_format(site),
@@ -95,6 +98,17 @@ def _moe(site: Site, op: ops.Moe, step: Step) -> KernelCall:
         gated=op.gated,
         moe_tp=op.moe_tp,
         moe_ep=op.moe_ep,
+    )
+    if op.dp == 1 or op.moe_ep <= NARROW_EXPERT_GPUS:
+        return call
+    # After an all-to-all, a GPU sees only its own experts' tokens, and copies of the busiest
+    # experts even the load out. So it works as one of a narrow group with even routing does.
+    return replace(
+        call,
+        tokens=ceil_div(call.tokens * NARROW_EXPERT_GPUS, op.moe_ep),
+        experts=ceil_div(call.experts, op.moe_ep) * NARROW_EXPERT_GPUS,
+        moe_ep=NARROW_EXPERT_GPUS,
+        routing="balanced",
     )
 
 
@@ -153,8 +167,14 @@ def _collective(site: Site, op: ops.Collective, step: Step, device: Device) -> K
     return KernelCall(
         "all_reduce" if op.collective == "all_reduce" else "collectives",
         site.choice.timed_as,
-        collective=op.collective,
+        collective=op.collective.replace("all_to_all", "alltoall"),
         message_bytes=step.rows * op.row_bytes,
         gpus=op.gpus,
-        link_gb_per_s=device.peer_gb_per_s(op.span_gpus) if op.span_gpus > op.gpus else 0,
+        link_gb_per_s=_link_gb_per_s(op, device),
     )
+
+
+def _link_gb_per_s(op: ops.Collective, device: Device) -> float:
+    if op.collective == "all_to_all":
+        return Topology(device).all_to_all_gb_per_s(op.gpus)
+    return Topology(device).ring_gb_per_s(op.gpus, op.span_gpus)

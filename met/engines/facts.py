@@ -93,7 +93,7 @@ def device_facts(device: Device, device_class: DeviceClass) -> Facts:
         "instruction": device_class.instructions,
         "capability": device_class.capability or 0,
         "fp8_encoding": device_class.fp8_encoding,
-        "device": device.id,
+        "device": device.card,
         "memory_mib": device.memory_mib,
         "shared_memory": device.shared_memory,
         "linked": device.link_gb_per_s > 0 and (device.link_gpus or 8) > 2,

@@ -111,6 +111,12 @@ class Device(Struct, frozen=True, forbid_unknown_fields=True):
     multiprocessor: Multiprocessor | None = None
 
     @property
+    def card(self) -> str:
+        """The id that timings go by, which a bridge or a user's own links do not change."""
+        plain = self.id.partition("+")[0]
+        return plain.removesuffix("-nvlink") if self.bridge else plain
+
+    @property
     def memory_bytes(self) -> int:
         return self.memory_mib << 20
 

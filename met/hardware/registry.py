@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from met.errors import MetError, closest, suggest
 from met.files import convert, error_at, read_versioned_toml
 from met.hardware.device import Device, DeviceClass, Guard, Instruction
+from met.hardware.topology import with_links
 from met.tree import Tree, overlay, overlay_by_id
 
 T = TypeVar("T")
@@ -45,6 +46,9 @@ class Registry(Struct, frozen=True):
         if name in self.devices:
             return self.devices[name]
         found = self.named(name)
+        if "=" in name and "+" in name:
+            card, _, overrides = name.partition("+")
+            return with_links(self.device(card), overrides)
         if len(found) == 1:
             return found[0]
         if found:
@@ -79,8 +83,8 @@ class Registry(Struct, frozen=True):
         if device.class_id not in self.classes:
             raise MetError(
                 f"there is no class {device.class_id!r}",
-                file=self.files[device.id],
-                field=f"device {device.id}.class",
+                file=self.files[device.card],
+                field=f"device {device.card}.class",
                 fix=suggest(device.class_id, self.classes),
             )
         return self.classes[device.class_id]

@@ -11,6 +11,7 @@ from met.tree import Tree
 FILE = "calibration/memory.toml"
 # Assumed: the logs that we fit predate the subtraction of graph memory.
 GRAPH_BYTES_PER_LAYER = 256 << 10
+_DISPATCHED_TOKENS = 256  # DeepEP's low-latency buffers are assumed to hold this many of a rank's.
 
 
 class OverheadFit(Struct, frozen=True, forbid_unknown_fields=True):
@@ -48,15 +49,25 @@ def demand_of(circuit: Circuit, device: Device, batched_tokens: int, sequences: 
     widest = max(
         (sum(edge.width for edge in (*node.inputs, *node.outputs)) for node in nodes), default=0
     )
-    # Two buffers, each with a row for every (token, expert) pair.
     routed = [
-        op.dp * op.router.topk * (max(op.width, op.hidden) + max(2 * op.width, op.hidden))
+        _workspace_bytes(node.op, batched_tokens, circuit.layout.wide_experts)
         for node in nodes
-        if isinstance(op := node.op, ops.Moe)
+        if isinstance(node.op, ops.Moe)
     ]
     return Demand(
         logit_bytes=4 * min(sequences, batched_tokens) * model.vocab,
         live_bytes=2 * batched_tokens * (widest + model.hidden),
-        workspace_bytes=2 * batched_tokens * max(routed, default=0),
+        workspace_bytes=max(routed, default=0),
         linked=gpus > 1 and device.link_gb_per_s > 0,
     )
+
+
+def _workspace_bytes(op: ops.Moe, batched_tokens: int, wide: bool) -> int:
+    """Two buffers, each with a row for every pair of a token and an expert that this GPU sees."""
+    pair_bytes = 2 * (max(op.width, op.hidden) + max(2 * op.width, op.hidden))
+    pairs = batched_tokens * op.dp * op.router.topk
+    if not wide:
+        return pairs * pair_bytes
+    # DeepEP sends and receives through two buffers each, with a slot for every expert and token.
+    exchange_bytes = 4 * op.router.experts * _DISPATCHED_TOKENS * 2 * op.hidden
+    return pairs // op.moe_ep * pair_bytes + exchange_bytes

@@ -38,11 +38,13 @@ class ErrorBounds:
             other.capability and own.capability and other.capability <= own.capability
             for other in classes
         )
-        self._has_runs = (device.id, pricer.engine) in coverage.setups
-        self._has_team_runs = team_key(pricer.engine, device.id) in calibration.engines
+        self._has_runs = (device.card, pricer.engine) in coverage.setups
+        self._has_team_runs = team_key(pricer.engine, device.card) in calibration.engines
         # A device that was left out of the runs kept its kernel timings, and a class with runs.
-        self._familiar = device.id in served or (class_has_runs and pricer.device_is_timed)
-        self._device_findings = _device_findings(device.id, pricer.device_is_timed, self._familiar)
+        self._familiar = device.card in served or (class_has_runs and pricer.device_is_timed)
+        self._device_findings = _device_findings(
+            device.card, pricer.device_is_timed, self._familiar
+        )
         outside = {
             f"a device of class {own.id}": not (class_has_runs or newer),
             f"{layout.pp} pipeline stages": layout.pp > coverage.stages,

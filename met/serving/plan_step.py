@@ -52,7 +52,7 @@ def time_plan(
     ideal = _items(priced, deployment, lambda site: site.ceiling.time_ns)
     if not plan.runs:
         return StepTime(time_step(ideal), "roofline", ideal)
-    fit = calibration.coefficients(pricer.engine, pricer.device.id)
+    fit = calibration.coefficients(pricer.engine, pricer.device.card)
     calls = cost_of((each.site.block.count, each) for each in priced.sites).host_calls
     call_ns = 0 if priced.graph else host_calls_ns(calls, fit) / calls
 

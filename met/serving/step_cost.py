@@ -12,6 +12,7 @@ from met.circuit.graph import Block
 from met.circuit.step import Step
 from met.cost.kernel_call import Basis
 from met.cost.plan_pricing import PricedSite, weakest_basis
+from met.hardware.topology import Topology
 from met.planner.deployment import Deployment
 from met.planner.memory import Stage
 from met.planner.plan import Site
@@ -134,8 +135,8 @@ def transfers_ns(deployment: Deployment, step: Step) -> tuple[int, int]:
 def send_ns(deployment: Deployment, rows: int) -> int:
     """One pipeline stage sends the next its hidden state and its residual, in 16 bits."""
     circuit = deployment.circuit
-    row_bytes = 2 * 2 * circuit.model.hidden
-    return ceil(rows * row_bytes / deployment.device.peer_gb_per_s(circuit.layout.gpus))
+    size_bytes = rows * 2 * 2 * circuit.model.hidden
+    return Topology(deployment.device).between(0, circuit.layout.gpus - 1).transfer_ns(size_bytes)
 
 
 def fetched_bytes(block: Block, stage_blocks: tuple[Block, ...], stage: Stage, step: Step) -> int:

@@ -66,7 +66,7 @@ class StepTimer:
         *,
         draft: bool = False,
     ) -> None:
-        self.fit = calibration.coefficients(pricer.engine, pricer.device.id)
+        self.fit = calibration.coefficients(pricer.engine, pricer.device.card)
         self._deployment, self._draft = deployment, draft
         self._decode_tokens = 1 if draft else 1 + deployment.settings.draft_tokens
         self._decode_mode: Mode = "verify" if self._decode_tokens > 1 else "multi_seq"
