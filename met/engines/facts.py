@@ -40,6 +40,7 @@ _QUERY_FIELDS: dict[str, tuple[type, str]] = {
     "dtype": (str, "model dtype"),
     "route": (str, "route"),
     "tp": (int, "tp"),
+    "aiter": (str, "AITER"),
     "n": (int, "N"),
     "k": (int, "K"),
     "bias": (bool, "a bias"),
@@ -70,6 +71,13 @@ _DERIVED: dict[str, tuple[type, str]] = {
     "fell_back": (bool, "a backend flag that has no kernel for the format"),
 }
 FACTS = DEVICE_FACTS | SCHEME_FACTS | _QUERY_FIELDS | _DERIVED
+# These cache types have kernels of their own, so their element type does not describe them.
+_SPECIAL_CACHES = (
+    *("fp8_e5m2", "fp8_inc", "fp8_ds_mla", "nvfp4_ds_mla", "nvfp4_4over6", "mxfp4_mla"),
+    *("int4_per_token_head", "int8_per_token_head", "fp8_per_token_head", "ultraquant_4bit"),
+    *("turboquant_k8v4", "turboquant_4bit_nc", "turboquant_k3v4_nc", "turboquant_3bit_nc"),
+    *("octave_k3v4", "octave_k3v3", "octave_k3v3_compact"),
+)
 # Where the values are few and fixed, a misspelt one is an error, not a rule that never fires.
 CHOICES: dict[str, tuple[str, ...]] = {
     "op": (
@@ -81,7 +89,8 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "mode": get_args(Mode),
     "dialect": get_args(Dialect),
     "dtype": ("bf16", "fp16", "fp32"),
-    "kv_format": ("bf16", "fp16", "fp32", "fp8", "nvfp4"),
+    "aiter": ("", "on", "off"),
+    "kv_format": ("bf16", "fp16", "fp32", "fp8", "nvfp4", *_SPECIAL_CACHES),
 }
 
 
@@ -121,7 +130,7 @@ def fields_behind(facts: set[str]) -> list[str]:
         "k_in_groups": ("k",),
         "n_in_groups": ("n",),
         "uneven_heads": ("head_dim", "v_head_dim"),
-        "kv_format": ("kv_format",),
+        "kv_format": ("kv_format", "kv_dtype"),
     }
     own = facts & _QUERY_FIELDS.keys()
     return sorted({"dtype", *own, *(field for fact in facts for field in derived.get(fact, ()))})
@@ -130,7 +139,8 @@ def fields_behind(facts: set[str]) -> list[str]:
 def query_facts(query: Query, forced: str, fell_back: bool) -> Facts:
     facts: Facts = {name: getattr(query, name) for name in _QUERY_FIELDS}
     group = (parse_format(query.scheme.weight).size if query.scheme else 0) or 1
-    facts["kv_format"] = query.kv_format or query.dtype
+    special = query.kv_dtype in _SPECIAL_CACHES
+    facts["kv_format"] = query.kv_dtype if special else query.kv_format or query.dtype
     facts["routing"] = (
         query.scoring + "+bias" * query.score_bias + "+renormalise" * query.renormalise
     )

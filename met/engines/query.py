@@ -16,6 +16,7 @@ class Query(Struct, frozen=True, kw_only=True):
     dtype: str = "bf16"
     route: str = ""  # The runtime route whose arm is being planned.
     tp: int = 1
+    aiter: str = ""  # This is "on" or "off" if the server's settings choose.
     # These describe linear layers and experts.
     scheme: Scheme | None = None
     n: int = 0  # The output width, or the intermediate width of one expert.
@@ -43,6 +44,7 @@ class Query(Struct, frozen=True, kw_only=True):
     image_prefix: bool = False  # The tokens of an image attend both ways.
     index_topk: int = 0
     kv_format: str = ""  # The cache's element type: bf16, fp16, fp8 or nvfp4.
+    kv_dtype: str = ""  # The flag's own value, which may say more, as `fp8_e5m2` does.
 
 
 class Loss(Struct, frozen=True):

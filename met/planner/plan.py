@@ -125,6 +125,8 @@ class KernelChooser(Struct, frozen=True):
                 "dtype": model.dtype,
                 "tp": self.circuit.layout.tp,
                 "image_prefix": image_prefix,
+                "aiter": {None: "", True: "on", False: "off"}[self.settings.aiter],
+                "kv_dtype": self.settings.kv_dtype.lower(),
             }
             rounding = None
             for node in block.nodes:
