@@ -86,8 +86,9 @@ class Catalog:
             elif not (reason := self._objection(candidate, facts)):
                 return _chosen(rule, query, facts, tuple(losses))
             losses.append(Loss(rule.id, rule.outcome.kernel, reason))
-        why = self._why_nothing(query, backend)
-        return _nothing(query, "(none)", why, losses=tuple(losses))
+        gap = self._gap_in_rules(query, backend)
+        why = gap or self._why_nothing(query, backend)
+        return _nothing(query, "(none)", why, losses=tuple(losses), guessed=bool(gap))
 
     def backend(self, op: str, forced: str | None) -> str:
         """Check a backend flag's value. "" means `auto`, or that no flag governs the op."""
@@ -166,13 +167,19 @@ class Catalog:
         )
         return found
 
-    def _why_nothing(self, query: Query, backend: str) -> str:
+    def _gap_in_rules(self, query: Query, backend: str) -> str:
+        """Where met has no rules, it cannot say that the engine has no kernel."""
         vendor = self.device_class.vendor
         if not any(
             all(each.holds(vendor) for each in rule.scope if each.fact == "vendor")
             for rule in self.rules
         ):
             return f"{self.engine} has no rules for this class ({self.device_class.id})"
+        if backend and not any(backend in rule.backends for rule in self.rules):
+            return f"met has no rules for {self._engine.flags[query.op].id} {backend}"
+        return ""
+
+    def _why_nothing(self, query: Query, backend: str) -> str:
         subject = f"{query.scheme.weight} {query.op}" if query.scheme else query.op
         if backend:
             return f"{self._engine.flags[query.op].id} {backend} cannot run this {subject}"

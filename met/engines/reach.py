@@ -66,7 +66,9 @@ def check_rules(
                     for count in range(1, len(earlier) + 1)
                     if not space.escapes(region, earlier[:count])
                 )
-                shadows.setdefault(rule.id, covering.id)
+                # A rule that shadows it says more than a gate that closes a whole device.
+                if shadows.get(rule.id) in (None, *(gate.id for gate in loaded.gates)):
+                    shadows[rule.id] = covering.id
             earlier.append(region)
     return [
         Unreachable(

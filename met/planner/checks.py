@@ -77,7 +77,10 @@ def limit_findings(deployment: Deployment) -> Iterator[Finding]:
 
 def _kernels(plan: Plan) -> Iterator[Finding]:
     for choice in (site.choice for site in plan.sites):
-        if choice.kernel is None:
+        if choice.kernel is None and choice.guessed:
+            text = f"It may not run: {choice.why}."
+            yield Finding("kernel_unknown", "unknown", text, "Check the launch on a GPU.")
+        elif choice.kernel is None:
             yield Finding("no_kernel", "refused", f"It does not run: {choice.why}.")
         elif choice.guessed:
             text = f"The choice of {choice.kernel} is a guess: its rule was not confirmed."

@@ -94,7 +94,7 @@ def test_rocm_never_gets_a_cuda_kernel(catalog, query, kernel):
 
 def test_a_vendor_with_no_rules_says_so(catalog):
     choice = catalog("mi300x", "trtllm").choose(q.linear(q.BF16))
-    assert (choice.kernel, choice.why) == (None, "trtllm@1.3 has no rules for this class (cdna3)")
+    assert (choice.kernel, choice.why) == (None, "TensorRT-LLM runs only on NVIDIA GPUs")
 
 
 @pytest.mark.parametrize(

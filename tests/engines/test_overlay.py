@@ -169,7 +169,7 @@ def test_a_file_saved_by_a_windows_editor_reads_the_same(team):
 
 def test_the_manuals_examples_load_and_it_names_every_fact(team):
     manual = (Path(__file__).parents[2] / "docs" / "engines.md").read_text()
-    engine, model = re.findall(r"```toml\nschema = 1\n(.*?)```", manual, re.DOTALL)
+    engine, _, model = re.findall(r"```toml\nschema = 1\n(.*?)```", manual, re.DOTALL)
     team.rules(engine, "ours")
     team.write("blackwell-rtx/qwen3-8b/MODEL.toml", model)
     gb10, shape = team.registry.classes["gb10"], {"layers": 36, "hidden": 4096}

@@ -55,7 +55,7 @@ def plan_tiles(plan: PlanDocument) -> list[Tile]:
     ceiling = f"{plan.device.roofline} ceiling, {time.bound_by}-bound"
     return [
         Tile("Starts", verdict_word(plan.verdict), plan.engine, plan.verdict == "no"),
-        Tile("Runs", yes_or_no(plan.runs), shown + guessed, not plan.runs),
+        Tile("Runs", words.runs_word(plan), shown + guessed, not plan.runs),
         Tile("Fits", yes_or_no(memory.fits), room, not memory.fits),
         Tile("Step estimate", microseconds(time.estimate_us), f"basis: {time.basis}"),
         Tile("At most", microseconds(time.upper_us), level),

@@ -102,6 +102,11 @@ def plan_markdown(plan: PlanDocument, *, explain: bool = False) -> str:
     return f"# {markdown(title(plan))}\n\n{head}{body}"
 
 
+def runs_word(plan: PlanDocument) -> str:
+    unknown = plan.runs and any(finding.code == "kernel_unknown" for finding in plan.findings)
+    return "unknown" if unknown else yes_or_no(plan.runs)
+
+
 def summary(plan: PlanDocument) -> Iterator[tuple[str, str]]:
     model, memory, server, step, time = plan.model, plan.memory, plan.server, plan.step, plan.time
     parameters = f"{model.text_parameters / 1e9:.2f}B parameters"
@@ -109,7 +114,7 @@ def summary(plan: PlanDocument) -> Iterator[tuple[str, str]]:
     yield "Model", f"{model.architecture}, {parameters}, {plan.precision} precision{guessed}"
     if plan.verdict:
         yield "Starts", verdict_word(plan.verdict)
-    yield "Runs", yes_or_no(plan.runs)
+    yield "Runs", runs_word(plan)
     yield "Fits", f"{yes_or_no(memory.fits)}: {room_words(plan)}"
 
     weights = f"weights {size(memory.weights_bytes)}"
