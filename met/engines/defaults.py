@@ -123,6 +123,10 @@ class SchedulerPolicy(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
     mixes_prefill: bool = True  # A step may hold prompts' chunks beside decoding sequences.
     balances_ranks: bool = False  # Data-parallel ranks hold prompts back to prefill together.
+    most_held_steps: int = 30  # They hold a prompt for at most this many steps.
+    # A request is admitted only if its whole reply fits, beside this share of what the running
+    # ones may still generate. At 0, only its prompt has to fit.
+    reserves_replies: float = 0.0
 
 
 class TieredDefaults(Struct, frozen=True):

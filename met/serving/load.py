@@ -1,32 +1,63 @@
-"""What clients ask of a server."""
+"""What clients ask of a service, and the latency that they want."""
+
+from math import ceil
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from met.cost.conformal import DEFAULT_ALPHA, check_alpha
-from met.engines.settings import MAX_TOKENS, check_range
+from met.engines.settings import MAX_GPUS, MAX_TOKENS, check_range
 from met.errors import MetError
+from met.serving.traffic import MAX_REQUESTS, Traffic
+
+Router = Literal["round-robin", "least-loaded", "prefix-aware"]
 
 MAX_CONCURRENCY = 1 << 20
+LENGTH_SPREAD = 0.1
 # A benchmark starts every client at once, and each then sends this many requests in turn.
 REQUESTS_PER_CLIENT = 10
+# By default, a run at a rate lasts ten minutes and has enough requests for a p99, within a limit.
+_RUN_S, _FEWEST_REQUESTS, _MOST_REQUESTS = 600, 2000, 50_000
 
 
 class Load(Struct, frozen=True):
-    """Clients that each send a new request when their last one ends. Lengths are means."""
+    """Requests, and when they are sent. The fields mean what they do in `vllm bench serve`.
 
-    input_tokens: int  # This includes the cached prefix.
+    Requests arrive at `rate`, or else as `traffic` says, or else all at once. `concurrency` holds
+    a request back until fewer than that many are in flight, so alone it makes a closed loop.
+    """
+
+    input_tokens: int  # Lengths are means. This one includes the shared prefix.
     output_tokens: int
-    concurrency: int = 1  # This counts the clients of the whole server.
-    prefix_tokens: int = 0
+    concurrency: int = 0  # This counts over all replicas, and 0 sets no limit.
+    prefix_tokens: int = 0  # Prompts share this start, which is already cached.
     acceptance: float = 0.0  # A draft is kept with this chance, if those before it were.
     alpha: float = DEFAULT_ALPHA
-    equal_lengths: bool = False  # Requests then end together, and prompts arrive in waves.
+    equal_lengths: bool = False
+    length_spread: float = LENGTH_SPREAD  # Lengths are uniform within this share of their means.
+    rate: float | None = None  # In requests a second. Traffic is sped up or slowed down to it.
+    burstiness: float = 1.0  # The shape of the gamma that gaps follow; 1 is a Poisson process.
+    traffic: Traffic | None = None
+    num_requests: int | None = None
+    prefix_groups: int = 1  # This many different prefixes take turns.
+    distinct_prompts: int = 0  # Above 0, this many whole prompts are sent in a cycle.
+    decode_only: bool = False  # Each prompt arrives with its cache already computed.
+    replicas: int = 1
+    router: Router = "round-robin"
+    seed: int = 0
 
     def __post_init__(self) -> None:
         check_range("--input-tokens", self.input_tokens, 1, MAX_TOKENS // 2)
         check_range("--output-tokens", self.output_tokens, 1, MAX_TOKENS // 2)
-        check_range("--concurrency", self.concurrency, 1, MAX_CONCURRENCY)
+        check_range("--concurrency", self.concurrency, 0, MAX_CONCURRENCY)
         check_range("--acceptance", self.acceptance, 0, 1)
+        check_range("length_spread", self.length_spread, 0, 1)
+        check_range("--rate", self.rate, 0.0001, 1_000_000)
+        check_range("--burstiness", self.burstiness, 0.01, 1_000_000)
+        check_range("--num-requests", self.num_requests, 1, MAX_REQUESTS)
+        check_range("prefix_groups", self.prefix_groups, 1, MAX_CONCURRENCY)
+        check_range("--replicas", self.replicas, 1, MAX_GPUS)
+        check_range("--seed", self.seed, 0, (1 << 63) - 1)
         check_alpha(self.alpha)
         if not 0 <= self.prefix_tokens <= self.input_tokens:
             raise MetError(
@@ -34,6 +65,13 @@ class Load(Struct, frozen=True):
                 field="--prefix-tokens",
                 fix="count the prefix in --input-tokens too",
             )
+
+    @classmethod
+    def of_traffic(cls, traffic: Traffic, **fields: Any) -> "Load":
+        traffic = traffic.first(fields.get("num_requests") or len(traffic))
+        columns = traffic.input_tokens, traffic.output_tokens
+        inputs, outputs = (round(sum(column) / len(traffic)) for column in columns)
+        return cls(inputs, outputs, traffic=traffic, **fields)
 
     @property
     def tokens(self) -> int:
@@ -43,6 +81,34 @@ class Load(Struct, frozen=True):
     def prefill_tokens(self) -> int:
         """A prompt's last token is always computed, for its logits."""
         return max(self.input_tokens - self.prefix_tokens, 1)
+
+    @property
+    def spread(self) -> float:
+        return 0.0 if self.equal_lengths else self.length_spread
+
+    @property
+    def longest_tokens(self) -> int:
+        """The context that every request fits in, rounded up as the benchmark rounds it."""
+        if self.traffic:
+            return max(map(int.__add__, self.traffic.input_tokens, self.traffic.output_tokens))
+        varied = self.input_tokens - self.prefix_tokens, self.output_tokens
+        return self.prefix_tokens + sum(ceil(tokens * (1 + self.spread)) for tokens in varied)
+
+    @property
+    def requests_per_s(self) -> float | None:
+        """The rate at which requests are offered, which a closed loop does not have."""
+        return self.rate or (self.traffic.requests_per_s if self.traffic else None)
+
+    @property
+    def requests(self) -> int:
+        if self.traffic:
+            return min(self.num_requests or MAX_REQUESTS, len(self.traffic))
+        if self.num_requests:
+            return self.num_requests
+        if self.concurrency:
+            usual = min(REQUESTS_PER_CLIENT * self.concurrency, _MOST_REQUESTS)
+            return max(usual, self.concurrency)
+        return min(max(round(_RUN_S * (self.rate or 0)), _FEWEST_REQUESTS), _MOST_REQUESTS)
 
     def tokens_per_step(self, draft_tokens: int) -> float:
         """What one sequence gains from a step: its own token, and the drafts that are kept."""
@@ -57,6 +123,10 @@ class Targets(Struct, frozen=True):
 
     tpot_ms: float | None = None
     ttft_ms: float | None = None
+    percentile: float | None = None  # The targets are for this percentile, or else for the mean.
+
+    def __bool__(self) -> bool:
+        return self.tpot_ms is not None or self.ttft_ms is not None
 
     def overshoot(self, tpot_ms: float | None, ttft_ms: float | None) -> float:
         """The worse of two times, as a multiple of its target."""

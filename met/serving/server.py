@@ -10,11 +10,14 @@ from met.cost.fixed import ONE
 from met.cost.kernel_call import Basis
 from met.cost.kernel_pricer import KernelPricer
 from met.findings import Finding, texts_of
+from met.formats import ceil_div
 from met.planner.deployment import Deployment
+from met.serving.block_cache import CacheLayout
 from met.serving.bounds import ErrorBounds
 from met.serving.calibration import Quantity, ServingCalibration
 from met.serving.closed_form import BatchLimit, ClosedForm, Latency, SteadyState, latency
 from met.serving.load import Load, Targets
+from met.serving.service import Frontend, Pool, Service
 from met.serving.site_groups import SharedSites
 from met.serving.step_cost import StepCost, kind_times_ns
 from met.serving.step_timer import StepShape, StepTimer, step_ns
@@ -101,7 +104,43 @@ class Server:
         if deployment.settings.draft_tokens and deployment.circuit.model.draft:
             draft_timer = StepTimer(deployment, pricer, calibration, shared, draft=True)
         self.timer, self.closed_form = timer, ClosedForm(deployment, timer, draft_timer)
+        self._draft_timer = draft_timer
         self._bounds = ErrorBounds(deployment, pricer, calibration)
+
+    def service(self, load: Load) -> Service:
+        fit = self.timer.fit
+        frontend = Frontend(1e3 * fit.client_us, 1e3 * fit.token_us, 1e3 * fit.request_us)
+        return Service(self.pool(load), frontend)
+
+    def pool(self, load: Load) -> Pool:
+        deployment, settings = self.deployment, self.deployment.settings
+        limits, layout = deployment.memory.limits, deployment.circuit.layout
+        depth = deployment.circuit.model.depth
+        keeps_prefixes = settings.enable_prefix_caching is not False
+        return Pool(
+            step_ns=self.step_ns if self._draft_timer else self.timer.time_ns,
+            cache=CacheLayout.of(deployment.memory, load.longest_tokens, keeps_prefixes),
+            max_model_len=limits.max_model_len,
+            max_num_seqs=limits.max_num_seqs,
+            max_num_batched_tokens=limits.max_num_batched_tokens,
+            policy=deployment.catalog.scheduler,
+            chunks_prefill=settings.enable_chunked_prefill is not False,
+            overlaps_steps=settings.async_scheduling is not False,
+            ranks=layout.dp,
+            lockstep=layout.dp > 1 and layout.moe_tp * layout.moe_ep > 1,
+            stages=layout.pp,
+            stage_share=ceil_div(depth, layout.pp) / depth,
+        )
+
+    def step_ns(self, shape: StepShape) -> int:
+        """A step of the model, and then one of its draft head for each draft token."""
+        return self.timer.time_ns(shape) + self._drafts_ns(shape)
+
+    def _drafts_ns(self, shape: StepShape) -> int:
+        if not self._draft_timer:
+            return 0
+        decoding = StepShape(shape.decode_sequences, shape.decode_context_tokens)
+        return self.deployment.settings.draft_tokens * self._draft_timer.time_ns(decoding)
 
     def serves(self, load: Load) -> bool:
         return self.deployment.runs and self._holds(load)
