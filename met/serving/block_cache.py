@@ -30,7 +30,9 @@ class CacheLayout(Struct, frozen=True):
             memory.stages,
             key=lambda each: each.usable_bytes / max(each.pool.request_bytes(longest_tokens, 1), 1),
         )
-        pool, growing, bounded = stage.pool, [], []
+        pool = stage.pool
+        growing: list[KvGroup] = []
+        bounded: list[KvGroup] = []
         for group in pool.groups:
             reach = group.cache.window_tokens or group.cache.chunk_tokens or longest_tokens
             stops = group.cache.state_bytes or reach < longest_tokens

@@ -10,7 +10,7 @@ from met.serving.load import Load
 from met.serving.search import curve
 from tests.serving.servers import DENSE, LOAD, ROUTED, SETUPS, WORKSPACE, plan_time, serve
 
-SHORT = Load(32, 2)  # many prompts to a step
+SHORT = Load(32, 2, 1)  # many prompts to a step
 EDGES = (1, 31, 128, 129, 256, 257, 512, 513, 262_144)  # engines' largest graphs are among these
 MODELS = (
     DENSE,
@@ -34,7 +34,9 @@ def drawn(seed):
     draw = Random(seed).choice
     gpus = [name for name, it in WORKSPACE.registry.devices.items() if it.mma_family != "mxu"]
     while True:
-        load = Load(draw((32, 1024, 8192)), draw((2, 16, 1024)), equal_lengths=draw((False, True)))
+        load = Load(
+            draw((32, 1024, 8192)), draw((2, 16, 1024)), 1, equal_lengths=draw((False, True))
+        )
         flags = {
             "engine": draw(("vllm", "sglang", "trtllm")),
             "tp": draw((1, 2, 8)),

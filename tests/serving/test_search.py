@@ -11,7 +11,7 @@ from met.workspace import Subject
 from tests.plans import QWEN_27B, read_line, workspace
 
 DENSE, ROUTED = "Qwen/Qwen3-32B-FP8", "Qwen/Qwen3-235B-A22B-FP8"
-LOAD = Load(1024, 256)
+LOAD = Load(1024, 256, 1)
 FLAGS = ("--input-tokens", 1024, "--output-tokens", 256)
 
 

@@ -113,7 +113,7 @@ def test_outside_the_calibrated_runs_it_says_so_and_widens_the_bound(load, flags
     ],
 )
 def test_a_plan_and_a_server_share_a_basis_and_note_each_widening(device, tokens, basis, widenings):
-    load = Load(tokens, 16)
+    load = Load(tokens, 16, 1)
     server = serve("Qwen/Qwen3-0.6B", device, load)
     served, planned = server.estimate(load), plan_time(server.deployment, "decode", 1, tokens)
     assert (served.basis, len(served.notes)) == (basis, widenings)
