@@ -167,7 +167,10 @@ def _towers(top: Fields, wrapper: Wrapper, hidden: int) -> tuple[Tower, ...]:
     counted, uncounted = [], []
     for key, size_of in (("vision_config", wrapper.vision), ("audio_config", towers.conformer)):
         try:
-            counted += [size_of(top.child(key), hidden)] if top.has(key) else []
+            if top.has(key):
+                table = top.child(key)
+                sizes = {name: table.count(name) for name in ("hidden_size", "num_hidden_layers")}
+                counted.append(replace(size_of(table, hidden), **sizes))
         except MetError:
             if wrapper.text_type:
                 raise

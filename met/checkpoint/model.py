@@ -46,6 +46,9 @@ class Tower(Fact, frozen=True):
     name: str
     split_parameters: int  # sharded by tensor parallelism
     whole_parameters: int
+    # These two are as the config spells them, and 0 where it uses other names.
+    hidden_size: int = 0
+    num_hidden_layers: int = 0
 
 
 class Stored(Fact, frozen=True):

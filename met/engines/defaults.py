@@ -26,6 +26,7 @@ class Reserve(Struct, frozen=True, forbid_unknown_fields=True):
     per_batched_token_mib: Mib = 0
     per_graph_row_mib: Mib = 0
     per_gpu_mib: Mib = 0
+    per_rank_graph_row_mib: Mib = 0  # This counts for each rank, under attention data parallelism.
     least_mib: Mib = 0
 
 
@@ -61,7 +62,14 @@ class EngineDefaults(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         *("linear_backend", "moe_backend", "attention_backend", "enforce_eager"),
         *("draft_tokens", "trust_remote_code"),
     )
-    cache_policy: Literal["paged"] = "paged"  # A key of `POLICIES` in planner/memory.py.
+    cache_policy: Literal["paged", "fixed_pools"] = "paged"  # A key of planner/memory.py's table.
+    # By model type: the tokens of the window layers' pool, for each token of the other layers'.
+    window_pools: dict[str, Share] = {}
+    no_window_pool_on: dict[str, tuple[str, ...]] = {}  # By model type: kernels that turn it off.
+    unbuffered_states: tuple[str, ...] = ()  # Model types whose requests take fewer state slots.
+    workspace_kernels: tuple[str, ...] = ()  # These need memory outside the static fraction.
+    ranks_share_chunk: bool = False  # Data-parallel ranks divide the default token budget.
+    vision_lowers_utilization: bool = False
     shrinks_context: bool = False  # Where one whole context does not fit, it serves shorter ones.
     own_overhead: bool = False  # The overhead's fit and the cache's paging are this engine's.
     reserve: Reserve | None = None
@@ -90,9 +98,9 @@ class EngineDefaults(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         return min(ceil(utilization * total_bytes), total_bytes - int(margin_bytes)) - used_bytes
 
     def default_utilization(
-        self, memory_mib: int, gpus: int = 1, batched_tokens: int | None = None
+        self, memory_mib: int, gpus: int = 1, batched_tokens: int | None = None, ranks: int = 1
     ) -> float:
-        """The utilization when the user gives none. `gpus` is tp x pp."""
+        """The utilization when the user gives none. `gpus` and `batched_tokens` cover all ranks."""
         if self.reserve is None:
             return self.utilization
         tokens = batched_tokens or self.max_num_batched_tokens
@@ -101,6 +109,9 @@ class EngineDefaults(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             + self.reserve.per_batched_token_mib * max(tokens, 2048)
             + self.reserve.per_graph_row_mib * self.max_graph_rows
             + self.reserve.per_gpu_mib * gpus
+            + self.reserve.per_rank_graph_row_mib
+            * self.max_graph_rows
+            * (ranks if ranks > 1 else 0)
         )
         return max(round(1 - max(reserved_mib, self.reserve.least_mib) / memory_mib, 3), 0.0)
 

@@ -10,7 +10,7 @@ from met.circuit.ops import Cache, Conv
 from met.engines.defaults import EngineDefaults
 from met.formats import ceil_div, round_up
 from met.planner.limits import Limits
-from met.planner.plan import KernelChooser
+from met.planner.plan import KernelChooser, Site
 
 
 class Room(Struct, frozen=True):
@@ -22,6 +22,7 @@ class Room(Struct, frozen=True):
     stages: list[tuple[Block, ...]]  # The blocks that each pipeline stage has loaded.
     cache_bytes: list[int]  # What is left on each stage, which may be below zero.
     block_tokens: int
+    sites: tuple[Site, ...]  # The kernels of the products and of attention.
 
 
 class KvGroup(Struct, frozen=True):
@@ -49,6 +50,7 @@ class KvPool(Struct, frozen=True):
     block_tokens: int
     unit_bytes: int  # The pool is a whole number of these.
     draft_tokens: int = 0
+    most_requests: int | None = None  # A pool of states may hold fewer than `max_num_seqs`.
 
     @property
     def recurrent(self) -> bool:

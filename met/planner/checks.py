@@ -13,7 +13,7 @@ from met.planner.planner import Planner
 from met.planner.refusals import refusals_of
 
 # These refusals make a report's `fits` false. Every other one makes its `runs` false.
-_MEMORY_REFUSALS = ("no_room", "too_few_state_blocks")
+_MEMORY_REFUSALS = ("no_room", "no_room_for_workspace", "too_few_state_blocks")
 
 
 def check(planner: Planner, deployment: Deployment, *plans: Plan) -> tuple[Finding, ...]:
@@ -22,6 +22,7 @@ def check(planner: Planner, deployment: Deployment, *plans: Plan) -> tuple[Findi
         (
             *(finding for plan in plans for finding in _kernels(plan)),
             *_room(planner, deployment),
+            *_outside_pools(deployment),
             *limit_findings(deployment),
             *_engine(deployment),
             *model_findings(planner),
@@ -99,6 +100,24 @@ def _room(planner: Planner, deployment: Deployment) -> Iterator[Finding]:
     yield Finding("no_room", "refused", f"It does not fit: {cause}.", fix)
 
 
+def _outside_pools(deployment: Deployment) -> Iterator[Finding]:
+    memory = deployment.memory
+    stage, engine = memory.fullest, deployment.catalog.engine
+    if memory.fits and deployment.catalog.server.memory_rule == "static_fraction":
+        held_bytes = stage.weights_bytes + stage.cache_bytes + memory.non_torch_bytes
+        free_bytes = deployment.device.memory_bytes - held_bytes
+        left, flag = f"{free_bytes / 2**30:.1f} GiB", deployment.catalog.launch.flag
+        fix = f"Lower {flag('gpu_memory_utilization')}"
+        if memory.workspace_bytes > free_bytes:
+            needs = f"AITER's attention workspace needs {memory.workspace_bytes / 2**30:.1f} GiB"
+            text = f"{engine} will not start: {needs} after the pools, which leave {left}."
+            fix += f", {flag('max_num_seqs')} or {flag('max_model_len')}."
+            yield Finding("no_room_for_workspace", "refused", text, fix, setting="max_num_seqs")
+        elif free_bytes - memory.workspace_bytes < 2**30:
+            text = f"The pools leave {left} for workspaces, activations and graphs, which may fail."
+            yield Finding("little_room_left", "unknown", text, f"{fix}.", "gpu_memory_utilization")
+
+
 def _engine(deployment: Deployment) -> Iterator[Finding]:
     catalog, architecture = deployment.catalog, deployment.circuit.model.architecture
     if architecture in catalog.server.unlisted_architectures:
@@ -144,7 +163,11 @@ def _memory(planner: Planner, deployment: Deployment) -> Iterator[Finding]:
     if settings.kv_dtype == "auto" and parse_format(circuit.kv_format).quantised:
         text = f"The cache is {circuit.kv_format} because the checkpoint or recipe asks for it."
         yield Finding("cache_follows_checkpoint", "info", text)
-    if settings.max_model_len is None and length < model.max_tokens:
+    asked = settings.max_model_len or model.max_tokens
+    if catalog.server.shrinks_context and length < asked:
+        text = f"The pool is shorter than the context, so requests are cut to {length:,} tokens."
+        yield Finding("context_shrunk", "assumed", text, brief=f"requests end at {length:,} tokens")
+    elif settings.max_model_len is None and length < model.max_tokens:
         yield Finding(
             "longrope_starts_short",
             "info",
@@ -162,7 +185,13 @@ def _memory(planner: Planner, deployment: Deployment) -> Iterator[Finding]:
     if model.draft and settings.draft_tokens:
         text = "The MTP head and its cache are counted, as speculation loads them."
         yield Finding("draft_head_counted", "info", text, brief="the MTP head is loaded")
-    if not catalog.server.own_overhead:
+    if requests := memory.fullest.pool.most_requests:
+        text = f"The pool of recurrent states lets at most {requests:,} requests run at once."
+        yield Finding("states_cap_requests", "info", text)
+    if catalog.server.cache_policy == "fixed_pools":
+        text = "The memory that CUDA holds before the weights load is taken to be as in vLLM."
+        yield Finding("overhead_borrowed", "assumed", text)
+    elif not catalog.server.own_overhead:
         text = "Overhead and cache paging follow vLLM's; only the budget rule is this engine's."
         yield Finding("overhead_borrowed", "assumed", text, brief="cache paging is as in vLLM")
     if any(group.cache.ratio > 1 for group in memory.fullest.pool.groups):

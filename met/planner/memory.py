@@ -7,13 +7,17 @@ from msgspec.structs import replace
 
 from met.engines.settings import AUTO_LEN
 from met.planner.cache import KvPool, Room, make_pools
+from met.planner.fixed_pools import make_fixed_pools, static_share, workspace_bytes
 from met.planner.limits import Limits, limits_of
 from met.planner.overhead import GRAPH_BYTES_PER_LAYER, OverheadFit, demand_of
 from met.planner.plan import KernelChooser, Site
 from met.planner.resident import Resident
 
 # How an engine divides each stage's cache, by the `cache_policy` of its [server].
-POLICIES: dict[str, Callable[[Room], list[KvPool]]] = {"paged": make_pools}
+POLICIES: dict[str, Callable[[Room], list[KvPool]]] = {
+    "paged": make_pools,
+    "fixed_pools": make_fixed_pools,
+}
 
 
 class Stage(Struct, frozen=True):
@@ -35,6 +39,7 @@ class MemoryFit(Struct, frozen=True):
     activation_bytes: int
     non_torch_bytes: int
     stages: tuple[Stage, ...]
+    workspace_bytes: int = 0  # This is allocated last, from what the budget leaves free.
 
     @property
     def fullest(self) -> Stage:
@@ -72,7 +77,9 @@ def fit_memory(chooser: KernelChooser, sites: tuple[Site, ...], overhead: Overhe
     """`sites` are the loaded products' and attention's: they pad weights and set the block size."""
     circuit, device, settings = chooser.circuit, chooser.device, chooser.settings
     model, layout = circuit.model, circuit.layout
-    server = chooser.catalog.server_for(layout.tp)
+    server = chooser.catalog.server_for(
+        layout.tp * (layout.dp if chooser.catalog.launch.attention_dp else 1)
+    )
     limits = limits_of(chooser, server)
     demand = demand_of(circuit, device, limits.max_num_batched_tokens, limits.max_num_seqs)
     activation, non_torch = demand.activation_bytes(overhead), demand.non_torch_bytes(overhead)
@@ -93,17 +100,21 @@ def fit_memory(chooser: KernelChooser, sites: tuple[Site, ...], overhead: Overhe
         graph_bytes = graphs * GRAPH_BYTES_PER_LAYER * depth
         cache_bytes = server.cache_bytes(
             device.memory_bytes,
-            limits.utilization,
+            static_share(server, sites, limits),
             weights_bytes=weights,
             activation_bytes=activation,
             non_torch_bytes=non_torch,
             graph_bytes=graph_bytes,
         )
         held.append((weights, offloaded, graph_bytes, cache_bytes))
-    room = Room(chooser, server, limits, loaded, [sizes[-1] for sizes in held], block_tokens)
+    room = Room(chooser, server, limits, loaded, [sizes[-1] for sizes in held], block_tokens, sites)
     pools = POLICIES[server.cache_policy](room)
     stages = tuple(Stage(*sizes, pool) for sizes, pool in zip(held, pools, strict=True))
-    fit = MemoryFit(limits, activation, non_torch, stages)
+    if caps := [pool.most_requests for pool in pools if pool.most_requests]:
+        seqs = min(caps)
+        graph_rows = tuple(rows for rows in limits.graph_rows if rows <= seqs)
+        limits = replace(limits, max_num_seqs=seqs, graph_rows=graph_rows)
+    fit = MemoryFit(limits, activation, non_torch, stages, workspace_bytes(room, pools[0]))
     shrinks = server.shrinks_context or settings.max_model_len == AUTO_LEN
     if shrinks and not fit.fits and (longest := fit.longest_tokens):
         return replace(fit, limits=replace(limits, max_model_len=longest))

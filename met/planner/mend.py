@@ -83,6 +83,8 @@ def _ways_out(planner: Planner, settings: Settings, found: Assessment) -> Iterat
         pass
     elif first.code in ("no_room", "too_few_state_blocks"):
         yield from planner.ways_to_fit(deployment)
+    elif first.code == "no_room_for_workspace":
+        yield from ({"max_num_seqs": seqs} for seqs in (256, 32))
     elif first.code == "no_kernel":
         for name in (*_BACKENDS, "kv_dtype", "block_size", "dtype", "quantization"):
             yield {name: SETTINGS[name].default}
