@@ -123,6 +123,8 @@ class EngineDefaults(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         for step, limit in self.graph_steps:
             first = (sizes[-1] // step + 1) * step
             sizes += range(first, min(limit, most) + 1, step)
+        if self.cache_policy == "fixed_pools" and sizes[-1] < most:
+            sizes.append(most)  # SGLang also captures the most requests that can run.
         return tuple(sizes[1:])
 
     def graphs_in_budget(self, model_type: str) -> bool:

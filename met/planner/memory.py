@@ -112,7 +112,7 @@ def fit_memory(chooser: KernelChooser, sites: tuple[Site, ...], overhead: Overhe
     stages = tuple(Stage(*sizes, pool) for sizes, pool in zip(held, pools, strict=True))
     if caps := [pool.most_requests for pool in pools if pool.most_requests]:
         seqs = min(caps)
-        graph_rows = tuple(rows for rows in limits.graph_rows if rows <= seqs)
+        graph_rows = limits.graph_rows and server.graph_sizes(seqs)
         limits = replace(limits, max_num_seqs=seqs, graph_rows=graph_rows)
     fit = MemoryFit(limits, activation, non_torch, stages, workspace_bytes(room, pools[0]))
     shrinks = server.shrinks_context or settings.max_model_len == AUTO_LEN
