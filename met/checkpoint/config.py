@@ -43,6 +43,7 @@ _USUALLY_ON = re.compile(r"(?!.*(interleave|mrope)).*(rope|rotary|gate|glu|rms|p
 _NOT_A_DECODER = re.compile(
     r".*(For(Masked|Sequence|Token|Question|Image|Audio|CTC|PreTr).*|(?<!ChatGLM)Model)"
 )
+_POOLING = re.compile(r"(For(Sequence|Token)Classification|For(Process)?RewardModel|Model)\Z")
 _ENCODERS = re.compile(r".*(bert|electra|mpnet|clip|siglip|vit|dinov2|wav2vec2|t5|bart|whisper).*")
 
 
@@ -53,7 +54,12 @@ def read_config(table: Any, file: str) -> tuple[Model, Fields, Fields]:
     top = Fields(table, file)
     architecture = next(iter(top.items("architectures", str)), "")[:_MAX_NAME_CHARACTERS]
     outer_type = _type_of(top)
-    _refuse_other_kinds(top, architecture, outer_type)
+    # A decoder that embeds or scores has the layers of the one that generates.
+    decoder = _POOLING.sub("ForCausalLM", architecture, count=1)
+    pooling = decoder != architecture and decoder in BY_ARCHITECTURE
+    if not pooling:
+        decoder = architecture
+        _refuse_other_kinds(top, architecture, outer_type)
     text = top.child(_NESTED) if top.has(_NESTED) else top
     wrapper = _wrapper(top, outer_type)
     model_type = _type_of(text)
@@ -62,9 +68,9 @@ def read_config(table: Any, file: str) -> tuple[Model, Fields, Fields]:
     name = architecture or model_type
     if not name:
         raise top.error("architectures", "is missing, and so is model_type")
-    family = BY_ARCHITECTURE.get(architecture) or BY_TYPE.get(model_type)
+    family = BY_ARCHITECTURE.get(decoder) or BY_TYPE.get(model_type)
     # An engine picks its code by the architecture, so a known type alone is not enough.
-    named = not architecture or architecture in BY_ARCHITECTURE
+    named = not architecture or decoder in BY_ARCHITECTURE
     guessed = family is None or (not wrapper.text_type if wrapper else not named)
     if family:
         text.defaults = family.defaults
@@ -83,6 +89,11 @@ def read_config(table: Any, file: str) -> tuple[Model, Fields, Fields]:
         top.note(family.caveats[architecture])
     if wrapper:
         model = _wrap(model, top, text, wrapper)
+    if pooling:
+        model = replace(model, pooling=True, tied=True, draft=None)
+        top.note(f"{name} embeds or scores and generates no text, so only its prefill is real.")
+    if isinstance(classes := table.get("auto_map"), dict) and "AutoConfig" in classes:
+        model = replace(model, remote_model_type=outer_type)
     dtype = _served_dtype(top, text)
     model = replace(model, architecture=name, model_type=model_type, guessed=guessed, dtype=dtype)
     return replace(model, notes=tuple(top.notes)), top, text

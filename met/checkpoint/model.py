@@ -63,6 +63,8 @@ class Model(Fact, frozen=True, kw_only=True):
     checkpoint: str = ""
     architecture: str = ""
     model_type: str = ""  # the language model's
+    remote_model_type: str = ""  # the config's own, if it brings a class of its own to read it
+    pooling: bool = False  # it returns vectors or scores, and has no output head of its own
     guessed: bool = False
     dtype: Literal["bf16", "fp16", "fp32"] = "bf16"
     overflows_fp16: bool = False

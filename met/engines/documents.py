@@ -15,6 +15,8 @@ from met.tree import overlay, overlay_by_id
 Table = dict[str, Any]
 KINDS = ("family", "gate", "rule", "route", "flag", "tier", "refusal")
 MAX_ENTRIES = 2000
+# With these keys, an entry stands on its own and is no mere change to an earlier one.
+_WHOLE = {"rule": {"op", "kernel", "why"}, "gate": {"op", "why"}, "route": {"why"}, "flag": {"ops"}}
 _INCLUDABLE = ("defaults", "launch")
 
 
@@ -63,13 +65,22 @@ def read_layer(path: Path, foreign_keys: Iterable[str]) -> Layer:
 
 
 def merge(layers: Iterable[Layer], kind: str) -> list[tuple[Place, Table]]:
-    """Each entry of one kind, in order. A layer's new entries go before those of earlier layers."""
+    """Each entry of one kind, in order. A layer's new entries go before those of earlier layers.
+
+    A removed entry keeps its place until the end, as later layers may still change it, remove it
+    again, or place others beside it.
+    """
+    removed: set[str] = set()
     merged: dict[str, tuple[Place, Table]] = {}
     order: list[str] = []
     for layer in layers:
         front: list[str] = []
         moves: list[tuple[Place, Table]] = []
         for place, entry, defaults in _entries(layer, kind):
+            if place.id in removed and _WHOLE.get(kind, {"when"}) <= {*defaults, *entry}:
+                removed.remove(place.id)
+                order.remove(place.id)
+                del merged[place.id]
             known = place.id in merged
             base = merged[place.id][1] if known else defaults
             fields = {key: entry[key] for key in entry if key not in ("after", "before", "remove")}
@@ -83,8 +94,8 @@ def merge(layers: Iterable[Layer], kind: str) -> list[tuple[Place, Table]]:
         earlier, order = order, front + order
         for place, entry in moves:
             _move(order, place, entry, earlier)
-        merged = {name: merged[name] for name in order}
-    return list(merged.values())
+        removed.update(place.id for place, entry in moves if "remove" in entry)
+    return [merged[name] for name in order if name not in removed]
 
 
 def _entries(layer: Layer, kind: str) -> Iterable[tuple[Place, Table, Table]]:
@@ -105,7 +116,6 @@ def _move(order: list[str], place: Place, entry: Table, earlier: list[str]) -> N
         if place.id not in earlier:
             fix = suggest(place.id, earlier, "delete this entry")
             raise place.error("remove", f"there is no earlier {place.kind} of this id", fix)
-        order.remove(place.id)
         return
     if "after" in entry and "before" in entry:
         raise place.error("before", "is given with `after`", "keep one of the two")

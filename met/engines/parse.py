@@ -1,5 +1,6 @@
 """Check merged entries, and turn them into an `Engine`."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
 from pathlib import Path
@@ -22,7 +23,7 @@ from met.tree import overlay
 
 T = TypeVar("T")
 Names = str | tuple[str, ...]
-Text = Annotated[str, Meta(min_length=1, pattern=r"\A[^\x00-\x1f\x7f]*\Z")]
+Text = Annotated[str, Meta(min_length=1)]
 
 
 class _Outcome(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -36,6 +37,9 @@ class _Outcome(Struct, kw_only=True, forbid_unknown_fields=True):
     timed_as: Names = ()
     guessed: bool = False
     when: Table = {}
+
+    def __post_init__(self) -> None:
+        _require_one_line(self, "id", "kernel", "why")
 
 
 class _Rule(_Outcome, kw_only=True, forbid_unknown_fields=True):
@@ -62,6 +66,9 @@ class _Gate(Struct, kw_only=True, forbid_unknown_fields=True):
     family: Names = ()
     when: Table = {}
     guessed: bool = False
+
+    def __post_init__(self) -> None:
+        _require_one_line(self, "id", "why")
 
 
 class _Family(Struct, forbid_unknown_fields=True):
@@ -190,6 +197,14 @@ def _tier(place: Place, table: Table, server: Table) -> tuple[Conditions, Engine
     changes = {key: value for key, value in table.items() if key not in ("id", "when")}
     conditions = parse_conditions(when, "when", [*DEVICE_FACTS, "tp"])
     return conditions, convert(overlay(server, changes), EngineDefaults, place.file)
+
+
+def _require_one_line(entry: Struct, *keys: str) -> None:
+    """These texts are printed inside tables, which a line break or an escape would spoil."""
+    for key in keys:
+        if re.search(r"[\x00-\x1f\x7f]", getattr(entry, key, "")):
+            cause = "holds a line break or a control character"
+            raise MetError(cause, field=key, fix="keep it on one line")
 
 
 def _names(names: Names) -> tuple[str, ...]:

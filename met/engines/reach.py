@@ -5,9 +5,15 @@ reachable if its box is not covered by those of the gates and the rules before i
 are sampled from the constants that the conditions name, with their neighbours.
 """
 
-from collections.abc import Iterator, Sequence
+import re
+from bisect import bisect, bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial, reduce
 from math import lcm
+from operator import or_
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 
@@ -20,6 +26,8 @@ from met.hardware.registry import Registry
 from met.tree import Tree
 
 Box = dict[str, frozenset[Value]]
+Allowed = Callable[[Condition], frozenset[Value]]  # The samples for which a condition holds.
+_FEW_VALUES = 64
 
 
 class Unreachable(Struct, frozen=True):
@@ -46,30 +54,31 @@ def check_rules(
     files = {each.path for layer in target.layers for each in layer} if target else None
     left = {rule.id: rule for rule in loaded.rules if files is None or rule.place.file in files}
     shadows: dict[str, str] = {}
+    gates = [gate.id for gate in loaded.gates]
+    allowed = cache(partial(_allowed, {fact: sorted(values) for fact, values in samples.items()}))
     for device in registry.devices.values():
         device_class = registry.classes.get(device.class_id)
         if not left or device_class is None:
             continue
         if target and target.class_id not in device_class.chain:
             continue
-        space = _Space(loaded, samples, device_facts(device, device_class))
-        earlier = [it for gate in loaded.gates if (it := space.region(gate.id, gate.when))]
+        space = _Space(loaded, samples, allowed, device_facts(device, device_class))
+        earlier = _Index()
+        for gate in loaded.gates:
+            if region := space.region(gate.id, gate.when):
+                earlier.add(region)
         for rule in loaded.rules:
             region = None if rule.guard in device_class.macros else space.of_rule(rule)
             if region is None:
                 continue
-            if rule.id in left and space.escapes(region, earlier):
-                del left[rule.id]
-            elif rule.id in left and space.escapes(region, []):
-                covering = next(
-                    earlier[count - 1]
-                    for count in range(1, len(earlier) + 1)
-                    if not space.escapes(region, earlier[:count])
-                )
+            if rule.id in left:
+                near = earlier.near(region)
+                if space.escapes(region, near):
+                    del left[rule.id]
                 # A rule that shadows it says more than a gate that closes a whole device.
-                if shadows.get(rule.id) in (None, *(gate.id for gate in loaded.gates)):
-                    shadows[rule.id] = covering.id
-            earlier.append(region)
+                elif shadows.get(rule.id) in (None, *gates) and space.escapes(region, []):
+                    shadows[rule.id] = space.last_needed(region, near).id
+            earlier.add(region)
     return [
         Unreachable(
             name,
@@ -81,19 +90,48 @@ def check_rules(
     ]
 
 
+class _Index:
+    """Regions in order, found by the few values that they allow so that no search reads all."""
+
+    def __init__(self) -> None:
+        self._regions: list[_Region] = []
+        # These are sets of positions, as the bits of an integer.
+        self._narrow: defaultdict[str, int] = defaultdict(int)
+        self._allowing: defaultdict[tuple[str, Value], int] = defaultdict(int)
+
+    def add(self, region: _Region) -> None:
+        bit = 1 << len(self._regions)
+        self._regions.append(region)
+        for fact, values in region.box.items():
+            if len(values) <= _FEW_VALUES:
+                self._narrow[fact] |= bit
+                for value in values:
+                    self._allowing[fact, value] |= bit
+
+    def near(self, region: _Region) -> list[_Region]:
+        """Every region that overlaps this one, and perhaps some that do not."""
+        found = (1 << len(self._regions)) - 1
+        for fact, values in region.box.items():
+            if len(values) <= _FEW_VALUES:
+                found &= reduce(
+                    or_, (self._allowing[fact, one] for one in values), ~self._narrow[fact]
+                )
+        return [self._regions[bit.start()] for bit in re.finditer("1", f"{found:b}"[::-1])]
+
+
 class _Space:
     """Every query on one device."""
 
-    def __init__(self, engine: Engine, samples: Box, facts: Facts) -> None:
-        self.samples, self.facts = samples, facts
+    def __init__(self, engine: Engine, samples: Box, allowed: Allowed, facts: Facts) -> None:
+        self.samples, self.allowed, self.facts = samples, allowed, facts
         self.families = [it for each in engine.families if (it := self.region(each.id, each.when))]
 
     def box(self, conditions: Conditions) -> Box | None:
         box: Box = {}
         for each in conditions:
             if each.fact not in self.facts:
-                values = box.get(each.fact, self.samples[each.fact])
-                box[each.fact] = frozenset(filter(each.holds, values))
+                values = self.allowed(each)
+                box[each.fact] = box[each.fact] & values if each.fact in box else values
             elif not each.holds(self.facts[each.fact]):
                 return None
         return box if all(box.values()) else None
@@ -113,12 +151,28 @@ class _Space:
     def escapes(self, region: _Region, earlier: Sequence[_Region]) -> bool:
         """Whether some query lies in the region and in none of the earlier ones."""
         holes = [_Region("", hole) for hole in region.holes]
-        start = _meet(self.samples, region.box) or {}
+        start = self.samples | region.box
         for index, family in enumerate([*self.families, _Region("", {})]):
             box = _meet(start, family.box | {"family": frozenset([family.id])})
             if box and _uncovered(box, [*holes, *self.families[:index], *earlier]):
                 return True
         return False
+
+    def last_needed(self, region: _Region, covering: Sequence[_Region]) -> _Region:
+        """The one that completes the cover, when they are laid on in order."""
+        counts = range(len(covering) + 1)
+        return covering[
+            bisect(counts, False, key=lambda n: not self.escapes(region, covering[:n])) - 1
+        ]
+
+
+def _allowed(ordered: Mapping[str, list[Any]], condition: Condition) -> frozenset[Value]:
+    values = ordered[condition.fact]
+    if condition.one_of and FACTS[condition.fact][0] is int:
+        values = [one for one in condition.one_of if int(one) >= values[0]]
+    elif condition.max is not None:
+        values = values[bisect_left(values, condition.min or 0) : bisect(values, condition.max)]
+    return frozenset(filter(condition.holds, values))
 
 
 def _uncovered(start: Box, regions: Sequence[_Region]) -> bool:

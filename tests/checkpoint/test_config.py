@@ -225,3 +225,19 @@ def test_a_family_carries_its_own_wrapper_respelling_and_caveat(monkeypatch):
     model = read_config(config, "config.json")[0]
     assert (model.vocab, model.towers, model.guessed) == (640, (Tower("vision", 7, 0),), False)
     assert "Nobody has counted it." in model.notes
+
+
+@pytest.mark.parametrize("name", ["LlamaModel", "LlamaForSequenceClassification"])
+def test_a_decoder_that_pools_has_its_layers_and_no_head(name):
+    whole = read_config(LLAMA | {"tie_word_embeddings": False}, "config.json")[0]
+    model = read_config(LLAMA | {"architectures": [name]}, "config.json")[0]
+    assert (model.groups, model.architecture) == (whole.groups, name)
+    assert (model.pooling, model.tied, model.guessed) == (True, True, False)
+    assert not whole.pooling and not whole.tied
+    with pytest.raises(MetError, match="encoder"):
+        read_config(LLAMA | {"architectures": [name.replace("Llama", "Bert")]}, "config.json")
+
+
+def test_a_config_that_brings_its_own_class_is_marked():
+    own = LLAMA | {"auto_map": {"AutoConfig": "configuration.Config"}}
+    assert [read_config(one, "c")[0].remote_model_type for one in (own, LLAMA)] == ["llama", ""]

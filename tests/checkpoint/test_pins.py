@@ -4,8 +4,7 @@ from met.checkpoint.pins import pin_path, pinned
 from met.errors import MetError
 from met.loader.load import load_model
 from met.tree import BUILT_IN, Tree
-from tests.checkpoint.files import load
-from tools.pins import PINNED, fresh_pin
+from tools.pins import PINNED, fresh_model, fresh_pin
 
 NAME = "Qwen/Qwen3-32B-FP8"
 
@@ -17,7 +16,7 @@ def test_the_built_in_pins_are_those_that_the_tool_lists():
 @pytest.mark.parametrize("name", PINNED)
 def test_a_pin_equals_a_fresh_reading(shared, name):
     assert pin_path(BUILT_IN, name).read_text() == fresh_pin(name), "run `python -m tools.pins`"
-    assert load_model(Tree(), name) == load(shared / "checkpoints" / name.replace("/", "--"))
+    assert load_model(Tree(), name) == fresh_model(name)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """A team's rules over the built-in ones: order, sources, reachability and bad input."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from met.engines.load import list_engines, load_engine
 from met.engines.reach import check_rules
 from met.engines.targets import resolve_target
 from met.errors import MetError
-from met.tree import Tree
+from met.tree import BUILT_IN, Tree
 from tests.engines import queries as q
 
 MINE = '[[rule]]\nid = "mine"\nop = "linear"\nfamily = "nvfp4"\nkernel = "mine"\nwhy = "ours"\n'
@@ -178,3 +179,35 @@ def test_the_manuals_examples_load_and_it_names_every_fact(team):
     assert choose(q.linear(q.NVFP4)).kernel == "ours_nvfp4"
     assert choose(q.linear(q.NVFP4, site="lm_head")).kernel == "tuned_head"
     assert [fact for fact in FACTS if f"`{fact}`" not in manual] == []
+
+
+def test_a_tree_that_copies_the_built_in_one_changes_nothing(team, tmp_path):
+    copy = Tree(shutil.copytree(BUILT_IN, tmp_path / "copy"))
+    for name in list_engines(Tree()):
+        ours, theirs = (load_engine(tree, team.registry, name) for tree in (Tree(), copy))
+        assert [rule.id for rule in theirs.rules] == [rule.id for rule in ours.rules]
+
+
+def test_a_removed_rule_stays_removed_where_a_later_version_changes_it(team):
+    def ids(engine):
+        return [rule.id for rule in load_engine(team.tree, team.registry, engine).rules]
+
+    name, before = "linear.int_a16.machete", ids("vllm@0.35")
+    team.rules(f'[[rule]]\nid = "{name}"\nremove = true\n')
+    assert name in before and ids("vllm@0.35") == [one for one in before if one != name]
+    team.rules('extends = "vllm"\n' + MINE.replace('id = "mine"', f'id = "{name}"'), "ours")
+    assert ids("ours")[0] == name  # A whole rule of that id is a new one.
+
+
+def test_a_reason_on_two_lines_is_refused_in_plain_words(team):
+    team.rules(MINE.replace('"ours"', '"""one pass\nover the weights"""'))
+    with pytest.raises(MetError, match=r"mine\.why: .*\nFix: keep it on one line"):
+        pick(team)
+
+
+def test_one_shadowed_rule_is_found_among_many(team):
+    def rule(name, rows):
+        return MINE.replace('id = "mine"', f'id = "{name}"') + f"when = {{ rows = {rows} }}\n"
+
+    team.rules("".join(rule(f"r{rows}", rows) for rows in range(1, 200)) + rule("again", [7, 150]))
+    assert unreachable(team) == {"again": "is shadowed by r150"}

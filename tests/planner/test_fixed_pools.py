@@ -30,7 +30,7 @@ def test_states_get_a_fixed_share_and_five_slots_a_request():
     state_bytes = 30 * (32 * 128 * 128 * 4 + 8192 * 3 * 2)
     slots = int(document.memory.kv_cache_bytes * 0.9 / 1.9 // state_bytes)
     assert document.memory.max_concurrency == document.server.max_num_seqs == slots // 5
-    assert document.server.max_graph_rows == slots // 5
+    assert sglang(QWEN_35B_FP8, "h100-sxm", rows=slots // 5).step.graph
     assert slots // 5 == pytest.approx(41, abs=2)
     assert document.verdict == "yes"
     unshared = sglang(QWEN_35B_FP8, "h100-sxm", max_model_len=4096, enable_prefix_caching=False)
