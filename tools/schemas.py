@@ -18,6 +18,7 @@ from met.commands.model.pins import ModelsDocument
 from met.commands.model.show import ModelDocument
 from met.commands.plan.document import PlanDocument
 from met.commands.run.build import RunDocument
+from met.commands.run.quality import QualityDocument
 from met.commands.search.document import SearchDocument
 from met.commands.sim.report import SimDocument
 from met.files import write_text
@@ -30,7 +31,7 @@ DOCUMENTS = {
     "circuit search": SearchDocument,
     "circuit matrix": MatrixDocument,
     "circuit diff": PlanDiff,
-    "circuit run": RunDocument,
+    "circuit run": RunDocument | QualityDocument,
     "sim": SimDocument,
     "cost fit": FitDocument,
     "cost predict": PredictionDocument,

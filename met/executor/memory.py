@@ -31,6 +31,16 @@ def host_bytes(circuit: Circuit, tokens: int, rows: int, logit_rows: int) -> int
     return _FLOAT_BYTES * (resident + max(loading, stepping))
 
 
+def sweep_bytes(circuit: Circuit, versions: int, hidden_rows: int, logit_rows: int) -> int:
+    """What a comparison holds: one stage's weights for each version, its streams and logits."""
+    stage = max(
+        sum(weight.elements for node in block.nodes for weight in node.weights)
+        for block in circuit.running()
+    )
+    streams = 2 * hidden_rows * circuit.model.hidden + 3 * logit_rows * circuit.model.vocab
+    return _FLOAT_BYTES * ((versions + 3) * stage + streams)
+
+
 def available_bytes() -> int:
     import psutil
 

@@ -214,7 +214,8 @@ class ModelledExecutor:
         if values.dtype.kind != "f":
             return values
         positions = context.positions
-        context.probe.check(values.reshape(len(positions), -1), call.format, positions)
+        if not self._multiplier.fast:
+            context.probe.check(values.reshape(len(positions), -1), call.format, positions)
         return round_float(values, call.format) if call.rounds else values
 
     def _transfer(self, site: str, data: Tensor) -> Array:
@@ -233,3 +234,11 @@ class ModelledExecutor:
     def _empty_queue(self) -> int:
         del self._counts["queued_bytes"]
         return self._counts.pop("queued", 0)
+
+
+class FastExecutor(ModelledExecutor):
+    """This rounds to the same codes, does each product in one BLAS call, and skips the checks."""
+
+    def __init__(self, profile: Profile) -> None:
+        super().__init__(profile)
+        self._multiplier = Multiplier(fast=True)

@@ -87,34 +87,56 @@ def round_float(values: Array, format: str) -> Array:
         return values.astype(FLOATS[format]).astype(np.float32, copy=False)
 
 
-def quantise(matrix: Array, format: str) -> Quantised:
-    return quantise_checked(matrix, format)[0]
+def quantise(matrix: Array, format: str, *, fast: bool = False) -> Quantised:
+    return quantise_checked(matrix, format, fast=fast)[0]
 
 
 def quantise_checked(
-    matrix: Array, format: str, stored_scale: float = 0.0
+    matrix: Array, format: str, stored_scale: float = 0.0, *, fast: bool = False
 ) -> tuple[Quantised, Array]:
-    """Also gives the scaled values before rounding. `stored_scale` replaces the tensor's own."""
+    """Also gives the scaled values before rounding. `stored_scale` replaces the tensor's own.
+
+    With `fast`, the codes have the same values but stay in float32.
+    """
     parsed = parse_format(format)
     element = ELEMENTS[parsed.element]
     with np.errstate(all="ignore"):
         scales, global_scale = _scales(_largest(matrix, parsed), parsed, stored_scale)
-        columns = matrix.shape[1]
-        divisors = _spread(scales * np.float32(global_scale), parsed.size or columns, columns)
-        units = matrix / np.where(divisors == 0, np.float32(np.inf), divisors)
-        clipped = np.clip(units, -element.largest, element.largest)
-        codes = (np.rint(clipped) if element.dtype == np.int8 else clipped).astype(element.dtype)
+        columns, divisors = matrix.shape[1], scales * np.float32(global_scale)
+        divisors[divisors == 0] = np.inf
+        units = matrix / _spread(divisors, parsed.size or columns, columns)
+        codes = np.clip(units, -element.largest, element.largest)
+        if element.dtype == np.int8:
+            codes = np.rint(codes)
+        codes = _rounded(codes, element.dtype) if fast else codes.astype(element.dtype)
     if np.isnan(units).any():
         # Most codes cannot hold a NaN, so its scale carries it on.
         scales = np.where(np.isnan(_largest(units, parsed)), np.float32(np.nan), scales)
     return Quantised(str(parsed), codes, scales, global_scale), units
 
 
+def _rounded(values: Array, dtype: np.dtype[Any]) -> Array:
+    """Round in place, by adding and taking away a number whose last bit is the type's spacing."""
+    if dtype == np.int8:
+        return values
+    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    bits = values.view(np.int32) & 0x7F800000
+    np.maximum(bits, 127 + info.minexp << 23, out=bits)
+    bits += (23 - info.nmant << 23) + (1 << 22)
+    values += bits.view(np.float32)
+    values -= bits.view(np.float32)
+    return values
+
+
 def _largest(matrix: Array, format: Format) -> Array:
     """The largest magnitude under each scale, with a row for each row of the matrix."""
     rows, columns = matrix.shape
-    starts = np.arange(0, columns, format.size or columns)
-    largest: Array = np.maximum.reduceat(np.abs(matrix), starts, axis=1)
+    largest, group = np.abs(matrix), format.size or columns
+    # For narrow groups, halving is several times faster than `reduceat`.
+    while group <= 32 and group % 2 == 0 and largest.shape[1] % 2 == 0:
+        largest, group = np.maximum(largest[:, ::2], largest[:, 1::2]), group // 2
+    if group > 1:
+        largest = np.maximum.reduceat(largest, np.arange(0, largest.shape[1], group), axis=1)
     height = {"tensor": rows, "block": format.size}.get(format.granularity)
     if height:
         tiles = np.maximum.reduceat(largest, np.arange(0, rows, height), axis=0)
@@ -129,7 +151,7 @@ def _scales(largest: Array, format: Format, stored_scale: float) -> tuple[Array,
         finite = largest.max(where=np.isfinite(largest), initial=0)
         overall = stored_scale or float(finite / np.float32(top * _FP8.largest)) or 1.0
         relative = np.minimum(largest / np.float32(top) / np.float32(overall), _FP8.largest)
-        return to_float32(relative.astype(E4M3)), overall
+        return _rounded(relative, E4M3), overall
     if format.element.startswith("mx"):
         # OCP Microscaling 1.0, section 6.3: the exponent of the largest value, less the element's.
         exponents = np.frexp(largest)[1] - np.frexp(top)[1]

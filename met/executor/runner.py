@@ -17,8 +17,6 @@ from met.formats import parse_format
 from met.progress import Progress, silent
 
 LoadWeight = Callable[[Weight, int | None], Tensor | Stack]  # of a weight and its layer
-# Given a layer's number, input and output, it gives the next layer's input.
-Tap = Callable[[int, Value | Array, Value], Value | Array]
 
 
 class _LoadedNode(Struct, frozen=True):
@@ -82,7 +80,6 @@ class Runner:
         tokens: list[int],
         *,
         every_logit: bool = False,
-        tap: Tap | None = None,
         progress: Progress = silent,
     ) -> Array:
         """Continue the sequence. Gives the last token's logits, or a row for each token."""
@@ -93,11 +90,8 @@ class Runner:
                 self._release(x)
                 x = last
             y = self._run(nodes, x, self._position + len(tokens) - x.shape[0])
-            following = tap(stage.layer, x, y) if tap and stage.layer is not None else y
             self._release(x)
-            if following is not y:
-                self._release(y)
-            x = following
+            x = y
             progress(done, len(self._stages))
         self._position += len(tokens)
         step = Step((Batch(1, len(tokens), self._position),), every_logit)
@@ -105,6 +99,17 @@ class Runner:
         logits = self.read(y)
         self._release(y)
         return logits[:, : self._program.circuit.model.vocab]
+
+    def run_alone(self, x: Array) -> Array:
+        """Pass a whole new sequence through a program of one stage."""
+        ((stage, nodes),) = self._stages
+        self.start(len(x))
+        y = self._run(nodes, x, 0)
+        result = self.read(y)
+        self._release(y)
+        return (
+            result[:, : self._program.circuit.model.vocab] if stage.block.part == "head" else result
+        )
 
     def read(self, value: Value | Array) -> Array:
         if not isinstance(value, Value):

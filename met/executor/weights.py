@@ -56,11 +56,19 @@ class Weights:
             for weight in node.weights
             for layer in block.layers or (None,)
         }
+        self._recent_layer: int | None = None
+        self._recent: dict[str, Tensor] = {}
         roots = (self._names.root, *_ROOTS)
         self._root = next((each for each in roots if tensors.any_under(f"{each}layers.")), roots[0])
 
     def load(
-        self, weight: Weight, layer: int | None, *, round_to: str = "", stored_inputs: bool = True
+        self,
+        weight: Weight,
+        layer: int | None,
+        *,
+        round_to: str = "",
+        stored_inputs: bool = True,
+        fast: bool = False,
     ) -> Tensor | Stack:
         """`round_to` is a 16-bit type for matrices; `stored_inputs` keeps their input scales."""
         node, own = self._stored[weight.name, layer]
@@ -71,11 +79,16 @@ class Weights:
                 return tensor if stored_inputs else replace(tensor, input_scale=0.0)
             values = dequantise(tensor)
             if _quantised(weight.format):
-                return quantise(values, weight.format)
+                return quantise(values, weight.format, fast=fast)
             return round_float(values, round_to) if round_to and values.ndim == 2 else values
 
         if not isinstance(node.op, ops.Moe):
-            return converted(self._read(name, node, own))
+            # A comparison loads each layer once for each format, one after the other.
+            if layer != self._recent_layer:
+                self._recent_layer, self._recent = layer, {}
+            if name not in self._recent:
+                self._recent[name] = self._read(name, node, own)
+            return converted(self._recent[name])
         if stack := self._stacked(name, node, own):
             return tuple(map(converted, stack))
         names = (name.replace("{expert}", str(expert)) for expert in range(own.experts))

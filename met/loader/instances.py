@@ -83,18 +83,21 @@ def file_name(path: Path, name: str, field: str) -> str:
 
 
 def apply_recipe(tree: Tree, model: Model) -> Model:
+    path, recipe = tree.files(FILE)[-1], find_recipe(tree, model)
+    try:
+        return with_recipe(model, recipe.formats)
+    except MetError as error:
+        text = error.pattern if isinstance(error, UnmatchedPattern) else recipe.id
+        raise error_at(path, f"recipe {recipe.id}", error.cause, fix=error.fix, near=text) from None
+
+
+def find_recipe(tree: Tree, model: Model) -> Recipe:
     """A team's INSTANCES.toml replaces ours whole."""
     path = tree.files(FILE)[-1]
     recipes = read_instances(path).recipe
     for recipe in recipes:
-        if recipe.checkpoint.lower() != model.checkpoint.lower():
-            continue
-        try:
-            return with_recipe(model, recipe.formats)
-        except MetError as error:
-            text = error.pattern if isinstance(error, UnmatchedPattern) else recipe.id
-            field = f"recipe {recipe.id}"
-            raise error_at(path, field, error.cause, fix=error.fix, near=text) from None
+        if recipe.checkpoint.lower() == model.checkpoint.lower():
+            return recipe
     having = ", ".join(recipe.checkpoint for recipe in recipes) or "none"
     raise MetError(
         f"has no recipe for {model.checkpoint}",

@@ -1,42 +1,25 @@
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from met.checkpoint.source import open_folder
-from met.commands.run import build
+from met.commands.run import checkpoint as opening
 from met.executor import memory as run_memory
 from met.executor.tokens import open_tokeniser
+from tests.commands.tiny import smol_folder, write_tiny
 from tools.oracles import logits_cases as cases
-from tools.oracles.logits_weights import expected, seeded, write_checkpoint, write_safetensors
+from tools.oracles.logits_weights import expected, seeded, write_safetensors
 
 IDS = ",".join(map(str, cases.PROMPT))
 UP = "model.layers.1.mlp.up_proj.weight"
-TOKENISER = {
-    "version": "1.0",
-    "added_tokens": [],
-    "pre_tokenizer": {"type": "WhitespaceSplit"},
-    "truncation": {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0},
-    "model": {
-        "type": "WordLevel",
-        "vocab": {f"w{id}": id for id in range(cases.VOCAB)},
-        "unk_token": "w0",
-    },
-}
 
 
 @pytest.fixture
 def tiny(tmp_path):
-    def write(case="llama", edit=None, **fields):
-        config, tensors = seeded(case)
-        if edit:
-            edit(tensors)
-        folder = write_checkpoint(tmp_path / case, config | fields, tensors)
-        (folder / "tokenizer.json").write_text(json.dumps(TOKENISER))
-        return folder
-
-    return write
+    return partial(write_tiny, tmp_path)
 
 
 @pytest.fixture
@@ -62,13 +45,7 @@ def test_it_generates_from_text_and_saves_a_row_of_logits_for_each_token(run, ti
 
 
 def test_smollm2_agrees_with_transformers(run, tmp_path):
-    from huggingface_hub import snapshot_download
-
-    files = ["*.json", "model.safetensors"]
-    try:
-        folder = snapshot_download(cases.SMOL, allow_patterns=files, cache_dir=cases.HUB_CACHE)
-    except Exception as error:
-        pytest.skip(f"needs {cases.SMOL} from the Hub ({type(error).__name__})")
+    folder = smol_folder()
     saved, wanted = tmp_path / "logits.npy", expected("smol")
     flags = ("--prompt", cases.SMOL_PROMPT, "--logits", saved, "--ignore-eos")
     found, logits = run(folder, *flags, new=20).json, np.load(saved)
@@ -235,7 +212,7 @@ def test_a_model_too_large_for_this_machine_is_refused_before_the_hub_is_asked(r
     def ask(*arguments):
         raise Asked
 
-    monkeypatch.setattr(build, "open_repository", ask)
+    monkeypatch.setattr(opening, "open_repository", ask)
     monkeypatch.setattr(run_memory, "available_bytes", lambda: 64 << 30)
     assert run("Qwen/Qwen3-32B-FP8").refused("too large for this machine's memory", "64.00 GiB")
     monkeypatch.setattr(run_memory, "available_bytes", lambda: 256 << 30)

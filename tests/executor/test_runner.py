@@ -5,7 +5,6 @@ from msgspec.structs import replace
 from met.checkpoint.source import open_folder
 from met.circuit.build import build_circuit
 from met.commands.run.formats import Formats, prepare
-from met.executor.compare import compare, kl_divergence, trace
 from met.executor.modelled import ModelledExecutor
 from met.executor.protocol import device_profile
 from met.executor.runner import Runner, generate
@@ -116,24 +115,6 @@ def test_a_planted_nan_is_traced_to_its_layer_with_one_readback(load):
     assert (first.site, first.kind, first.count) == ("layers.2.mixer.up_proj", "nan", len(PROMPT))
     assert spread[-1].site == "lm_head"
     assert runner.executor.snapshot().readbacks == before + 1
-
-
-def test_the_worst_layer_is_the_one_that_changed(load):
-    config, tensors = seeded("nemotron_h")
-    reference = trace(load(config, tensors), PROMPT, quiet)
-    same = compare(load(config, tensors), reference, quiet)
-    assert (same.kl_divergence, same.top1_agreement) == (0, 1)
-    tensors["backbone.layers.2.mixer.down_proj.weight"][1][:] *= 1.5
-    change = compare(load(config, tensors), reference, quiet)
-    worst, *others = change.worst_layers
-    assert (worst.layer, worst.relative_error) == (2, 0.5)
-    assert [each.relative_error for each in others] == [0, 0, 0]
-    assert 0 < change.kl_divergence < change.max_kl_divergence
-
-
-def test_kl_divergence_is_from_the_reference():
-    p, q = np.log([0.5, 0.5]), np.log([0.9, 0.1]) + 7
-    assert kl_divergence(p, q) == pytest.approx(np.log(5 / 3))
 
 
 @pytest.mark.parametrize("root", ["model.language_model.", "language_model.model.", ""])

@@ -8,6 +8,7 @@ PROMPT = [(7 * index * index + 3 * index + 5) % VOCAB for index in range(20)]
 NEW_TOKENS = 20
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_PROMPT = "The capital of France is Paris, and the capital of Japan is"
+PROSE, PROSE_TOKENS = Path(__file__).resolve().parents[2] / "examples/prose.txt", 128
 SMOL_STRIDE = 193  # of its 49,152 logits a row, every this many are kept
 
 _BASE = {

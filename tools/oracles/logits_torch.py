@@ -88,6 +88,51 @@ def smol():
     }
 
 
+def _nvfp4(x):
+    arguments = QuantizationArgs(
+        num_bits=4,
+        type="float",
+        strategy="tensor_group",
+        group_size=16,
+        scale_dtype=torch.float8_e4m3fn,
+    )
+    rows, overall = x.reshape(-1, x.shape[-1]), generate_gparam(x.min(), x.max())
+    groups = rows.unflatten(1, (-1, 16))
+    scale, zero = calculate_qparams(groups.amin(-1), groups.amax(-1), arguments, overall)
+    return fake_quantize(rows, scale, zero, arguments, global_scale=overall).reshape(x.shape)
+
+
+def quality():
+    """SmolLM2 with NVFP4 weights and inputs, in one layer at a time and then in all of them."""
+    tokeniser = AutoTokenizer.from_pretrained(cases.SMOL, cache_dir=cases.HUB_CACHE)
+    tokens = torch.tensor([tokeniser(cases.PROSE.read_text()).input_ids[: cases.PROSE_TOKENS]])
+    model = _load(cases.SMOL, cache_dir=cases.HUB_CACHE)
+
+    def quantised(layers):
+        def product(linear, inputs, _):
+            return _nvfp4(inputs[0]) @ _nvfp4(linear.weight).T
+
+        linears = [one for one in layers.modules() if isinstance(one, torch.nn.Linear)]
+        hooks = [linear.register_forward_hook(product) for linear in linears]
+        output = model(tokens, labels=tokens)
+        for hook in hooks:
+            hook.remove()
+        return output.logits[0].double().log_softmax(-1), output.loss.exp().item()
+
+    reference, reference_perplexity = quantised(torch.nn.Module())
+    whole, perplexity = quantised(model.model.layers)
+
+    def kl(changed):
+        return (reference.exp() * (reference - changed)).sum(-1).mean().item()
+
+    return {
+        "reference_perplexity": reference_perplexity,
+        "perplexity": perplexity,
+        "kl": kl(whole),
+        "layer_kls": [kl(quantised(layer)[0]) for layer in model.model.layers],
+    }
+
+
 def quantisers():
     """What compressed-tensors rounds one matrix to. Its integers and MX use other scales."""
     x = torch.tensor(uneven_matrix())
@@ -118,7 +163,7 @@ if __name__ == "__main__":
     torch.set_grad_enabled(False)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    others = {"smol": smol, "quantisers": quantisers}
+    others = {"smol": smol, "quality": quality, "quantisers": quantisers}
     EXPECTED.mkdir(parents=True, exist_ok=True)
     for name in sys.argv[1:] or [*cases.CASES, *others]:
         print(name, file=sys.stderr)

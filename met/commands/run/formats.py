@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from met.checkpoint.model import Model, Module
-from met.circuit.overrides import usual_scheme, with_weights
+from met.circuit.overrides import Override, usual_scheme, with_recipe, with_weights
 from met.circuit.schemes import assign_schemes
 from met.engines.settings import Settings
 from met.executor.program import Program, arithmetic, lower
@@ -23,9 +23,16 @@ class Formats(Struct, frozen=True):
 
     weights: str = ""
     activations: str = ""
+    recipe: tuple[Override, ...] = ()
 
     def __bool__(self) -> bool:
-        return bool(self.weights or self.activations)
+        return bool(self.weights or self.activations or self.recipe)
+
+    @property
+    def name(self) -> str:
+        inputs = self.activations and f"{self.activations} activations"
+        words = filter(None, ("recipe" if self.recipe else self.weights, inputs))
+        return " with ".join(words) or "as stored"
 
     @property
     def weight_float(self) -> str:
@@ -90,6 +97,8 @@ def _changed(model: Model, formats: Formats) -> Model:
         wanted = usual_scheme(module.scheme.weight, formats.activations)
         return replace(module.scheme, activation=wanted.activation, static=wanted.static)
 
+    if formats.recipe:
+        model = with_recipe(model, formats.recipe)
     if formats.weights:
         model = with_weights(model, formats.weights, formats.activations)
     elif formats.activations:
@@ -109,7 +118,7 @@ def _notes(prefill: Plan, decode: Plan, formats: Formats) -> Iterator[str]:
             yield f"Every step used the prefill's arithmetic, not that of {later.choice.kernel}."
     if parse_format(cache := prefill.circuit.kv_format).quantised:
         yield f"The cache is {cache} with a scale of 1; any stored scales were not used."
-    if formats.weights and not formats.weight_float:
+    if formats.recipe or (formats.weights and not formats.weight_float):
         yield "Rounding is to nearest, with no calibration; a calibrated checkpoint may do better."
 
 

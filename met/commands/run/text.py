@@ -1,11 +1,12 @@
 """What `met circuit run` reports, as text."""
 
-from met.commands.run.build import RunDocument
+from met.commands.run.build import Change, RunDocument
+from met.commands.run.quality import Quality, QualityDocument
 from met.executor.checks import KINDS, Anomaly
-from met.executor.compare import Change
-from met.render.text import notes_text, plain, sections, size, text_table
+from met.render.text import Row, notes_text, paragraph, plain, sections, size, text_table
 
-_SITES_SHOWN = 3  # of each kind
+_SITES_SHOWN = 3  # This many are shown for each kind of finding.
+_LAYERS_SHOWN = 8
 
 
 def run_text(document: RunDocument) -> str:
@@ -22,6 +23,37 @@ def run_text(document: RunDocument) -> str:
         _findings(document.findings),
         notes_text(document.notes),
     )
+
+
+def quality_text(document: QualityDocument) -> str:
+    def row(quality: Quality) -> Row:
+        return (
+            *(quality.format, size(quality.weights_bytes)),
+            _figure(quality.perplexity, quality.perplexity_error),
+            _figure(quality.perplexity_ratio, quality.perplexity_ratio_error),
+            *(_figure(quality.kl, quality.kl_error), f"{quality.top1_agreement:.1%}"),
+        )
+
+    first, layers = document.quality, ""
+    if worst := first.layers[:_LAYERS_SHOWN]:
+        alone = f"each alone in {first.format} on {document.ranked_tokens:,} tokens"
+        rows = ((effect.layer, _figure(effect.kl, effect.kl_error)) for effect in worst)
+        layers = paragraph("", f"These layers matter most, {alone}:")
+        layers += text_table(("layer", "KL, nats"), rows)
+    title = (
+        f"{document.checkpoint} on {document.device}, as {document.engine} plans it. Its stored "
+        f"perplexity on {document.text_tokens:,} tokens is {_figure(first.reference_perplexity)}. "
+        "Each +/- is one standard error."
+    )
+    header = ("format", "weights", "perplexity", "times stored", "KL, nats", "same top token")
+    table = text_table(header, map(row, (first, *document.comparisons)))
+    return sections(paragraph("", title), table, layers, notes_text(document.notes))
+
+
+def _figure(value: float | None, error: float | None = None) -> str:
+    if value is None:
+        return "not finite"
+    return f"{value:g} +/- {error:.2g}" if error else f"{value:g}"
 
 
 def _generated(text: str | None, tokens: list[int]) -> str:
@@ -54,18 +86,15 @@ def _counters(document: RunDocument) -> str:
 
 
 def _change(document: RunDocument, change: Change) -> str:
-    def figure(value: float | None, layout: str) -> str:
-        return "not finite" if value is None else format(value, layout)
-
-    worst = (f"{row.layer} ({figure(row.relative_error, '.2%')})" for row in change.worst_layers)
+    worst = (f"{row.layer} ({_figure(row.kl)})" for row in change.worst_layers)
     same = document.reference_tokens == document.tokens
     before = _generated(document.reference_text, document.reference_tokens or [])
     return (
         f"Change against the checkpoint as stored, over {change.positions} positions\n"
-        f"  KL divergence: {figure(change.kl_divergence, 'g')} nats on average, "
-        f"{figure(change.max_kl_divergence, 'g')} at most\n"
+        f"  KL divergence: {_figure(change.kl_divergence)} nats on average, "
+        f"{_figure(change.max_kl_divergence)} at most\n"
         f"  Top-1 agreement: {change.top1_agreement:.1%}\n"
-        f"  Worst layers, by their own error: {', '.join(worst)}\n"
+        f"  Worst layers, by the divergence that each causes alone: {', '.join(worst)}\n"
         + ("  It generates the same tokens.\n" if same else f"  As stored, it generates:\n{before}")
     )
 

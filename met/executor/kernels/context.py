@@ -40,8 +40,9 @@ def operand(tensor: Tensor, execution: Execution) -> Tensor:
 class Multiplier:
     """Multiplies as a plan says (native, on FP8 units or weight-only), and counts the FLOPs."""
 
-    def __init__(self) -> None:
-        self.flops = 0
+    def __init__(self, *, fast: bool = False) -> None:
+        """A `fast` one scales both operands first, and so adds the same terms in another order."""
+        self.flops, self.fast = 0, fast
 
     def matmul(self, a: Array, b: Array) -> Array:
         product: Array = a @ b
@@ -50,7 +51,7 @@ class Multiplier:
 
     def project(self, x: Tensor, weight: Tensor) -> Array:
         """`x @ weight.T`, of two operands."""
-        if isinstance(x, Quantised) and isinstance(weight, Quantised):
+        if isinstance(x, Quantised) and isinstance(weight, Quantised) and not self.fast:
             return self._by_groups(x, weight)
         return self.matmul(dequantise(x), dequantise(weight).T)
 
@@ -88,6 +89,7 @@ class OpContext(Struct, frozen=True):
     def quantise(
         self, values: Array, format: str, stored_scale: float, positions: Array
     ) -> Quantised:
-        rounded, units = quantise_checked(values, format, stored_scale)
-        self.probe.check_rounding(values, rounded, units, positions)
+        rounded, units = quantise_checked(values, format, stored_scale, fast=self.multiplier.fast)
+        if not self.multiplier.fast:
+            self.probe.check_rounding(values, rounded, units, positions)
         return rounded
