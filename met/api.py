@@ -12,8 +12,9 @@ from typing import Literal, TypedDict, TypeVar, Unpack
 
 from msgspec import Struct
 
-from met.commands.estimate.build import acceptance_of, estimate_model
+from met.commands.estimate.build import Question, estimate_model
 from met.commands.estimate.document import EstimateDocument, SweepDocument
+from met.commands.estimate.loads import LoadFlags, acceptance_of
 from met.commands.plan.build import StepChoice, plan_model
 from met.commands.plan.document import PlanDocument
 from met.commands.search.build import Scope, Search
@@ -23,7 +24,7 @@ from met.engines.settings import Settings
 from met.errors import MetError
 from met.files import convert
 from met.formats import Mode
-from met.serving.load import Load, Targets
+from met.serving.load import Load, Router, Targets
 from met.tree import find_tree
 from met.workspace import Subject, Workspace
 
@@ -111,22 +112,35 @@ def estimate(
     checkpoint: Location,
     device: str,
     *,
-    input_tokens: int,
-    output_tokens: int,
-    concurrency: int,
+    traffic: Location | None = None,
+    input_tokens: int | None = None,
+    output_tokens: int | None = None,
+    concurrency: int | None = None,
+    rate: float | None = None,
+    burstiness: float | None = None,
+    speedup: float | None = None,
+    num_requests: int | None = None,
     prefix_tokens: int = 0,
+    prefix_groups: int = 1,
     acceptance: float | None = None,
     equal_lengths: bool = False,
+    seed: int = 0,
     alpha: float = DEFAULT_ALPHA,
     tpot_ms: float | None = None,
     ttft_ms: float | None = None,
+    percentile: float | None = None,
+    replicas: int = 1,
+    router: Router = "round-robin",
+    prefill: str | None = None,
+    decode: str | None = None,
     revision: str | None = None,
     tree: Location | None = None,
     **server: Unpack[ServerFlags],
 ) -> EstimateDocument:
-    """Mean time to the first token and for each later one, with upper bounds, and throughput.
+    """Simulate requests, for latency with its percentiles and upper bounds, and capacity.
 
-    `draft_tokens` and `acceptance` go together.
+    Give `traffic`, or lengths with a `rate` or a `concurrency`. `draft_tokens` and `acceptance` go
+    together, and so do `prefill` and `decode`, each written as in "workers=2,tp=4".
 
     >>> load = {"input_tokens": 1024, "output_tokens": 256, "concurrency": 8}
     >>> estimate("Qwen/Qwen3-8B", "h100-sxm", **load, tpot_ms=50).meets_targets
@@ -135,17 +149,27 @@ def estimate(
     with _blamed_on("met.estimate"):
         subject = _subject(checkpoint, revision, tree, server)
         load = _read(
-            Load,
+            LoadFlags,
+            traffic=traffic,
             input_tokens=input_tokens,
             output_tokens=output_tokens,
             concurrency=concurrency,
+            rate=rate,
+            speedup=speedup,
+            burstiness=burstiness,
+            num_requests=num_requests,
             prefix_tokens=prefix_tokens,
-            acceptance=acceptance_of(subject.settings, acceptance),
-            alpha=alpha,
+            prefix_groups=prefix_groups,
             equal_lengths=equal_lengths,
+            acceptance=acceptance,
+            replicas=replicas,
+            router=router,
+            seed=seed,
+            alpha=alpha,
         )
-        targets = _read(Targets, tpot_ms=tpot_ms, ttft_ms=ttft_ms)
-        found = estimate_model(subject, _read(_Source, device=device).device, [load], targets)
+        targets = _read(Targets, tpot_ms=tpot_ms, ttft_ms=ttft_ms, percentile=percentile)
+        question = _read(Question, flags=load, targets=targets, prefill=prefill, decode=decode)
+        found = estimate_model(subject, _read(_Source, device=device).device, question).document
     assert not isinstance(found, SweepDocument)  # One load gives one point.
     return found
 

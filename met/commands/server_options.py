@@ -63,10 +63,10 @@ Acceptance = Annotated[
 ]
 Alpha = Annotated[float, number_option("--alpha", "How often an upper bound may fail.")]
 TpotTarget = Annotated[
-    float | None, number_option("--tpot-ms", "The target for the mean time per output token.")
+    float | None, number_option("--tpot-ms", "The target for the time per output token.")
 ]
 TtftTarget = Annotated[
-    float | None, number_option("--ttft-ms", "The target for the mean time to the first token.")
+    float | None, number_option("--ttft-ms", "The target for the time to the first token.")
 ]
 
 

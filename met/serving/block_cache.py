@@ -84,13 +84,11 @@ class BlockCache:
         self._idle_blocks = 0
         self._leases: dict[Request, _Lease] = {}
 
-    def warm(self, prefixes: Iterable[Segment]) -> None:
-        for prefix in prefixes:
-            request = Request(-1, prefix[1], 1, [prefix])
-            if self.admit(request, prefix[1], 0):
-                self.grow(request, prefix[1] - request.computed_tokens)
-                self.release(request)
-        self.least_free_bytes = self.free_bytes
+    def warm(self, prefix: Segment) -> None:
+        request = Request(-1, prefix[1], 1, [prefix])
+        if self.admit(request, prefix[1], 0):
+            self.grow(request, prefix[1])
+            self.release(request)
 
     def cached_tokens(self, request: Request) -> int:
         return self._lookup(request.segments)[0] * self.layout.block_tokens

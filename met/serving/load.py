@@ -4,9 +4,10 @@ from math import ceil
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from met.cost.conformal import DEFAULT_ALPHA, check_alpha
-from met.engines.settings import MAX_GPUS, MAX_TOKENS, check_range
+from met.engines.settings import MAX_GPUS, MAX_TOKENS, check_positive, check_range
 from met.errors import MetError
 from met.serving.traffic import MAX_REQUESTS, Traffic
 
@@ -16,8 +17,8 @@ MAX_CONCURRENCY = 1 << 20
 LENGTH_SPREAD = 0.1
 # A benchmark starts every client at once, and each then sends this many requests in turn.
 REQUESTS_PER_CLIENT = 10
-# By default, a run at a rate lasts ten minutes and has enough requests for a p99, within a limit.
-_RUN_S, _FEWEST_REQUESTS, _MOST_REQUESTS = 600, 2000, 50_000
+# A run at a rate has enough requests for a p99. It lasts a minute, or ten replies at 20 ms a token.
+_FEWEST_REQUESTS, _MOST_REQUESTS, _SHORTEST_S, _S_PER_OUTPUT_TOKEN = 2000, 50_000, 60, 0.2
 
 
 class Load(Struct, frozen=True):
@@ -30,7 +31,7 @@ class Load(Struct, frozen=True):
     input_tokens: int  # Lengths are means. This one includes the shared prefix.
     output_tokens: int
     concurrency: int = 0  # This counts over all replicas, and 0 sets no limit.
-    prefix_tokens: int = 0  # Prompts share this start, which is already cached.
+    prefix_tokens: int = 0  # Prompts share this start. If all share one, it is already cached.
     acceptance: float = 0.0  # A draft is kept with this chance, if those before it were.
     alpha: float = DEFAULT_ALPHA
     equal_lengths: bool = False
@@ -55,7 +56,7 @@ class Load(Struct, frozen=True):
         check_range("--rate", self.rate, 0.0001, 1_000_000)
         check_range("--burstiness", self.burstiness, 0.01, 1_000_000)
         check_range("--num-requests", self.num_requests, 1, MAX_REQUESTS)
-        check_range("prefix_groups", self.prefix_groups, 1, MAX_CONCURRENCY)
+        check_range("--prefix-groups", self.prefix_groups, 1, MAX_CONCURRENCY)
         check_range("--replicas", self.replicas, 1, MAX_GPUS)
         check_range("--seed", self.seed, 0, (1 << 63) - 1)
         check_alpha(self.alpha)
@@ -108,7 +109,15 @@ class Load(Struct, frozen=True):
         if self.concurrency:
             usual = min(REQUESTS_PER_CLIENT * self.concurrency, _MOST_REQUESTS)
             return max(usual, self.concurrency)
-        return min(max(round(_RUN_S * (self.rate or 0)), _FEWEST_REQUESTS), _MOST_REQUESTS)
+        run_s = max(_SHORTEST_S, _S_PER_OUTPUT_TOKEN * self.output_tokens)
+        return min(max(round(run_s * (self.rate or 0)), _FEWEST_REQUESTS), _MOST_REQUESTS)
+
+    def within(self, context_tokens: int) -> "Load":
+        """This load, with its lengths spread no further than fits a context. A trace stays."""
+        load = self
+        while not load.traffic and load.spread and load.longest_tokens > context_tokens:
+            load = replace(load, length_spread=max(round(load.length_spread - 0.01, 2), 0))
+        return load
 
     def tokens_per_step(self, draft_tokens: int) -> float:
         """What one sequence gains from a step: its own token, and the drafts that are kept."""
@@ -124,6 +133,13 @@ class Targets(Struct, frozen=True):
     tpot_ms: float | None = None
     ttft_ms: float | None = None
     percentile: float | None = None  # The targets are for this percentile, or else for the mean.
+
+    def __post_init__(self) -> None:
+        check_positive("--tpot-ms", self.tpot_ms)
+        check_positive("--ttft-ms", self.ttft_ms)
+        if self.percentile is not None and not 1 <= self.percentile < 100:
+            fix = "give a percentile from 1 to below 100, such as 95 or 99.9"
+            raise MetError(f"is {self.percentile:g}", field="--percentile", fix=fix)
 
     def __bool__(self) -> bool:
         return self.tpot_ms is not None or self.ttft_ms is not None

@@ -49,8 +49,10 @@ class Run:
         self.gaps: defaultdict[float, int] = defaultdict(int)
         # A step adds its decoding sequences to the first, and their square to the second.
         self.decoded = self.decoded_squared = 0
-        self.busy_ns = 0.0
-        self.limited_ns: defaultdict[BatchLimit, float] = defaultdict(float)  # Requests waited.
+        # In the worker with the most queueing, requests waited for this share of the run, mostly
+        # because of this limit.
+        self.queueing_share = 0.0
+        self.limit: BatchLimit | None = None
         self.samples: list[Sample] = []
         self.log: list[LoggedSteps] | None = [] if logs_steps else None
         # A run that was cut short stands for a longer one, in which these requests come again.

@@ -13,8 +13,9 @@ from met.cost.fixed import ONE
 from met.engines.settings import Settings
 from met.hardware.device import Device
 from met.serving.bounds import GUESSES, WIDENING
+from met.serving.estimate import ServingEstimate
 from met.serving.load import Load, Targets
-from met.serving.server import Server, ServingEstimate
+from met.serving.server import Server
 
 # More concurrency never makes a request faster by more than this factor. It is assumed.
 _SLACK = 1.05
@@ -101,7 +102,7 @@ def search_device(servers: Iterable[Server], load: Load, targets: Targets, most:
 
 
 def curve(server: Server, load: Load) -> list[ServingEstimate]:
-    return [server.estimate(replace(load, concurrency=each)) for each in grid(server, load)]
+    return [server.sketch(replace(load, concurrency=each)) for each in grid(server, load)]
 
 
 def grid(server: Server, load: Load) -> list[int]:
@@ -115,7 +116,7 @@ def _search_server(server: Server, load: Load, targets: Targets, shortlist: Shor
     may_hold = not server.extrapolates(load)
 
     def visit(index: int) -> ServingEstimate:
-        estimate = server.estimate(replace(load, concurrency=counts[index]))
+        estimate = server.sketch(replace(load, concurrency=counts[index]))
         if estimate.runs:
             found = OperatingPoint(
                 server, estimate, estimate.basis in GUESSES or not estimate.meets(targets)

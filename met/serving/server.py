@@ -1,7 +1,6 @@
-"""A running server: what latency and throughput a deployment gives under a load.
+"""A deployment that is ready to be timed: its pool for the simulator, and its error bounds.
 
-server = Server(deployment, pricer, calibration)
-server.estimate(Load(input_tokens=1024, output_tokens=1024, concurrency=32))
+`sketch` gives a closed loop's means from the closed form, for a search that must try thousands.
 """
 
 from msgspec import Struct
@@ -16,68 +15,18 @@ from met.serving.block_cache import CacheLayout
 from met.serving.bounds import ErrorBounds
 from met.serving.calibration import Quantity, ServingCalibration
 from met.serving.closed_form import BatchLimit, ClosedForm, Latency, SteadyState, latency
-from met.serving.load import Load, Targets
+from met.serving.estimate import FirstTokenTime, ServingEstimate, TokenTime
+from met.serving.load import Load
 from met.serving.service import Frontend, Pool, Service
 from met.serving.site_groups import SharedSites
 from met.serving.step_cost import StepCost, kind_times_ns
 from met.serving.step_timer import StepShape, StepTimer, step_ns
 
-_LIMITS: dict[BatchLimit, str] = {
+LIMIT_WORDS: dict[BatchLimit, str] = {
     "cache": "the cache holds",
     "max_num_seqs": "--max-num-seqs allows",
     "max_num_batched_tokens": "--max-num-batched-tokens keeps fed",
 }
-
-
-class TokenTime(Struct, frozen=True):
-    """Where the time per output token goes, in milliseconds."""
-
-    linear: float
-    experts: float
-    attention: float
-    other: float
-    communication: float
-    host: float  # This includes waits for offloaded weights and for the longest pipeline stage.
-    draft: float
-    prefill_stalls: float
-
-
-class FirstTokenTime(Struct, frozen=True):
-    """Where the time to the first token goes, in milliseconds."""
-
-    prefill: float
-    scheduling: float  # It waits for the frontend, the running step and the prompts ahead.
-    queue: float  # It waits for room in the batch.
-
-
-class ServingEstimate(Struct, frozen=True, kw_only=True):
-    """Times are means over requests. They are None where the server would not start."""
-
-    concurrency: int
-    ttft_ms: float | None = None
-    ttft_upper_ms: float | None = None
-    tpot_ms: float | None = None
-    tpot_upper_ms: float | None = None
-    tokens_per_s_per_gpu: float | None = None  # This counts output tokens.
-    requests_per_s: float | None = None  # This is for the whole server.
-    fits: bool
-    runs: bool
-    basis: Basis
-    bound_level: float | None = None
-    running: int = 0  # This many requests are in the batch, and the rest queue.
-    limited_by: BatchLimit | None = None  # This limit makes them queue.
-    tpot_parts_ms: TokenTime | None = None
-    ttft_parts_ms: FirstTokenTime | None = None
-    notes: tuple[str, ...] = ()
-    findings: tuple[Finding, ...] = ()
-
-    def overshoot(self, targets: Targets) -> float:
-        return targets.overshoot(self.tpot_ms, self.ttft_ms)
-
-    def meets(self, targets: Targets) -> bool:
-        """Whether the server starts, and its upper bounds are within the targets."""
-        starts = self.tpot_upper_ms is not None
-        return starts and targets.overshoot(self.tpot_upper_ms, self.ttft_upper_ms) <= 1
 
 
 class Phase(Struct, frozen=True):
@@ -99,13 +48,13 @@ class Server:
         shared: SharedSites | None = None,
     ) -> None:
         """Pass one `shared` to many servers, and those with like sites price them once."""
-        self.deployment = deployment
+        self.deployment, self.calibration = deployment, calibration
         timer, draft_timer = StepTimer(deployment, pricer, calibration, shared), None
         if deployment.settings.draft_tokens and deployment.circuit.model.draft:
             draft_timer = StepTimer(deployment, pricer, calibration, shared, draft=True)
         self.timer, self.closed_form = timer, ClosedForm(deployment, timer, draft_timer)
         self._draft_timer = draft_timer
-        self._bounds = ErrorBounds(deployment, pricer, calibration)
+        self.bounds = ErrorBounds(deployment, pricer, calibration)
 
     def service(self, load: Load) -> Service:
         fit = self.timer.fit
@@ -134,9 +83,9 @@ class Server:
 
     def step_ns(self, shape: StepShape) -> int:
         """A step of the model, and then one of its draft head for each draft token."""
-        return self.timer.time_ns(shape) + self._drafts_ns(shape)
+        return self.timer.time_ns(shape) + self.drafts_ns(shape)
 
-    def _drafts_ns(self, shape: StepShape) -> int:
+    def drafts_ns(self, shape: StepShape) -> int:
         if not self._draft_timer:
             return 0
         decoding = StepShape(shape.decode_sequences, shape.decode_context_tokens)
@@ -147,14 +96,14 @@ class Server:
 
     def extrapolates(self, load: Load) -> bool:
         """Whether this load is outside the calibrated runs, at any concurrency."""
-        return bool(self._outside(load))
+        return bool(self.outside(load))
 
     def most_concurrency(self, load: Load) -> int:
         """Beyond this, requests only queue. The load's own concurrency is ignored."""
         max_running = self.closed_form.max_running_requests(load)[0] if self.serves(load) else 0
         return max_running * self.deployment.circuit.layout.dp
 
-    def estimate(self, load: Load) -> ServingEstimate:
+    def sketch(self, load: Load) -> ServingEstimate:
         if not self.serves(load):
             return self._unserved(load, runs=self.deployment.runs)
         max_running, limit = self.closed_form.max_running_requests(load)
@@ -165,7 +114,7 @@ class Server:
             return self._unserved(load, runs=False)
         times = latency(state, self.timer.fit)
         kernels = state.decode.cost.basis, state.chunk.cost.basis
-        basis, widenings = self._bounds.evidence(self._outside(load), *kernels)
+        basis, widenings = self.bounds.evidence(self.outside(load), *kernels)
         tpot_upper_ms, tpot_level = self._upper("tpot", times.tpot_ns, basis, load)
         ttft_upper_ms, ttft_level = self._upper("ttft", times.ttft_ns, basis, load)
         requests_per_s = 1e9 * load.concurrency / times.cycle_ns
@@ -180,7 +129,7 @@ class Server:
             findings.append(Finding("batch_exceeds_graphs", "info", text))
         if state.queued:
             text = (
-                f"At concurrency {load.concurrency:,}, requests queue: {_LIMITS[limit]} only "
+                f"At concurrency {load.concurrency:,}, requests queue: {LIMIT_WORDS[limit]} only "
                 f"{running:,}, and the time to the first token counts the wait."
             )
             findings.append(Finding("requests_queue", "info", text))
@@ -234,8 +183,8 @@ class Server:
         fits = self._holds(load)
         return ServingEstimate(concurrency=load.concurrency, fits=fits, runs=runs, basis="roofline")
 
-    def _outside(self, load: Load) -> tuple[str, ...]:
-        return self._bounds.outside(
+    def outside(self, load: Load) -> tuple[str, ...]:
+        return self.bounds.outside(
             max(load.input_tokens, load.output_tokens),
             prefix=load.prefix_tokens > 0,
             drafts=self.deployment.settings.draft_tokens > 0,
@@ -244,13 +193,13 @@ class Server:
     def _upper(
         self, quantity: Quantity, time_ns: float, basis: Basis, load: Load
     ) -> tuple[float, float]:
-        bound = self._bounds.margin(quantity, basis, load.alpha)
+        bound = self.bounds.margin(quantity, basis, load.alpha)
         return _ms(time_ns * bound.residual / ONE), bound.level
 
     def _phase(
         self, quantity: Quantity, time_ns: float, rate: float, cost: StepCost, load: Load
     ) -> Phase:
-        basis = self._bounds.evidence(self._outside(load), cost.basis)[0]
+        basis = self.bounds.evidence(self.outside(load), cost.basis)[0]
         upper_ms, level = self._upper(quantity, time_ns, basis, load)
         return Phase(_ms(time_ns), upper_ms, _rate(rate), basis, level)
 

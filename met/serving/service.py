@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from met.engines.defaults import SchedulerPolicy
 from met.serving.block_cache import CacheLayout
@@ -25,6 +26,9 @@ class Pool(Struct, frozen=True, kw_only=True):
     lockstep: bool = False  # Ranks that share experts take every step together.
     stages: int = 1
     stage_share: float = 1.0  # The longest pipeline stage takes this share of a step.
+
+    def slowed(self, factor: float) -> "Pool":
+        return replace(self, step_ns=lambda shape: factor * self.step_ns(shape))
 
 
 class Frontend(Struct, frozen=True):

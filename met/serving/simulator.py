@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from heapq import heappop, heappush
 from itertools import count, cycle, islice
-from math import inf
+from math import fsum, inf
 
 from met.progress import Progress, silent
 from met.serving.load import Load
@@ -93,8 +93,8 @@ class _Simulation:
                 self._workers.append(worker)
                 self._worker_of |= dict.fromkeys(worker.ranks, worker)
                 ranks += worker.ranks
-            for rank in ranks if load.prefix_tokens else ():
-                rank.cache.warm((group, load.prefix_tokens) for group in range(load.prefix_groups))
+            for rank in ranks if load.prefix_tokens and load.prefix_groups == 1 else ():
+                rank.cache.warm((0, load.prefix_tokens))
         return replicas
 
     def play(self, progress: Progress) -> None:
@@ -220,6 +220,10 @@ class _Simulation:
         run.most_running = sum(rank.most_running for rank in decoders)
         least_free_bytes = min(rank.cache.least_free_bytes for rank in decoders)
         run.most_cache_used = 1 - least_free_bytes / max(layout.total_bytes, 1)
+        waits = (worker.limited_ns for worker in self._workers)
+        if limited_ns := max(waits, key=lambda limited_ns: fsum(limited_ns.values())):
+            run.queueing_share = fsum(limited_ns.values()) / max(run.end_ns)
+            run.limit = max(limited_ns, key=limited_ns.__getitem__)
 
 
 def _longest_tokens(pool: Pool) -> int:

@@ -4,7 +4,7 @@ A worker sleeps through steps in which only decoding goes on. It says when it mu
 and takes those steps then, all at once. A request that arrives meanwhile only shortens the sleep.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from heapq import heappop, heappush
 from math import ceil, inf
@@ -12,7 +12,7 @@ from math import ceil, inf
 from met.formats import ceil_div
 from met.serving.requests import Request
 from met.serving.run import GAP_UNIT_NS, LoggedSteps, Run
-from met.serving.scheduler import Scheduler
+from met.serving.scheduler import BatchLimit, Scheduler
 from met.serving.service import Pool
 from met.serving.step_timer import StepShape
 
@@ -62,6 +62,8 @@ class Worker:
             Scheduler(pool, tokens_per_step, prefill_only=prefill_only)
             for _ in range(pool.ranks if pool.lockstep else 1)
         ]
+        # Each limit has kept requests waiting for this long.
+        self.limited_ns: defaultdict[BatchLimit, float] = defaultdict(float)
         self._pool, self._times, self._run, self._on_end = pool, times, run, on_end
         self._gain, self._prefill_only, self._skips = tokens_per_step, prefill_only, skips
         self._batches = [batch for rank in self.ranks for batch in rank.batches]
@@ -121,7 +123,6 @@ class Worker:
         self._decode_steps = 0 if chunks else self._decode_steps + 1
         if rows:
             run.steps += 1
-            run.busy_ns += stage_ns
             if run.log is not None:
                 shape = StepShape(sequences, context, (*chunks,), routed_rows)
                 self._log(start_ns, end_ns, shape, 1)
@@ -150,7 +151,7 @@ class Worker:
             batch.token_ns = end_ns
         if rank.waiting:
             limit = rank.full or ("cache" if rank.preempted else "max_num_batched_tokens")
-            run.limited_ns[limit] += stage_ns / len(self.ranks)
+            self.limited_ns[limit] += stage_ns / len(self.ranks)
         while rank.admitted:
             request, cached_tokens = rank.admitted.pop()
             if not run.start_ns[request.index]:
@@ -235,7 +236,6 @@ class Worker:
             ends_ns.append(ends_ns[-stages] + time_ns)
         ends_ns[0] = self.wake_ns
         self._entry_ns += time_ns
-        run.busy_ns += time_ns
         steps = 0
         for rank in self.ranks:
             busy_batches = 0
@@ -253,7 +253,7 @@ class Worker:
             rank.skip(rounds)
             steps = max(steps, busy_batches * rounds)
             if rank.full:
-                run.limited_ns[rank.full] += time_ns / len(self.ranks)
+                self.limited_ns[rank.full] += time_ns / len(self.ranks)
         run.steps += steps
         self._step += rounds * stages
 

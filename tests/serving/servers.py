@@ -1,9 +1,10 @@
 """Servers that the serving tests share, built through one workspace."""
 
-from met.commands.estimate.build import settings_for
+from met.commands.estimate.loads import settings_for
 from met.cost.plan_pricing import price_plan
 from met.engines.settings import Settings
 from met.planner.plan import step_of
+from met.serving.estimator import Estimator
 from met.serving.load import Load
 from met.serving.plan_step import time_plan
 from met.tree import Tree
@@ -24,13 +25,13 @@ SETUPS = [
 
 
 def serve(checkpoint=DENSE, device="h100-sxm", load=LOAD, workspace=WORKSPACE, **flags):
-    settings = settings_for(Settings(**flags), load)
+    settings = Settings(**flags)
     model, gpu = workspace.model(checkpoint, settings), workspace.registry.device(device)
-    return workspace.server(workspace.deploy(model, gpu, settings))
+    return workspace.server(workspace.deploy(model, gpu, settings_for(settings, load, model)))
 
 
 def estimate(load=LOAD, **flags):
-    return serve(load=load, **flags).estimate(load)
+    return Estimator(serve(load=load, **flags)).estimate(load)
 
 
 def plan_time(deployment, mode, rows, context_tokens):

@@ -1,128 +1,164 @@
-"""Estimate one deployment's latency and throughput, at each concurrency."""
+"""Estimate a service's latency and throughput, under one load or at several concurrencies."""
 
-import shlex
 from collections.abc import Iterator, Sequence
 
+from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from met.commands.estimate import document as doc
-from met.engines.settings import Settings, check_positive, format_setting
+from met.commands.estimate.benchmark import TRACE_FILE, check_command
+from met.commands.estimate.loads import LoadFlags, PoolFlags, pools_of, settings_for
+from met.engines.settings import MAX_GPUS, Settings
 from met.errors import MetError
 from met.findings import Finding, gravest_first, texts_of, verdict_of
 from met.planner.checks import check, runs_and_fits
 from met.planner.deployment import Deployment
 from met.planner.plan import step_of
-from met.serving.load import REQUESTS_PER_CLIENT, Load, Targets
-from met.serving.server import ServingEstimate
+from met.progress import Progress, silent
+from met.serving.estimate import ServingEstimate
+from met.serving.estimator import Estimator
+from met.serving.load import LENGTH_SPREAD, Load, Targets
+from met.serving.run import Run
 from met.workspace import Subject
 
-
-def check_targets(targets: Targets) -> None:
-    check_positive("--tpot-ms", targets.tpot_ms)
-    check_positive("--ttft-ms", targets.ttft_ms)
+_MOST_GPUS = 16 * MAX_GPUS
 
 
-def acceptance_of(settings: Settings, acceptance: float | None) -> float:
-    """No acceptance is assumed for the user, as it decides what speculation gains."""
-    if bool(settings.draft_tokens) != (acceptance is not None):
-        raise MetError(
-            "--draft-tokens and --acceptance go together",
-            field="--acceptance" if acceptance is not None else "--draft-tokens",
-            fix="give both, such as --draft-tokens 2 --acceptance 0.7, or neither",
-        )
-    return acceptance or 0.0
+class Question(Struct, frozen=True):
+    flags: LoadFlags
+    targets: Targets
+    prefill: str | None = None
+    decode: str | None = None
+    concurrencies: Sequence[int] = ()  # With several, each takes the place of the load's own.
+    trace_file: str | None = None  # The benchmark's copy of a trace is written here.
 
 
-def settings_for(settings: Settings, load: Load) -> Settings:
-    """A server for this load: as long as its requests, unless a length was given."""
-    if 0 < (settings.max_model_len or 0) < load.tokens:
-        raise MetError(
-            f"is {settings.max_model_len:,}, and a request has {load.tokens:,} tokens",
-            field="--max-model-len",
-            fix="raise it, or shorten --input-tokens or --output-tokens",
-        )
-    return replace(settings, max_model_len=settings.max_model_len or load.tokens)
+class Answer(Struct, frozen=True):
+    document: doc.EstimateDocument | doc.SweepDocument
+    load: Load
+    run: Run | None  # This is the last point's, if the service starts.
 
 
 def estimate_model(
-    subject: Subject, device: str, loads: Sequence[Load], targets: Targets
-) -> doc.EstimateDocument | doc.SweepDocument:
-    """The loads differ only in their concurrency."""
-    check_targets(targets)
-    planner, load = subject.planner(device), loads[0]
-    deployment = planner.with_enough_states(planner.deploy(settings_for(subject.settings, load)))
-    plans = (
-        deployment.plan("decode", step_of("decode", 1, load.input_tokens)),
-        deployment.plan("prefill", step_of("prefill", load.prefill_tokens, load.input_tokens)),
+    subject: Subject, device: str, question: Question, progress: Progress = silent
+) -> Answer:
+    targets, (load, read) = question.targets, question.flags.load(subject.settings)
+    decode, prefill = pools_of(subject.settings, question.prefill, question.decode)
+    deployment, findings = _deploy(subject, device, decode, load, "Decode" if prefill else "")
+    sender = None
+    if prefill:
+        sender, more = _deploy(subject, device, prefill, load, "Prefill")
+        findings += [*more, *_pool_findings(sender, deployment)]
+    context_tokens = min(
+        each.memory.limits.max_model_len for each in (deployment, sender or deployment)
     )
-    shared = (
-        *subject.findings,
-        *_assumptions(deployment, subject.settings, load),
-        *check(planner, deployment, *plans),
+    load = load.within(context_tokens)
+    shared = (*subject.findings, *read, *_load_findings(question, load), *findings)
+    runs, fits = runs_and_fits(shared)
+    fits = fits and (bool(load.traffic) or load.tokens <= context_tokens)
+    estimator = Estimator(
+        subject.workspace.server(deployment),
+        subject.workspace.server(sender) if sender else None,
+        workers=decode.workers,
+        prefill_workers=prefill.workers if prefill else 0,
+        progress=progress,
     )
-    server, (runs, fits) = subject.workspace.server(deployment), runs_and_fits(shared)
+    if (gpus := estimator.gpus * load.replicas) > _MOST_GPUS:
+        cause = f"comes to {gpus:,} GPUs, over the limit of {_MOST_GPUS:,}"
+        raise MetError(cause, field="--replicas", fix="estimate a share of the fleet and its load")
 
-    def point(load: Load) -> doc.Point:
-        estimate = ServingEstimate(
-            concurrency=load.concurrency, fits=fits, runs=runs, basis="roofline"
-        )
+    points, run = [], None
+    rates: dict[str, float] = {}  # These are the same at every concurrency.
+    for clients in question.concurrencies or [load.concurrency]:
+        load = replace(load, concurrency=clients)
+        estimate = ServingEstimate(concurrency=clients, fits=fits, runs=runs, basis="roofline")
         if runs and fits:
-            estimate = server.estimate(load)
-        findings = gravest_first((*estimate.findings, *_doubts(estimate, load, runs), *shared))
-        return doc.Point(
-            **asdict(replace(estimate, findings=findings, notes=texts_of(findings))),
-            verdict=verdict_of(findings),
-            meets_targets=None if targets == Targets() else estimate.meets(targets),
-            check_command=check_command(deployment, load),
+            outcome = estimator.outcome(load, targets)
+            estimate, run = outcome.estimate, outcome.run
+        if estimate.latency:
+            rates = rates or {
+                "peak_requests_per_s": estimator.peak_requests_per_s(load),
+                "capacity_requests_per_s": estimator.capacity_requests_per_s(load, targets),
+            }
+        found = gravest_first((*estimate.findings, *_doubts(estimate, load, runs), *shared))
+        point = doc.Point(
+            **asdict(replace(estimate, findings=found, notes=texts_of(found), **rates)),
+            verdict=verdict_of(found),
+            meets_targets=estimate.meets(targets) if targets else None,
+            check_command=check_command(deployment, load, question.trace_file or TRACE_FILE),
         )
+        points.append(point)
 
-    points, model, layout = tuple(map(point, loads)), planner.model, deployment.circuit.layout
+    model = deployment.circuit.model
     setup = doc.ServerSummary(
         checkpoint=model.checkpoint,
         guessed=model.guessed,
         device=deployment.device.id,
         engine=deployment.catalog.engine,
-        gpus=layout.gpus,
-        layout=layout,
+        gpus=gpus,
+        layout=deployment.circuit.layout,
         kv_format=deployment.circuit.kv_format,
-        max_model_len=deployment.memory.limits.max_model_len,
+        max_model_len=context_tokens,
+        prefill=doc.PoolSummary(prefill.workers, sender.circuit.layout)
+        if prefill and sender
+        else None,
+        decode=doc.PoolSummary(decode.workers, deployment.circuit.layout) if prefill else None,
     )
     facts = doc.LoadFacts.of(load, subject.settings)
     if len(points) == 1:
-        return doc.EstimateDocument(**asdict(points[0]), setup=setup, load=facts, targets=targets)
-    found = gravest_first(finding for one in points for finding in one.findings)
-    return doc.SweepDocument(
-        setup, facts, targets, points, texts_of(found), verdict_of(found), found
+        single = doc.EstimateDocument(**asdict(points[0]), setup=setup, load=facts, targets=targets)
+        return Answer(single, load, run)
+    found = gravest_first(finding for point in points for finding in point.findings)
+    sweep = doc.SweepDocument(
+        setup, facts, targets, (*points,), texts_of(found), verdict_of(found), found
     )
+    return Answer(sweep, load, run)
 
 
-def check_command(deployment: Deployment, load: Load) -> str:
-    """The benchmark that the estimate predicts. `met cost` reads the file that it saves."""
-    circuit, settings = deployment.circuit, deployment.settings
-    described = {
-        "device": deployment.device.id,
-        "engine": settings.engine,
-        "tp": settings.tp,
-        # The context is left out, since a run's own lengths imply it.
-        **{name: value for name, value in settings.changed().items() if name != "max_model_len"},
-        "moe_ep": circuit.layout.moe_ep if circuit.layout.moe_ep > 1 else None,
-        "kv_format": circuit.kv_format,
-        "prefix_tokens": load.prefix_tokens,
-        "acceptance": load.acceptance,
-        "equal_lengths": int(load.equal_lengths),
-    }
-    metadata = (f"{name}={format_setting(value)}" for name, value in described.items() if value)
-    words = [
-        *("vllm", "bench", "serve", "--model", circuit.model.checkpoint),
-        *("--dataset-name", "random"),
-        *("--random-input-len", load.prefill_tokens, "--random-output-len", load.output_tokens),
-        *(("--random-prefix-len", load.prefix_tokens) if load.prefix_tokens else ()),
-        *(() if load.equal_lengths else ("--random-range-ratio", 0.1)),
-        *("--max-concurrency", load.concurrency),
-        *("--num-prompts", REQUESTS_PER_CLIENT * load.concurrency, "--ignore-eos", "--save-result"),
-        *("--metadata", *metadata),
-    ]
-    return shlex.join(map(str, words))
+def _deploy(
+    subject: Subject, device: str, pool: PoolFlags, load: Load, role: str
+) -> tuple[Deployment, list[Finding]]:
+    planner = subject.planner(device)
+    settings = settings_for(pool.settings, load, planner.model)
+    try:
+        deployment = planner.with_enough_states(planner.deploy(settings))
+    except MetError as error:
+        raise (error.at(field=f"--{role.lower()}") if role else error) from None
+    plans = (
+        deployment.plan("decode", step_of("decode", 1, load.input_tokens)),
+        deployment.plan("prefill", step_of("prefill", load.prefill_tokens, load.input_tokens)),
+    )
+    findings = [*_assumptions(deployment, pool.settings, load)]
+    for finding in check(planner, deployment, *plans):
+        named = role and finding.level == "refused"
+        findings.append(replace(finding, text=f"{role} pool: {finding.text}") if named else finding)
+    return deployment, findings
+
+
+def _pool_findings(sender: Deployment, receiver: Deployment) -> Iterator[Finding]:
+    if (sent := sender.circuit.kv_format) != (received := receiver.circuit.kv_format):
+        cause = f"has a {sent} cache, which a decode pool with a {received} cache cannot take"
+        raise MetError(cause, field="--prefill", fix="give both pools the same --kv-dtype")
+    text = (
+        "Workers are taken to fill their nodes in turn, and every cache to cross the link between "
+        "the first GPU and the last."
+    )
+    yield Finding("pool_placement_assumed", "assumed", text)
+
+
+def _load_findings(question: Question, load: Load) -> Iterator[Finding]:
+    if load.length_spread < LENGTH_SPREAD:
+        text = (
+            f"Lengths vary by {100 * load.spread:g}% here and in the check, not by the usual "
+            f"{100 * LENGTH_SPREAD:g}%, so that every request fits the context."
+        )
+        yield Finding("lengths_narrowed", "assumed", text)
+    if load.output_tokens == 1:
+        text = "A reply of one token has no later tokens, so only the time to the first one counts."
+        yield Finding("one_token_reply", "info", text)
+    if load.traffic and not question.trace_file:
+        text = f"The check replays {TRACE_FILE}; write it with --benchmark-trace {TRACE_FILE}."
+        yield Finding("check_needs_trace", "info", text)
 
 
 def _doubts(estimate: ServingEstimate, load: Load, checked_to_run: bool) -> Iterator[Finding]:
@@ -139,9 +175,11 @@ def _doubts(estimate: ServingEstimate, load: Load, checked_to_run: bool) -> Iter
 
 
 def _assumptions(deployment: Deployment, asked: Settings, load: Load) -> Iterator[Finding]:
+    limits = deployment.memory.limits
     if asked.max_model_len is None:
-        varied = "" if load.equal_lengths else " The check's longest requests need 10% more."
-        text = f"--max-model-len is taken to be {load.tokens:,}, the length of a request.{varied}"
+        covers = limits.max_model_len >= load.longest_tokens
+        reason = "the length of the longest request" if covers else "the most that it can be"
+        text = f"--max-model-len is taken to be {limits.max_model_len:,}, {reason}."
         yield Finding("context_assumed", "assumed", text)
     if (seqs := deployment.settings.max_num_seqs) != asked.max_num_seqs:
         yield Finding(
@@ -150,10 +188,12 @@ def _assumptions(deployment: Deployment, asked: Settings, load: Load) -> Iterato
             f"--max-num-seqs is taken to be {seqs}. {deployment.catalog.engine} will not start "
             "with its default, as the cache has only that many blocks for recurrent states.",
         )
-    if load.output_tokens == 1:
-        text = "A reply of one token has no later tokens, so only the time to the first one counts."
-        yield Finding("one_token_reply", "info", text)
-    if load.prefix_tokens and deployment.memory.fullest.pool.recurrent:
+    shares = load.prefix_tokens or (load.traffic and load.traffic.block_ids)
+    if shares and asked.enable_prefix_caching is False:
+        text = "Prefix caching is off on this server, so every prompt is computed whole."
+        fix = "Add --enable-prefix-caching."
+        yield Finding("prefix_caching_off", "info", text, fix, "enable_prefix_caching")
+    elif shares and deployment.memory.fullest.pool.recurrent:
         text = "The engine is taken to cache the prefix's recurrent state, which not all do."
         yield Finding("state_prefix_assumed", "assumed", text)
     if asked.draft_tokens and deployment.circuit.model.draft is None:

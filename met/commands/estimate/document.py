@@ -8,8 +8,8 @@ from msgspec.structs import asdict
 from met.circuit.layout import Layout
 from met.engines.settings import Settings
 from met.findings import Finding, Verdict
-from met.serving.load import Load, Targets
-from met.serving.server import ServingEstimate
+from met.serving.estimate import ServingEstimate
+from met.serving.load import Load, Router, Targets
 
 
 class LoadFacts(Struct, frozen=True):
@@ -20,11 +20,24 @@ class LoadFacts(Struct, frozen=True):
     acceptance: float
     alpha: float
     equal_lengths: bool
+    traffic: str | None  # With a trace, the lengths above are its means.
+    rate: float | None  # Requests are offered at this rate, which a closed loop does not have.
+    burstiness: float
+    prefix_groups: int
+    replicas: int
+    router: Router
+    seed: int
 
     @classmethod
     def of(cls, load: Load, settings: Settings) -> Self:
         values: dict[str, Any] = asdict(load) | {"draft_tokens": settings.draft_tokens}
+        values |= {"traffic": load.traffic and load.traffic.name, "rate": load.requests_per_s}
         return cls(*(values[name] for name in cls.__struct_fields__))
+
+
+class PoolSummary(Struct, frozen=True):
+    workers: int
+    layout: Layout
 
 
 class ServerSummary(Struct, frozen=True):
@@ -32,10 +45,12 @@ class ServerSummary(Struct, frozen=True):
     guessed: bool  # The architecture was mapped by its fields alone.
     device: str
     engine: str
-    gpus: int
-    layout: Layout
+    gpus: int  # This counts every pool of every replica.
+    layout: Layout  # With separate pools, this is a decode worker's.
     kv_format: str
     max_model_len: int
+    prefill: PoolSummary | None = None
+    decode: PoolSummary | None = None
 
 
 class Point(ServingEstimate, frozen=True, kw_only=True):
@@ -45,7 +60,7 @@ class Point(ServingEstimate, frozen=True, kw_only=True):
 
 
 class EstimateDocument(Point, frozen=True, kw_only=True):
-    """For one concurrency."""
+    """For one load."""
 
     setup: ServerSummary
     load: LoadFacts

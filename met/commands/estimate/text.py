@@ -1,16 +1,20 @@
 """An estimate for people, and as rows."""
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, astuple
 
 from met.commands.estimate.document import EstimateDocument, Point, SweepDocument
 from met.commands.findings import findings_text
-from met.render.text import csv_text, paragraph, plain, text_table
+from met.render.text import csv_text, facts_text, paragraph, plain, plural, text_table
+from met.serving.load import Targets
+from met.serving.metrics import Latency, Spread
 
 _COLUMNS = (
     *("concurrency", "ttft_ms", "ttft_upper_ms", "tpot_ms", "tpot_upper_ms"),
     *("tokens_per_s_per_gpu", "requests_per_s", "running", "fits", "runs", "basis"),
-    *("bound_level", "meets_targets"),
+    *("bound_level", "meets_targets", "requests", "rejected", "preemptions", "prefix_hit_rate"),
+    *("saturated", "capacity_requests_per_s"),
 )
+_LABELS = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "itl_ms": "Token gap", "e2e_ms": "End to end"}
 
 
 def points_of(document: EstimateDocument | SweepDocument) -> tuple[Point, ...]:
@@ -18,50 +22,127 @@ def points_of(document: EstimateDocument | SweepDocument) -> tuple[Point, ...]:
 
 
 def estimate_csv(document: EstimateDocument | SweepDocument) -> str:
-    rows = ([getattr(point, name) for name in _COLUMNS] for point in points_of(document))
-    return csv_text(_COLUMNS, rows)
+    spreads = [(name, at) for name in Latency.__struct_fields__ for at in Spread.__struct_fields__]
+    header = [*_COLUMNS, *(name.replace("_ms", f"_{at}_ms") for name, at in spreads)]
+    rows = (
+        [getattr(point, name) for name in _COLUMNS]
+        + [point.latency and getattr(getattr(point.latency, name), at) for name, at in spreads]
+        for point in points_of(document)
+    )
+    return csv_text(header, rows)
 
 
 def estimate_table(document: EstimateDocument | SweepDocument) -> str:
-    setup, load, points = document.setup, document.load, points_of(document)
-    cached = f" ({load.prefix_tokens:,} cached)" if load.prefix_tokens else ""
-    drafts = f", {load.draft_tokens} drafts at {load.acceptance:g}" if load.draft_tokens else ""
-    sections = [
-        plain(f"{setup.checkpoint} on {setup.gpus} x {setup.device}, {setup.engine}, ")
-        + f"{setup.layout.flags}\n{load.input_tokens:,} tokens in{cached}, "
-        f"{load.output_tokens:,} out{drafts}, {setup.kv_format} cache\n"
-    ]
+    points, sections = points_of(document), [_heading(document)]
     if timed := [point for point in points if point.tpot_ms is not None]:
-        level = min(point.bound_level or 0 for point in timed)
+        level, last = min(point.bound_level or 0 for point in timed), timed[-1]
+        sections += [_times(timed)] if len(points) > 1 else [_spreads(last), _facts(last)]
         sections += [
-            _times(timed),
             paragraph(
                 "",
-                f"Times are means over requests. `upper` bounds the error of such a mean, "
-                f"{100 * level:g}% of the time; it is not a latency percentile.",
+                f"`upper` bounds our error on the figure before it, {100 * level:g}% of the time. "
+                "It is not a percentile, which says how requests differ.",
             ),
+            facts_text({"Capacity": _capacity(last, document.targets)}),
             _parts(timed),
-            f"Check   {plain(timed[-1].check_command)}\n",
+            f"Check   {plain(last.check_command)}\n",
         ]
     sections.append(findings_text(document.findings))
     return "\n".join(sections)
 
 
+def _heading(document: EstimateDocument | SweepDocument) -> str:
+    setup, load = document.setup, document.load
+    layout = setup.layout.flags
+    if setup.prefill:
+        layout = (
+            f"{setup.prefill.workers} to prefill at {setup.prefill.layout.flags} and "
+            f"{setup.decode and setup.decode.workers} to decode at {layout}"
+        )
+    if load.replicas > 1:
+        layout = f"{load.replicas} {load.router} replicas of {layout}"
+    shared = f" ({load.prefix_tokens:,} shared)" if load.prefix_tokens else ""
+    words = [f"{load.input_tokens:,} tokens in{shared}", f"{load.output_tokens:,} out"]
+    if load.traffic:
+        words[0] = f"{plain(load.traffic)}: on average {words[0]}"
+    if load.rate:
+        words.append(f"{load.rate:,.4g} requests a second")
+    elif isinstance(document, EstimateDocument) and not load.traffic:
+        words.append(f"concurrency {document.concurrency:,}")
+    if load.draft_tokens:
+        words.append(f"{load.draft_tokens} drafts at {load.acceptance:g}")
+    served = plain(f"{setup.checkpoint} on {setup.gpus} x {setup.device}, {setup.engine}")
+    return f"{served}, {layout}\n{', '.join(words)}, {setup.kv_format} cache\n"
+
+
+def _spreads(point: Point) -> str:
+    assert point.latency
+    rows = []
+    for name, spread in asdict(point.latency).items():
+        mean_ms, *percentiles_ms = astuple(spread)
+        times_ms = mean_ms, getattr(point, name.replace("_ms", "_upper_ms"), None), *percentiles_ms
+        rows.append([_LABELS[name], *map(_ms, times_ms)])
+    return text_table(["ms", "mean", "upper", *Spread.__struct_fields__[1:]], rows)
+
+
+def _facts(point: Point) -> str:
+    facts = {}
+    if point.share_within_targets is not None:
+        verdict = "met" if point.meets_targets else "missed"
+        facts["Targets"] = (
+            f"{verdict}; {point.share_within_targets:.1%} of requests are within them"
+        )
+    if at := point.at_percentile:
+        times = ("TTFT", at.ttft_ms, at.ttft_upper_ms), ("TPOT", at.tpot_ms, at.tpot_upper_ms)
+        facts[f"p{at.percentile:g}"] = ", ".join(
+            f"{name} {_ms(time_ms)} ms ({f'upper {_ms(upper_ms)}' if upper_ms else 'no bound'})"
+            for name, time_ms, upper_ms in times
+        )
+    served = plural(point.requests - point.rejected, "request")
+    facts["Served"] = f"{served}, at most {point.running:,} at once"
+    facts["Throughput"] = (
+        f"{point.requests_per_s:,.2f} requests a second, {point.tokens_per_s_per_gpu:,.1f} tok/s/GPU"
+    )
+    facts["Cache"] = (
+        f"at most {point.peak_cache_used:.0%} used, {point.prefix_hit_rate:.0%} of prompt tokens "
+        f"hit, {plural(point.preemptions, 'preemption')}"
+    )
+    return facts_text(facts | {"Basis": point.basis})
+
+
+def _capacity(point: Point, targets: Targets) -> str:
+    peak = f"{point.peak_requests_per_s:,.4g}"
+    if not targets:
+        return f"{peak} requests a second, with no regard for latency"
+    if not point.capacity_requests_per_s:
+        return f"no rate meets the targets; it saturates at {peak} requests a second"
+    rate = f"{point.capacity_requests_per_s:,.4g}"
+    return f"{rate} requests a second within the targets; it saturates at {peak}"
+
+
+def _ms(time_ms: float | None) -> str:
+    return "" if time_ms is None else f"{time_ms:,.{0 if time_ms >= 100 else 2}f}"
+
+
 def _times(points: list[Point]) -> str:
-    header = ["concurrency", "TTFT ms", "upper", "TPOT ms", "upper", "tok/s/GPU", "basis"]
-    targeted = points[0].meets_targets is not None
-    rows = [
-        [
+    """The means, or the percentile that was asked for."""
+    at = f"p{points[0].at_percentile.percentile:g}" if points[0].at_percentile else "ms"
+    header = ["concurrency", f"TTFT {at}", "upper", "p99", f"TPOT {at}", "upper", "p99"]
+    header += ["tok/s/GPU", "basis", *(["target"] if points[0].meets_targets is not None else [])]
+    rows = []
+    for point in points:
+        assert point.latency
+        times = point.at_percentile or point
+        row = [
             f"{point.concurrency:,}",
-            *(f"{time_ms:,.0f}" for time_ms in (point.ttft_ms, point.ttft_upper_ms)),
-            *(f"{time_ms:,.2f}" for time_ms in (point.tpot_ms, point.tpot_upper_ms)),
+            *map(_ms, (times.ttft_ms, times.ttft_upper_ms, point.latency.ttft_ms.p99)),
+            *map(_ms, (times.tpot_ms, times.tpot_upper_ms, point.latency.tpot_ms.p99)),
             f"{point.tokens_per_s_per_gpu:,.1f}",
             point.basis,
-            *(["met" if point.meets_targets else "missed"] if targeted else []),
+            "met" if point.meets_targets else "missed",
         ]
-        for point in points
-    ]
-    return text_table([*header, "target"] if targeted else header, rows)
+        rows.append(row[: len(header)])
+    return text_table(header, rows)
 
 
 def _parts(points: list[Point]) -> str:
@@ -79,4 +160,4 @@ def _parts(points: list[Point]) -> str:
         for name in columns[0]
         if any(column[name] for column in columns)
     ]
-    return text_table(["ms at concurrency", *(f"{point.concurrency:,}" for point in points)], rows)
+    return text_table(["mean ms at concurrency", *(f"{one.concurrency:,}" for one in points)], rows)

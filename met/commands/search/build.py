@@ -6,8 +6,8 @@ from math import ceil, inf
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from met.commands.estimate.build import check_targets, settings_for
 from met.commands.estimate.document import LoadFacts
+from met.commands.estimate.loads import settings_for
 from met.commands.search import document as doc
 from met.engines.settings import MAX_GPUS, check_positive, check_range
 from met.errors import MetError
@@ -40,7 +40,6 @@ class Scope(Struct, frozen=True):
 class Search:
     def __init__(self, subject: Subject, load: Load, targets: Targets, scope: Scope) -> None:
         self.subject, self.load, self.targets, self.scope = subject, load, targets, scope
-        check_targets(targets)
         settings, registry = subject.settings, subject.workspace.registry
         if (gpus := settings.tp * settings.pp * settings.dp) > scope.max_gpus:
             cause = f"is {scope.max_gpus}, but --tp, --pp and --dp ask for {gpus} GPUs"
@@ -61,7 +60,7 @@ class Search:
     def servers(self, device: str) -> Iterator[Server]:
         """The variants that the engine starts: it takes the layout, has kernels, and they fit."""
         planner, asked = self.subject.planner(device), self.subject.settings
-        base, fixed = settings_for(asked, self.load), frozenset(asked.given())
+        base, fixed = settings_for(asked, self.load, planner.model), frozenset(asked.given())
         gpu = planner.catalog.device
         for settings in variants(planner.model, gpu, base, fixed, self.scope.max_gpus):
             if (deployment := planner.fitting(settings)) and deployment.runs:
@@ -170,7 +169,7 @@ class Search:
         if self._prices:
             texts["cost_unit"] = f"Cost is for a million output tokens.{priced}"
         if settings.max_model_len is None:
-            tokens = f"{self.load.tokens:,} tokens"
+            tokens = f"{best.server.deployment.memory.limits.max_model_len:,} tokens"
             texts["context_assumed"] = f"Commands allow {tokens}; --max-model-len allows more."
         if any(deployment.settings.kv_dtype == "fp8" for deployment in listed):
             texts["fp8_cache_chosen"] = (

@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 from met.commands import server_options as flags
-from met.commands.estimate.build import acceptance_of
+from met.commands.estimate.loads import acceptance_of
 from met.commands.output import emit, progress
 from met.commands.search.build import Scope, Search
 from met.commands.search.page import search_page

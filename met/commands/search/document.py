@@ -4,8 +4,8 @@ from msgspec import Struct
 
 from met.commands.estimate.document import LoadFacts
 from met.findings import Finding, Verdict
+from met.serving.estimate import ServingEstimate
 from met.serving.load import Targets
-from met.serving.server import ServingEstimate
 
 
 class Candidate(ServingEstimate, frozen=True, kw_only=True):
