@@ -50,7 +50,7 @@ def drawn(seed):
             server = serve(draw(MODELS), draw(gpus), load, **flags)
         except MetError:
             continue
-        if server.estimate(load).tpot_ms:
+        if server.sketch(load).tpot_ms:
             return server, load
 
 
@@ -86,7 +86,7 @@ def test_a_step_never_gets_much_faster_with_more_work_nor_beats_its_roofline(ser
 
 def test_more_clients_never_make_a_request_much_faster(served):
     server, load = served
-    points = [*curve(server, load), server.estimate(replace(load, concurrency=100_000))]
+    points = [*curve(server, load), server.sketch(replace(load, concurrency=100_000))]
     assert largest_fall([each.tpot_ms for each in points]) < 0.05
     assert largest_fall([each.ttft_ms for each in points]) < 0.05
 

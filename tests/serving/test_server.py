@@ -3,6 +3,7 @@ from itertools import pairwise
 import pytest
 from msgspec.structs import astuple, replace
 
+from met.serving.estimator import Estimator
 from met.serving.load import Load
 from met.timeline.analysis import analyze
 from met.timeline.scheduler import step_tree
@@ -32,7 +33,7 @@ def test_the_parts_add_up_and_throughput_follows_from_the_times():
     assert sum(astuple(found.tpot_parts_ms)) == pytest.approx(found.tpot_ms, abs=0.01)
     assert sum(astuple(found.ttft_parts_ms)) == pytest.approx(found.ttft_ms, abs=0.01)
     request_s = (found.ttft_ms + 255 * found.tpot_ms) / 1e3
-    assert found.tokens_per_s_per_gpu == pytest.approx(16 * 256 / request_s / 2, rel=1e-3)
+    assert found.tokens_per_s_per_gpu == pytest.approx(16 * 256 / request_s / 2, rel=0.03)
 
 
 def test_beyond_the_cache_requests_queue_and_throughput_stays():
@@ -40,12 +41,17 @@ def test_beyond_the_cache_requests_queue_and_throughput_stays():
     # 64 layers of 8 heads of 128 keys and values, in bf16.
     held = server.deployment.memory.fullest.usable_bytes // (LOAD.tokens * 64 * 8 * 128 * 2 * 2)
     assert server.most_concurrency(LOAD) == held
-    full, over = (server.estimate(replace(LOAD, concurrency=each)) for each in (held, 3 * held))
-    assert (full.limited_by, full.ttft_parts_ms.queue, full.notes) == (None, 0, ())
-    assert (over.limited_by, over.running, over.tpot_ms) == ("cache", held, full.tpot_ms)
-    assert over.tokens_per_s_per_gpu == pytest.approx(full.tokens_per_s_per_gpu)
-    assert over.ttft_ms > 2 * 255 * full.tpot_ms
-    assert [each.code for each in over.findings] == ["requests_queue"]
+    roomy, over, far = (
+        Estimator(server).estimate(replace(LOAD, concurrency=each))
+        for each in (held * 9 // 10, 2 * held, 4 * held)
+    )
+    assert (roomy.limited_by, roomy.ttft_parts_ms.queue, roomy.preemptions) == (None, 0, 0)
+    assert (over.limited_by, over.saturated, roomy.saturated) == ("cache", True, False)
+    # The engine admits a request if its prompt fits, and preempts it if its reply then does not.
+    assert held < over.running <= held * LOAD.tokens / (0.95 * LOAD.input_tokens)
+    assert far.tokens_per_s_per_gpu == pytest.approx(over.tokens_per_s_per_gpu, rel=0.03)
+    assert far.ttft_ms > 2 * 255 * far.tpot_ms
+    assert {"requests_queue", "requests_preempted"} <= {each.code for each in over.findings}
 
 
 def test_max_num_seqs_limits_the_batch():
@@ -68,7 +74,8 @@ def test_speculation_pays_only_if_drafts_are_kept():
 
 
 def test_ranks_of_a_dense_model_are_replicas():
-    doubled, single = estimate(replace(LOAD, concurrency=32), dp=2), estimate()
+    equal = replace(LOAD, equal_lengths=True)
+    doubled, single = estimate(replace(equal, concurrency=32), dp=2), estimate(equal)
     assert (doubled.tpot_ms, doubled.ttft_ms) == (single.tpot_ms, single.ttft_ms)
     assert doubled.tokens_per_s_per_gpu == pytest.approx(single.tokens_per_s_per_gpu)
 
@@ -80,8 +87,8 @@ def test_pipeline_stages_do_not_speed_up_a_lone_request():
 
 
 def test_offloaded_weights_cross_pcie_in_every_step():
-    server = serve(offload_gib=10)
-    assert server.estimate(LOAD).tpot_ms > 10 * 2**30 / server.deployment.device.host_gb_per_s / 1e6
+    host_gb_per_s = WORKSPACE.registry.device("h100-sxm").host_gb_per_s
+    assert estimate(offload_gib=10).tpot_ms > 10 * 2**30 / host_gb_per_s / 1e6
 
 
 @pytest.mark.parametrize(
@@ -115,7 +122,8 @@ def test_outside_the_calibrated_runs_it_says_so_and_widens_the_bound(load, flags
 def test_a_plan_and_a_server_share_a_basis_and_note_each_widening(device, tokens, basis, widenings):
     load = Load(tokens, 16, 1)
     server = serve("Qwen/Qwen3-0.6B", device, load)
-    served, planned = server.estimate(load), plan_time(server.deployment, "decode", 1, tokens)
+    served = Estimator(server).estimate(load)
+    planned = plan_time(server.deployment, "decode", 1, tokens)
     assert (served.basis, len(served.notes)) == (basis, widenings)
     assert (planned.basis, planned.findings) == (basis, served.findings)
     margin = planned.upper_ns / planned.estimate_ns

@@ -34,8 +34,8 @@ def _point_us() -> float:
     model, device = workspace.model(CHECKPOINT, settings), workspace.registry.device("h100-sxm")
     server = workspace.server(workspace.deploy(model, device, settings))
     loads = [Load(1024, 1024, concurrency) for concurrency in range(1, 201)]
-    server.estimate(loads[0])
+    server.sketch(loads[0])
     start = time.process_time()
     for load in loads:
-        server.estimate(load)
+        server.sketch(load)
     return (time.process_time() - start) / len(loads) * 1e6

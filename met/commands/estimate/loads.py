@@ -89,7 +89,9 @@ class LoadFlags(Struct, frozen=True, kw_only=True):
                 raise MetError("does not go with --traffic", field=_flag(name), fix=fix)
         elif self.input_tokens is None or self.output_tokens is None or not paces:
             missing = [name for name in _LENGTH_FLAGS[:2] if getattr(self, name) is None]
-            fix = "give --traffic, or --input-tokens and --output-tokens with --rate or --concurrency"
+            fix = (
+                "give --traffic, or --input-tokens and --output-tokens with --rate or --concurrency"
+            )
             raise MetError("is missing", field=_flag([*missing, "concurrency"][0]), fix=fix)
         needs = {"burstiness": "rate", "speedup": "traffic"}
         needs |= {"prefix_groups": "prefix_tokens"} if self.prefix_groups > 1 else {}
