@@ -33,7 +33,8 @@ def test_the_parts_add_up_and_throughput_follows_from_the_times():
     assert sum(astuple(found.tpot_parts_ms)) == pytest.approx(found.tpot_ms, abs=0.01)
     assert sum(astuple(found.ttft_parts_ms)) == pytest.approx(found.ttft_ms, abs=0.01)
     request_s = (found.ttft_ms + 255 * found.tpot_ms) / 1e3
-    assert found.tokens_per_s_per_gpu == pytest.approx(16 * 256 / request_s / 2, rel=0.03)
+    # Clients that have sent their last request are idle until the run ends.
+    assert 0.95 < found.tokens_per_s_per_gpu / (16 * 256 / request_s / 2) <= 1
 
 
 def test_beyond_the_cache_requests_queue_and_throughput_stays():

@@ -101,7 +101,8 @@ def _facts(point: Point) -> str:
     served = plural(point.requests - point.rejected, "request")
     facts["Served"] = f"{served}, at most {point.running:,} at once"
     facts["Throughput"] = (
-        f"{point.requests_per_s:,.2f} requests a second, {point.tokens_per_s_per_gpu:,.1f} tok/s/GPU"
+        f"{point.requests_per_s:,.2f} requests a second, "
+        f"{point.tokens_per_s_per_gpu:,.1f} tok/s/GPU"
     )
     facts["Cache"] = (
         f"at most {point.peak_cache_used:.0%} used, {point.prefix_hit_rate:.0%} of prompt tokens "
