@@ -175,7 +175,12 @@ class Catalog:
             for rule in self.rules
         ):
             return f"{self.engine} has no rules for this class ({self.device_class.id})"
-        if backend and not any(backend in rule.backends for rule in self.rules):
+        if backend and not any(
+            backend in rule.backends
+            and all(each.holds(op) for each in rule.scope if each.fact == "op")
+            for rule in self.rules
+            for op in self._engine.flags[query.op].ops
+        ):
             return f"met has no rules for {self._engine.flags[query.op].id} {backend}"
         return ""
 

@@ -44,6 +44,8 @@ class EngineDefaults(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     graph_rows_per_seq: Count = 1  # No graph is larger than this times max_num_seqs.
     graphs_outside_budget: tuple[str, ...] = ()  # These are model types, or "*".
     auto_kv_follows_checkpoint: bool = True
+    # By model type: the classes, with their descendants, on which `auto` means an FP8 cache.
+    auto_kv_is_fp8_on: dict[str, tuple[str, ...]] = {}
     longrope_starts_short: bool = False  # The default context is the unstretched one.
     # Model types whose classes hold more than their share.
     embedding_on_every_stage: tuple[str, ...] = ()

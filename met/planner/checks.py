@@ -161,7 +161,8 @@ def _memory(planner: Planner, deployment: Deployment) -> Iterator[Finding]:
     circuit, settings, memory = deployment.circuit, deployment.settings, deployment.memory
     model, length, catalog = circuit.model, memory.limits.max_model_len, deployment.catalog
     if settings.kv_dtype == "auto" and parse_format(circuit.kv_format).quantised:
-        text = f"The cache is {circuit.kv_format} because the checkpoint or recipe asks for it."
+        asker = "the checkpoint or recipe" if model.kv_format else catalog.engine
+        text = f"The cache is {circuit.kv_format} because {asker} asks for it."
         yield Finding("cache_follows_checkpoint", "info", text)
     asked = settings.max_model_len or model.max_tokens
     if catalog.server.shrinks_context and length < asked:

@@ -109,6 +109,9 @@ class Planner:
         model, asked = self.model, settings.kv_dtype.lower()
         if asked == "auto":
             asked = model.kv_format if self.catalog.server.auto_kv_follows_checkpoint else ""
+            classes = self.catalog.server.auto_kv_is_fp8_on.get(model.model_type, ())
+            if set(classes) & set(self.catalog.device_class.chain):
+                asked = "fp8"
         element = cache_format(KV_SPELLINGS.get(asked, asked)) if asked else model.dtype
         return element if parse_format(element).quantised else model.dtype
 

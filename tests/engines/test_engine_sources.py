@@ -107,3 +107,18 @@ def test_having_no_rules_is_unknown_and_not_a_refusal():
         "no",
         "yes",
     ]
+
+
+@pytest.mark.parametrize(
+    ("device", "backend", "expected"),
+    [
+        # `_get_priority_backends` in fused_moe/oracle/mxfp4.py, which is not gpt-oss's list.
+        ("b200", None, ("flashinfer_trtllm", "native")),
+        ("h200-sxm", None, ("marlin", "weight_only")),
+        ("b200", "deep_gemm_mega_moe", ("deepgemm_mega_moe", "native")),
+    ],
+)
+def test_deepseek_v4_has_its_own_list_of_fp4_experts(device, backend, expected):
+    flags = {"tp": 8, "expert_parallel": True, "moe_backend": backend}
+    groups = plan("deepseek-ai/DeepSeek-V4-Pro", device, **flags).groups
+    assert {(one.kernel, one.execution) for one in groups if one.op == "moe"} == {expected}

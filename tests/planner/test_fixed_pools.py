@@ -101,3 +101,22 @@ def test_the_pool_is_close_to_a_logged_one(shared):
     memory = sglang(folder, "rtx-4090", tp=4, gpu_memory_utilization=0.8).memory
     assert memory.kv_cache_bytes / GIB == pytest.approx(11.38, rel=0.05)
     assert memory.kv_cache_tokens == pytest.approx(298_447, rel=0.05)
+
+
+def test_sparse_attention_gets_an_fp8_cache_from_blackwell_on():
+    plans = (sglang("zai-org/GLM-5-FP8", device, tp=8) for device in ("b200", "h200-sxm"))
+    assert [document.server.kv_format for document in plans] == ["fp8", "bf16"]
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "device", "settings", "code"),
+    [
+        (QWEN_35B_FP8, "h100-sxm", {"pp": 2, "draft_tokens": 1}, "drafts_with_stages"),
+        (QWEN_35B_FP8, "mi300x", {}, "state_buffer_on_rocm"),
+        ("zai-org/GLM-5-FP8", "b200", {"tp": 8, "kv_dtype": "fp8_e5m2"}, "kv_dtype_refused"),
+        ("deepseek-ai/DeepSeek-V4-Pro", "h200-sxm", {"tp": 8}, "fp4_experts_need_backend"),
+    ],
+)
+def test_sglang_has_its_own_refusals(checkpoint, device, settings, code):
+    assert code in codes(sglang(checkpoint, device, **settings))
+    assert code not in codes(sglang(LLAMA_8B, device))

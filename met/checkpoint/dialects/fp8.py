@@ -17,9 +17,10 @@ def read(q: Fields, text: Fields) -> Declared:
         dense = Scheme(f"fp8/block{side}", f"fp8/g{side}", "fp8")
     else:
         dense = Scheme("fp8/tensor", "fp8/tensor" if static else "fp8/token", "fp8", static)
-    # DeepSeek-V4 stores its experts in four bits under this method.
-    four_bits = text.text("expert_dtype", among=("fp4", "fp8")) == "fp4"
-    routed = _MXFP4 if four_bits or q.text("store_dtype") == "mxfp4" else dense
+    routed = _MXFP4 if q.text("store_dtype") == "mxfp4" else dense
+    # DeepSeek-V4 stores its experts in four bits under this method, and keeps FP8 activations.
+    if text.text("expert_dtype", among=("fp4", "fp8")) == "fp4":
+        routed = Scheme(_MXFP4.weight, dense.activation, "fp8")
     if algorithm := q.text("moe_quant_algo", among=modelopt.ALGORITHMS):
         routed = modelopt.ALGORITHMS[algorithm]
     return _unless_ignored(q, dense, routed)
