@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from pathlib import Path
 
 from msgspec import Struct
 
@@ -13,11 +14,12 @@ from met.cost.kernel_pricer import KernelPricer
 from met.engines.load import list_engines, load_engine
 from met.engines.rules import Engine
 from met.engines.settings import Settings
+from met.errors import MetError
 from met.findings import Finding
 from met.hardware.device import Device
 from met.hardware.registry import load_registry
 from met.loader.instances import apply_recipe
-from met.loader.load import load_model
+from met.loader.load import folder_in, load_model
 from met.planner.catalogs import Catalogs
 from met.planner.deployment import Deployment
 from met.planner.overhead import load_overhead
@@ -32,8 +34,16 @@ ShowProgress = Callable[[str], AbstractContextManager[Progress]]  # given a titl
 
 
 class Workspace:
-    def __init__(self, tree: Tree, show: ShowProgress = lambda title: nullcontext(silent)) -> None:
-        self.tree, self.show = tree, show
+    def __init__(
+        self,
+        tree: Tree,
+        show: ShowProgress = lambda title: nullcontext(silent),
+        checkpoints: Path | None = None,  # Its ORG--NAME folders come before pins and the Hub.
+    ) -> None:
+        if checkpoints is not None and not checkpoints.is_dir():
+            fix = "give --checkpoints a folder of configs"
+            raise MetError("is not a folder", file=checkpoints, fix=fix)
+        self.tree, self.show, self.checkpoints = tree, show, checkpoints
         self.registry = load_registry(tree)
         self.catalogs = Catalogs(tree, self.registry)
         self.overhead = load_overhead(tree)
@@ -45,6 +55,8 @@ class Workspace:
         """The checkpoint in the precision that `settings` ask for."""
         key = (checkpoint, revision, settings.precision, settings.weights)
         if key not in self._models:
+            if folder := folder_in(self.checkpoints, checkpoint):
+                checkpoint, revision = str(folder), None
             with self.show("Reading the checkpoint") as progress:
                 model = load_model(self.tree, checkpoint, revision, progress)
             if settings.precision == "recipe":

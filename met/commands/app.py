@@ -19,6 +19,7 @@ _TABLE = {
     "circuit matrix": ("matrix.command:matrix", "Write every golden plan, or check them."),
     "circuit diff": ("diff:diff", "Say what moved between two saved plans."),
     "circuit run": ("run.command:run", "Run a small model on the CPU, and compare formats."),
+    "diagnose": ("diagnose.command:diagnose", "Explain a crash log, or a benchmark's result."),
     "sim": ("sim.command:sim", "Simulate a kernel's compiler dump, and say where it waits."),
     "init": ("init:init", "Write a small kernel tree and a CI script."),
     "cost fit": ("cost.command:fit", "Fit a calibration to your own timings."),

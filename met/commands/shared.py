@@ -49,6 +49,9 @@ DeviceOption = Annotated[
 OutOption = Annotated[
     Path | None, typer.Option("--out", metavar="FILE", help="Write here, not to stdout.")
 ]
+CheckpointsOption = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="A folder with each ORG--NAME/config.json.")
+]
 RevisionOption = Annotated[
     str | None, typer.Option("--revision", metavar="REV", help="A Hub branch, tag or commit.")
 ]

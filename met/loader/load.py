@@ -49,6 +49,14 @@ def load_model(
         raise
 
 
+def folder_in(checkpoints: Path | None, name: str) -> Path | None:
+    """A checkpoint's folder within a folder of them, where it is ORG--NAME or ORG/NAME."""
+    if checkpoints is None or not is_id(name):
+        return None
+    folders = (checkpoints / name.replace("/", "--"), checkpoints / name)
+    return next((folder for folder in folders if (folder / "config.json").is_file()), None)
+
+
 def load_pin(path: Path) -> Model:
     """Read a pin and check its module names, as a misspelt one would count as unquantised."""
     model = read_pin(path)

@@ -234,12 +234,12 @@ class _Reader:
         if self._unit and not self._unit_is_stated and not self._first_date:
             text = f"{name} has {self._form.name}'s columns, so its times are read in {self._unit}."
             findings.append(
-                Finding("trace-time-unit", "assumed", text, f"If not, {_NAME_THE_UNIT}.")
+                Finding("trace_time_unit", "assumed", text, f"If not, {_NAME_THE_UNIT}.")
             )
         if traffic.block_ids:
             text = f"Each of the {_IDS} in {name} is taken to stand for {block} tokens."
-            findings.append(Finding("trace-block-size", "assumed", text))
+            findings.append(Finding("trace_block_size", "assumed", text))
         if self._empty_rows:
             text = f"Left out of {name}: {self._empty_rows:,} failed requests, with a length of 0."
-            findings.append(Finding("trace-failed-requests", "info", text))
+            findings.append(Finding("trace_failed_requests", "info", text))
         return traffic, tuple(findings)

@@ -69,7 +69,7 @@ def test_the_block_size_follows_from_the_counts(read, block):
 def test_failed_requests_are_counted(read):
     assert read(OURS)[1] == ()
     [finding] = read(OURS + "12,5,0\n13,0,0\n")[1]
-    assert finding.code == "trace-failed-requests"
+    assert finding.code == "trace_failed_requests"
     assert " 2 failed" in finding.text
 
 

@@ -10,7 +10,7 @@ from met.calibrate.outcomes import Fitted, Score
 from met.calibrate.tables import Calibrator
 from met.commands.cost.priced_csv import prediction_csv
 from met.commands.output import emit, progress, render, say, write
-from met.commands.shared import OutOption, TableFormat, TreeOption, open_tree
+from met.commands.shared import CheckpointsOption, OutOption, TableFormat, TreeOption, open_tree
 from met.cost.calibration import FOLDER
 from met.errors import MetError
 from met.files import atomic_writer
@@ -23,9 +23,6 @@ Tables = Annotated[
 ]
 AlphaOption = Annotated[
     float, typer.Option(metavar="F", help="The share of times that may exceed the upper bound.")
-]
-CheckpointsOption = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="A folder with each ORG--NAME/config.json.")
 ]
 
 

@@ -1,0 +1,111 @@
+"""The flags of `met diagnose`, and its text."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from met.commands.diagnose.document import DiagnoseDocument, Figures
+from met.commands.diagnose.log import LogDiagnosis
+from met.commands.output import emit, progress
+from met.commands.shared import (
+    CheckpointsOption,
+    OutOption,
+    TextFormat,
+    TreeOption,
+    device_ids,
+    open_tree,
+)
+from met.engines.settings import format_setting
+from met.errors import MetError
+from met.files import read_lines
+from met.render.text import paragraph, plain, sections, size, text_table
+from met.workspace import Workspace
+
+MAX_FILE_BYTES = 128 << 20
+_LABEL_COLUMNS = 10
+_PARTS = {
+    "total_bytes": "GPU memory",
+    "weights_bytes": "Weights",
+    "draft_weights_bytes": "Drafter's weights",
+    "activation_bytes": "Activations",
+    "non_torch_bytes": "Outside PyTorch",
+    "graph_bytes": "CUDA graphs",
+    "kv_cache_bytes": "KV cache",
+    "request_cache_bytes": "Cache for one request",
+    "kv_cache_tokens": "KV cache, tokens",
+    "max_concurrency": "Full-length requests",
+    "state_blocks": "State blocks",
+}
+
+
+def diagnose(
+    file: Annotated[
+        Path, typer.Argument(help="A log of vLLM or SGLang, or a benchmark's result; - is stdin.")
+    ],
+    device: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="The GPU that it ran on.", autocompletion=device_ids),
+    ] = None,
+    checkpoints: CheckpointsOption = None,
+    format: TextFormat = "table",
+    out: OutOption = None,
+    tree: TreeOption = None,
+) -> None:
+    """Say why a server did not start, or why a benchmark differs from the estimate.
+
+    Example: docker logs vllm 2>&1 | met diagnose - --device h100-sxm
+    """
+    workspace = Workspace(open_tree(tree), progress, checkpoints)
+    path = Path("/dev/stdin") if str(file) == "-" else file
+    emit(diagnose_file(workspace, path, device), format, out, {"table": _text})
+
+
+def diagnose_file(workspace: Workspace, path: Path, device: str | None) -> DiagnoseDocument:
+    found = workspace.registry.device(device) if device else None
+    text = "".join(read_lines(path, MAX_FILE_BYTES))
+    try:
+        return LogDiagnosis(workspace, text).document(found)
+    except MetError as error:
+        raise error if error.file else error.at(file=path) from None
+
+
+def _text(document: DiagnoseDocument) -> str:
+    outcomes = {True: "yes", False: "NO", None: "the log does not say"}
+    later = ", and it failed later" if document.started and document.cause else ""
+    settings = (f"{name}={format_setting(value)}" for name, value in document.settings.items())
+    facts = [
+        ("Engine", " ".join(filter(None, (document.engine, document.engine_version)))),
+        ("Model", document.checkpoint or ""),
+        ("Device", document.device or ""),
+        ("Settings", " ".join(settings)),
+        ("Started", "" if document.runs else outcomes[document.started] + later),
+    ]
+    notes = list(document.findings)
+    if document.cause:
+        cause = notes.pop(0)
+        facts += [("Cause", cause.text), ("Fix", cause.fix or "")]
+    head = "".join(paragraph(label, text, _LABEL_COLUMNS) for label, text in facts if text)
+    if document.command:
+        head += f"{'Command':{_LABEL_COLUMNS}}{plain(document.command)}\n"
+    texts = (f"{note.text} Fix: {note.fix}" if note.fix else note.text for note in notes)
+    tail = "".join(paragraph("Note", text, _LABEL_COLUMNS) for text in texts)
+    return sections(head, _memory_table(document.logged, document.planned), tail)
+
+
+def _memory_table(logged: Figures, planned: Figures) -> str:
+    rows = []
+    for name, label in _PARTS.items():
+        pair = [getattr(figures, name) for figures in (logged, planned)]
+        if pair != [None, None]:
+            shown = size if name.endswith("_bytes") else _count
+            rows.append([label, *map(shown, pair), _gap(*pair)])
+    return text_table(["Each GPU", "Logged", "Planned", "Gap"], rows) if rows else ""
+
+
+def _count(value: float | None) -> str:
+    return "-" if value is None else f"{value:,}"
+
+
+def _gap(actual: float | None, expected: float | None) -> str:
+    return f"{(expected - actual) / abs(actual):+.1%}" if actual and expected is not None else "-"
