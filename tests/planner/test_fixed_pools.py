@@ -2,7 +2,9 @@
 
 import pytest
 
-from tests.plans import GIB, LLAMA_8B, QWEN_35B_FP8, plan
+from met.engines.settings import Settings
+from met.workspace import Subject
+from tests.plans import GIB, LLAMA_8B, QWEN_35B_FP8, plan, workspace
 
 GEMMA = "google/gemma-3-27b-it"
 
@@ -120,3 +122,22 @@ def test_sparse_attention_gets_an_fp8_cache_from_blackwell_on():
 def test_sglang_has_its_own_refusals(checkpoint, device, settings, code):
     assert code in codes(sglang(checkpoint, device, **settings))
     assert code not in codes(sglang(LLAMA_8B, device))
+
+
+@pytest.mark.parametrize(
+    ("free_gib", "fraction", "weights_gib", "pools_gib"),
+    [
+        # Public logs of Laguna-S-2.1 on a GB10, whose two pools are K and V of each kind of layer.
+        (115.36, 0.85, 67.56 + 1.58, 2 * (10.21 + 4.25)),
+        (115.26, 0.88, 115.26 - 18.98, 2 * (1.81 + 0.76)),
+    ],
+)
+def test_the_static_rule_gives_the_logged_pools(free_gib, fraction, weights_gib, pools_gib):
+    server = (
+        Subject(workspace(), LLAMA_8B, Settings(engine="sglang")).planner("gb10").catalog.server
+    )
+    others = dict.fromkeys(("activation_bytes", "non_torch_bytes", "graph_bytes"), 0)
+    cache_bytes = server.cache_bytes(
+        int(free_gib * GIB), fraction, weights_bytes=int(weights_gib * GIB), **others
+    )
+    assert cache_bytes / GIB == pytest.approx(pools_gib, abs=0.05)
