@@ -144,7 +144,5 @@ def test_an_architecture_that_the_release_lacks_is_noted(shared):
 def test_a_device_that_contradicts_its_class_is_noted(tmp_path):
     (tmp_path / "DEVICES.toml").write_text('schema = 1\n[[device]]\nid = "l4"\narch = "sm_80"\n')
     for tree, noted in ((tmp_path, True), (None, False)):
-        assert (
-            any("met kernels check" in note for note in plan(LLAMA_8B, "l4", tree=tree).notes)
-            == noted
-        )
+        codes = [finding.code for finding in plan(LLAMA_8B, "l4", tree=tree).findings]
+        assert ("device_contradicts_class" in codes) == noted
