@@ -1,0 +1,1 @@
+"""`met check`: whether the servers of a deployment will start."""

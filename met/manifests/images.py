@@ -1,0 +1,30 @@
+"""What a container image's name says: its engine, that engine's version, and its entry point."""
+
+import re
+
+from msgspec import Struct
+
+from met.manifests.values import GAP
+
+# Each engine's own repositories, under any registry or mirror.
+_REPOSITORIES = {"vllm": "vllm", "sglang": "sglang", "tensorrt-llm": "trtllm", "trtllm": "trtllm"}
+# These tags count the releases of another project.
+_OTHER_VERSIONS = re.compile(r"lmcache/|nvidia/(vllm|sglang)|ai-dynamo|llm-d|rhaiis|intel/|kubeai")
+_VERSION = r"\d+\.\d+\.\d+(?:rc\d+)?(?:\.post\d+)?"
+
+
+class Image(Struct, frozen=True):
+    engine: str | None
+    version: str | None
+    entrypoint: tuple[str, ...]  # From the Dockerfile of the engine's own image.
+
+
+def read_image(reference: str) -> Image:
+    name = GAP.sub("?", reference).partition("@")[0].lower()
+    repository, _, tag = name.rpartition(":") if re.search(":[^/]*$", name) else (name, "", "")
+    engine = next((engine for word, engine in _REPOSITORIES.items() if word in repository), None)
+    found = re.search(rf"vllm[_-]?v?({_VERSION})", tag)
+    if not found and not _OTHER_VERSIONS.search(repository):
+        found = re.match(rf"v?({_VERSION})(?![\d?])", tag)
+    serves = re.search(r"vllm-openai[\w-]*$", repository)
+    return Image(engine, found[1] if found and engine else None, ("vllm", "serve") if serves else ())
