@@ -12,6 +12,7 @@ from typing import Literal, TypedDict, TypeVar, Unpack
 
 from msgspec import Struct
 
+from met.commands.check.document import DeploymentsDocument
 from met.commands.estimate.build import Question, estimate_model
 from met.commands.estimate.document import EstimateDocument, SweepDocument
 from met.commands.estimate.loads import LoadFlags, acceptance_of
@@ -220,11 +221,37 @@ def search(
         return Search(subject, load, _read(Targets, tpot_ms=tpot_ms, ttft_ms=ttft_ms), scope).run()
 
 
+def check(
+    *paths: Location,
+    command: str | None = None,
+    device: str | None = None,
+    engine: str | None = None,
+    env: Mapping[str, str] | None = None,
+    checkpoints: Location | None = None,
+    tree: Location | None = None,
+) -> DeploymentsDocument:
+    """Whether the servers in deployment files, folders or a launch line will start.
+
+    >>> check(command="vllm serve Qwen/Qwen3-8B -tp 3", device="h100-sxm").verdict
+    'no'
+    """
+    from met.commands.check.build import CheckRequest, check_request
+
+    with _blamed_on("met.check"):
+        named = {"command": command, "device": device, "engine": engine, "env": env or {}}
+        request = _read(CheckRequest, paths=[_built_in(path) for path in paths], **named)
+        source = _read(_Source, tree=tree, checkpoints=checkpoints)
+        found = find_tree(None if source.tree is None else Path(source.tree), Path.cwd())
+        folder = None if source.checkpoints is None else Path(source.checkpoints)
+        return check_request(request, Workspace(found, checkpoints=folder))
+
+
 class _Source(Struct, frozen=True):
     checkpoint: str = ""
     revision: str | None = None
     tree: str | None = None
     device: str = ""
+    checkpoints: str | None = None
 
 
 def _subject(

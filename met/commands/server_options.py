@@ -3,7 +3,6 @@
 import functools
 import inspect
 from collections.abc import Callable
-from itertools import islice
 from typing import Annotated, Any
 
 import typer
@@ -119,13 +118,12 @@ def _subject(
         if checkpoint is None:
             raise MetError("no checkpoint is given", fix="name one, such as Qwen/Qwen3-8B")
         return Subject(workspace, checkpoint, settings, revision)
-    from met.engines.launch import read_command
+    from met.commands.check.reading import read_line
 
     if checkpoint is not None:
         raise MetError("names a model too", field="--from-command", fix="leave CHECKPOINT out")
     chosen = "engine" in settings.given()
-    engines = islice(workspace.engines(settings.engine), 1 if chosen else None)
-    command = read_command(from_command, engines)
+    command = read_line(from_command, workspace, settings.engine if chosen else None)
     named = {} if chosen else {"engine": command.engine}
     settings = settings.joined(named | command.settings, "--from-command")
     revision = revision or command.revision

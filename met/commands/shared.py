@@ -42,7 +42,7 @@ DeviceOption = Annotated[
     typer.Option(
         "--device",
         metavar="ID",
-        help="An id from `met device list`, or a name.",
+        help="An id from `met device list`, a name, or `local` for this machine's GPU.",
         autocompletion=device_ids,
     ),
 ]

@@ -45,6 +45,10 @@ class Registry(Struct, frozen=True):
     def device(self, name: str) -> Device:
         if name in self.devices:
             return self.devices[name]
+        if name == "local":
+            from met.hardware.local import local_gpu_name
+
+            name = local_gpu_name()
         found = self.named(name)
         if "=" in name and "+" in name:
             card, _, overrides = name.partition("+")

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -12,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from met.errors import MetError
-from met.files import read_text
+from met.files import decode_text, read_text, too_large
 from met.manifests.commands import PROGRAMS, add_launch, follow_container, follow_shell_text
 from met.manifests.compose import follow_compose
 from met.manifests.docker import listed
@@ -66,6 +67,11 @@ class Found(Struct, frozen=True):
 
 def sources_at(path: Path) -> Iterator[Source]:
     """A file, or those files of a folder that may bear on a server, in a fixed order."""
+    if str(path) == "-":
+        if len(data := sys.stdin.buffer.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
+            raise too_large("-", MAX_FILE_BYTES)
+        yield Source("-", decode_text(data, "-"))
+        return
     if not os.path.isdir(path):  # noqa: PTH112 (Path's raises on a name that is too long)
         yield Source(path.as_posix(), read_text(path, MAX_FILE_BYTES), path)
         return

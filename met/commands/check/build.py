@@ -1,8 +1,8 @@
 """Judge each launch that a deployment holds, and mend those that will not start."""
 
 import re
-from collections.abc import Mapping, Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct, structs
@@ -19,7 +19,7 @@ from met.engines.rules import Engine
 from met.engines.settings import Settings
 from met.errors import MetError
 from met.findings import Finding, gravest_first, verdict_of
-from met.manifests.read import Source, find_launches
+from met.manifests.read import Source, find_launches, sources_at
 from met.manifests.site import Launch
 from met.manifests.values import assignments, gaps, shell_line, shown
 from met.planner.checks import runs_and_fits
@@ -41,15 +41,22 @@ class _Judgement(Struct, frozen=True):
     planner: Planner | None = None
 
 
-def check_sources(
-    sources: Sequence[Source],
-    workspace: Workspace,
-    device: str | None,
-    engine: str | None,
-    variables: Mapping[str, str],
-) -> DeploymentsDocument:
-    checker = _Checker(workspace, device, engine)
-    found = find_launches(sources, variables, programs_of(checker.engine(engine)) if engine else {})
+class CheckRequest(Struct, frozen=True):
+    paths: tuple[str, ...]
+    command: str | None
+    device: str | None
+    engine: str | None
+    env: dict[str, str]
+
+
+def check_request(request: CheckRequest, workspace: Workspace) -> DeploymentsDocument:
+    if not request.paths and request.command is None:
+        raise MetError("there is nothing to check", fix="name a file or folder, or give a command")
+    checker = _Checker(workspace, request.device, request.engine)
+    sources = [] if request.command is None else [Source("--command", request.command, format="line")]
+    sources += {one.name: one for path in request.paths for one in sources_at(Path(path))}.values()
+    programs = programs_of(checker.engine(request.engine)) if request.engine else {}
+    found = find_launches(sources, request.env, programs)
     if not found.launches:
         fix = "give a file or a line that runs `vllm serve`, SGLang or `trtllm-serve`"
         if found.unread:

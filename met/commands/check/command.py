@@ -1,19 +1,15 @@
 """`met check`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from met.commands.check.build import check_sources
+from met.commands.check.build import CheckRequest, check_request
 from met.commands.check.text import check_annotations, check_markdown, check_table
 from met.commands.output import emit, progress
 from met.commands.shared import FORMAT, CheckpointsOption, OutOption, TreeOption, device_ids, open_tree
 from met.errors import MetError
-from met.files import decode_text, too_large
-from met.manifests.read import Source, sources_at
-from met.manifests.site import MAX_FILE_BYTES
 from met.workspace import Workspace
 
 
@@ -61,21 +57,9 @@ def check(
         name, equals, variables[name] = pair.partition("=")
         if not (equals and name):
             raise MetError("is not NAME=VALUE", field="--env", fix="write it as in --env TP=2")
-    sources = [Source("--command", command, format="line")] if command is not None else []
-    if not (paths or sources):
-        raise MetError("there is nothing to check", fix="name a file or folder, or give --command")
-    for path in dict.fromkeys(paths or ()):
-        sources += [_standard_input()] if str(path) == "-" else sources_at(path)
-    workspace = Workspace(open_tree(tree), progress, checkpoints)
-    document = check_sources(sources, workspace, device, engine, variables)
+    request = CheckRequest(tuple(map(str, paths or ())), command, device, engine, variables)
+    document = check_request(request, Workspace(open_tree(tree), progress, checkpoints))
     renderers = {"table": check_table, "markdown": check_markdown, "github": check_annotations}
     emit(document, format, out, renderers)
     if document.verdict == "no" or (document.verdict == "unknown" and not allow_unknown):
         raise typer.Exit(1)
-
-
-def _standard_input() -> Source:
-    data = sys.stdin.buffer.read(MAX_FILE_BYTES + 1)
-    if len(data) > MAX_FILE_BYTES:
-        raise too_large("-", MAX_FILE_BYTES)
-    return Source("-", decode_text(data, "-"))
