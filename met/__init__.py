@@ -1,6 +1,6 @@
 """Plan a model on an accelerator without the accelerator.
 
-`plan`, `estimate`, `search` and `MetError` are the only public names.
+`check`, `plan`, `estimate`, `search` and `MetError` are the only public names.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from met.errors import MetError
 
 if TYPE_CHECKING:
-    from met.api import estimate, plan, search
+    from met.api import check, estimate, plan, search
 
-__all__ = ["MetError", "estimate", "plan", "search"]
+__all__ = ["MetError", "check", "estimate", "plan", "search"]
 
 
 def __getattr__(name: str) -> Any:

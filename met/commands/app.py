@@ -13,6 +13,7 @@ from met.errors import MetError
 
 # Each command's function within `met.commands`, and its line in `--help`.
 _TABLE = {
+    "check": ("check.command:check", "Say whether the servers of a deployment will start."),
     "circuit plan": ("plan.command:plan", "Say which kernels run, and whether a model fits."),
     "circuit estimate": ("estimate.command:estimate", "Predict latency and throughput."),
     "circuit search": ("search.command:search", "Find the cheapest deployment for a target."),

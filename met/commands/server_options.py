@@ -118,7 +118,7 @@ def _subject(
         if checkpoint is None:
             raise MetError("no checkpoint is given", fix="name one, such as Qwen/Qwen3-8B")
         return Subject(workspace, checkpoint, settings, revision)
-    from met.commands.check.reading import read_line
+    from met.commands.launch_lines import read_line
 
     if checkpoint is not None:
         raise MetError("names a model too", field="--from-command", fix="leave CHECKPOINT out")

@@ -27,6 +27,6 @@ def local_gpu_name() -> str:
                 cause = f"this machine has several kinds of GPU: {', '.join(names)}"
                 raise MetError(cause, field="--device", fix="name the one that you mean")
             if names:
-                return names[0]
+                return str(names[0])
     cause = "neither nvidia-smi nor amd-smi reports a GPU on this machine"
     raise MetError(cause, field="--device", fix="give an id from `met device list`")

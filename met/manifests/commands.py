@@ -39,7 +39,7 @@ def follow_command(words: list[str], site: Site) -> None:
     site.reading.step(len(words))
     names = [GAP.sub("", word).rpartition("/")[2].partition("@")[0] for word in words]
     if not words or _MENTIONERS.fullmatch(names[0]):
-        return
+        return None
     for index, (word, name) in enumerate(zip(words, names, strict=True)):
         rest = words[index + 1 :]
         for program, engine in site.reading.programs.items():
@@ -99,8 +99,9 @@ def follow_container(entrypoint: Sequence[str] | None, command: Sequence[str], s
     flags = {word.partition("=")[0].replace("_", "-") for word in command}
     if image.entrypoint and not (command and posixpath.basename(command[0]) in _SHELLS):
         add_launch("vllm", image.entrypoint, command, site)
-    elif (image.engine == "vllm" or gaps(site.image)) and flags & _VLLM_FLAGS:
-        if command[0].startswith("-") or "/" in command[0].strip("./"):
+    elif flags & _VLLM_FLAGS:
+        may_be_vllm = image.engine == "vllm" or gaps(site.image)
+        if may_be_vllm and (command[0].startswith("-") or "/" in command[0].strip("./")):
             text = f"The image {shown(site.image)} is taken to run `vllm serve`."
             found = Finding("entrypoint_assumed", "assumed", text, "Name the command in the file.")
             add_launch("vllm", ("vllm", "serve"), command, site.noting(found))
@@ -139,7 +140,8 @@ def add_launch(engine: str, program: tuple[str, ...], words: Sequence[str], site
         Launch(
             site=replace(site, environment=environment),
             engine=engine,
-            version=site.versions.get(engine) or (image.version if image.engine == engine else None),
+            version=site.versions.get(engine)
+            or (image.version if image.engine == engine else None),
             program=program,
             arguments=tuple(without_secrets(arguments, site.secrets | known)),
             config=config_of(arguments, site),

@@ -27,7 +27,7 @@ def follow_compose(document: Table, site: Site) -> None:
 
 
 def _extended(name: str, document: Any, site: Site, depth: int) -> Any:
-    service = table_at(document, "services").get(name)
+    service: Any = table_at(document, "services").get(name)
     if not (base := text_at(service, "extends", "extends.service")):
         return service
     if depth > MAX_NESTING:
@@ -59,13 +59,17 @@ def _follow_service(service: dict[str, Any], configs: dict[str, Any], site: Site
         environment |= env_file(site.text(text_at(entry, "path") or str(entry)), site.environment)
     environment |= _environment(service, site)
     mounts = bind_mounts(
-        f"{at(volume, 'source')}:{at(volume, 'target')}" if isinstance(volume, dict) else str(volume)
+        f"{at(volume, 'source')}:{at(volume, 'target')}"
+        if isinstance(volume, dict)
+        else str(volume)
         for volume in list_at(service, "volumes")
     )
     texts = {}
     for entry in list_at(service, "configs"):
         name = text_at(entry, "source") or str(entry)
-        content = text_at(configs.get(name), "content") or site.text(text_at(configs.get(name), "file"))
+        content = text_at(configs.get(name), "content") or site.text(
+            text_at(configs.get(name), "file")
+        )
         texts[text_at(entry, "target") or f"/{name}"] = content or ""
     entrypoint, command = _words(service.get("entrypoint")), _words(service.get("command"))
     container = replace(site, image=text_at(service, "image"), environment={}, mounts={})

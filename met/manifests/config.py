@@ -49,5 +49,8 @@ def flags_of(values: dict[str, Any]) -> list[str]:
         if isinstance(value, bool):
             words += [f"--{key}"] if value else [f"--no-{key}"] if "enable" in key else []
         elif value is not None:
-            words += [f"--{key}", value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)]
+            words += [
+                f"--{key}",
+                value if isinstance(value, str) else json.dumps(value, ensure_ascii=False),
+            ]
     return words

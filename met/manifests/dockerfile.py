@@ -13,7 +13,9 @@ from met.manifests.values import assignments, interpolate, pinned_versions, spli
 _INSTRUCTION = re.compile(r"^[ \t]*(\w+)[ \t]+((?:.*\\[ \t]*\n(?:[ \t]*(?:#.*)?\n)*)*.*)", re.M)
 
 
-def read_dockerfile(text: str, site: Site, context: str = ".") -> tuple[list[str] | None, list[str], Site]:
+def read_dockerfile(
+    text: str, site: Site, context: str = "."
+) -> tuple[list[str] | None, list[str], Site]:
     """The entry point, the command and the container. `context` is the folder that is built."""
     arguments, environment = dict(site.reading.given), dict[str, str]()
     mounts, versions, stages = dict[str, str](), dict[str, str](), dict[str, str]()
@@ -40,7 +42,9 @@ def read_dockerfile(text: str, site: Site, context: str = ".") -> tuple[list[str
             target = posixpath.join(folder, words[-1])
             for source in words[:-1]:
                 into = words[-1].endswith(("/", ".")) and "." in posixpath.basename(source)[1:]
-                inner = posixpath.normpath(f"{target}/{posixpath.basename(source)}" if into else target)
+                inner = posixpath.normpath(
+                    f"{target}/{posixpath.basename(source)}" if into else target
+                )
                 for path in (inner, posixpath.relpath(inner, folder)):
                     mounts[path] = posixpath.join(context, source)
         elif keyword == "RUN":

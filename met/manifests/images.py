@@ -27,4 +27,6 @@ def read_image(reference: str) -> Image:
     if not found and not _OTHER_VERSIONS.search(repository):
         found = re.match(rf"v?({_VERSION})(?![\d?])", tag)
     serves = re.search(r"vllm-openai[\w-]*$", repository)
-    return Image(engine, found[1] if found and engine else None, ("vllm", "serve") if serves else ())
+    return Image(
+        engine, found[1] if found and engine else None, ("vllm", "serve") if serves else ()
+    )

@@ -21,7 +21,12 @@ _REPLICAS = ("replicas", "replicaCount", "minReplicas")
 _SKIPPED = re.compile(r"initContainers?|\w+Probe|lifecycle|metadata|status|workerTemplate|worker")
 # The keys of `vllmConfig` in vLLM's production stack that are not their flag's name in camel case.
 _STACK_FLAGS = {"v0": None, "v1": None, "extraArgs": None, "enableLoRA": "enable-lora"}
-_KSERVE_SIZES = {"tensor": "tensor-parallel-size", "pipeline": "pipeline-parallel-size", "data": "data-parallel-size", "expert": "enable-expert-parallel"}
+_KSERVE_SIZES = {
+    "tensor": "tensor-parallel-size",
+    "pipeline": "pipeline-parallel-size",
+    "data": "data-parallel-size",
+    "expert": "enable-expert-parallel",
+}
 
 
 def walk(node: Any, site: Site, volumes: list[Any] = []) -> None:  # noqa: B006 (it is only read)
@@ -90,9 +95,14 @@ def _task(node: Table, site: Site) -> None:
 def _production_stack(spec: Table, site: Site) -> None:
     """An entry of `servingEngineSpec.modelSpec`, in vLLM's own Helm chart."""
     site = replace(enter(spec, site, []), gpus=count(at(spec, "requestGPU")))
-    names = {key: re.sub("(?<=[a-z])([A-Z])", r"-\1", key).lower() for key in table_at(spec, "vllmConfig")}
+    names = {
+        key: re.sub("(?<=[a-z])([A-Z])", r"-\1", key).lower()
+        for key in table_at(spec, "vllmConfig")
+    }
     names |= _STACK_FLAGS  # type: ignore[arg-type]
-    config = {names[key]: value for key, value in table_at(spec, "vllmConfig").items() if names[key]}
+    config = {
+        names[key]: value for key, value in table_at(spec, "vllmConfig").items() if names[key]
+    }
     config["enable-lora"] = config.get("enable-lora") or at(spec, "enableLoRA")
     extra = words_at(spec, "vllmConfig.extraArgs", site)
     if "raySpec" in spec:
@@ -104,8 +114,10 @@ def _llm_inference_service(spec: dict[str, Any], site: Site) -> None:
     """KServe's own template runs vLLM on `model.uri`, with the sizes of `parallelism`."""
     for pool in (spec, *list_at(spec, "prefill")):
         containers = list_at(pool, "template.containers")
-        main = next((one for one in containers if at(one, "name") == "main"), {})
-        placed = replace(site, replicas=count(at(pool, "replicas")), devices=gpu_names(at(pool, "template")))
+        main: Any = next((one for one in containers if at(one, "name") == "main"), {})
+        placed = replace(
+            site, replicas=count(at(pool, "replicas")), devices=gpu_names(at(pool, "template"))
+        )
         placed = enter(main, placed, list_at(pool, "template.volumes"))
         sizes = {flag: at(pool, f"parallelism.{key}") for key, flag in _KSERVE_SIZES.items()}
         extra = split_words(placed.environment.pop("VLLM_ADDITIONAL_ARGS", ""))
@@ -133,7 +145,9 @@ def _kubeai_model(spec: dict[str, Any], site: Site) -> None:
     if text_at(spec, "engine") == "VLLM":
         profile, _, gpus = text_at(spec, "resourceProfile").partition(":")
         devices = (profile.replace("-gpu-", "-"),) if profile else ()
-        site = replace(site, replicas=count(text_at(spec, *_REPLICAS)), devices=devices, gpus=count(gpus))
+        site = replace(
+            site, replicas=count(text_at(spec, *_REPLICAS)), devices=devices, gpus=count(gpus)
+        )
         _serve_stored(spec, text_at(spec, "url"), [], enter(spec, site, []))
 
 

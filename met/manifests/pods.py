@@ -26,7 +26,9 @@ def gpu_names(pod: Any) -> tuple[str, ...]:
     required = "affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution."
     for path in (required, f"defaultPodOptions.{required}", ""):
         for term in list_at(pod, f"{path}nodeSelectorTerms"):
-            rules = [rule for rule in list_at(term, "matchExpressions") if at(rule, "operator") == "In"]
+            rules = [
+                rule for rule in list_at(term, "matchExpressions") if at(rule, "operator") == "In"
+            ]
             labels += [(text_at(rule, "key"), list_at(rule, "values")) for rule in rules]
     labels = [(key, values) for key, values in labels if _GPU_LABEL.search(key)]
     # A label for the GPU itself says more than one for the machine.
@@ -41,7 +43,9 @@ def gpus_of(container: Any) -> int | None:
 
 def _gpu_resources(container: Any) -> Iterator[tuple[str, Any]]:
     for path in ("resources.limits", "resources.requests"):
-        yield from (pair for pair in table_at(container, path).items() if _GPU_RESOURCE.fullmatch(pair[0]))
+        yield from (
+            pair for pair in table_at(container, path).items() if _GPU_RESOURCE.fullmatch(pair[0])
+        )
 
 
 def image_of(node: Any) -> str:
@@ -57,12 +61,17 @@ def enter(container: Any, site: Site, volumes: list[Any]) -> Site:
         data = site.reading.config_maps.get(text_at(source, "configMapRef.name"), {})
         environment |= {text_at(source, "prefix") + name: value for name, value in data.items()}
     pairs = table_at(container, "env").items()
-    entries = [{"name": name, **(value if isinstance(value, dict) else {"value": value})} for name, value in pairs]
+    entries = [
+        {"name": name, **(value if isinstance(value, dict) else {"value": value})}
+        for name, value in pairs
+    ]
     for entry in entries or list_at(container, "env") + list_at(container, "extraEnv"):
         name, source = text_at(entry, "name"), at(entry, "valueFrom.configMapKeyRef")
         data = site.reading.config_maps.get(text_at(source, "name"), {})
         value = data.get(text_at(source, "key"), site.reading.given.get(name, opaque(name)))
-        environment[name] = value if at(entry, "valueFrom") else _filled(text_at(entry, "value"), environment)
+        environment[name] = (
+            value if at(entry, "valueFrom") else _filled(text_at(entry, "value"), environment)
+        )
     if slices := [name for name, _ in _gpu_resources(container) if "/mig-" in name]:
         site = replace(site, devices=tuple(slices[:1]))
     return replace(

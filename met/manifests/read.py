@@ -33,7 +33,9 @@ _FORMATS = {
     "shell": (r"\.(sh|bash|zsh|sbatch|slurm)$", r"\A#!"),
     "dockerfile": (r"(^|\.)(docker|container)file(\.|$)", r"^FROM "),
 }
-_SKIPPED_FOLDERS = re.compile(r"\.(?!github|devcontainer).*|node_modules|venv|site-packages|__pycache__")
+_SKIPPED_FOLDERS = re.compile(
+    r"\.(?!github|devcontainer).*|node_modules|venv|site-packages|__pycache__"
+)
 _ENGINE = re.compile(
     r"vllm|sglang|trtllm|InferenceService|modelURL|(tensor.parallel|tp).size|max.model.len"
     r"|gpu.memory.utilization|mem.fraction|model.path",
@@ -47,7 +49,16 @@ _FENCED_FORMATS = {
 }
 _CONFIG_KEYS = {
     "sglang": {"model-path", "tp-size", "mem-fraction-static"},
-    "vllm": {"tensor-parallel-size", "max-model-len", "gpu-memory-utilization", "max-num-seqs", "served-model-name", "kv-cache-dtype", "enable-prefix-caching", "enforce-eager"},
+    "vllm": {
+        "tensor-parallel-size",
+        "max-model-len",
+        "gpu-memory-utilization",
+        "max-num-seqs",
+        "served-model-name",
+        "kv-cache-dtype",
+        "enable-prefix-caching",
+        "enforce-eager",
+    },
 }
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
@@ -111,7 +122,9 @@ def find_launches(
     for source in sources:
         # A pod may use a ConfigMap from any file, and a fault in it is reported below.
         with suppress(MetError, RecursionError):
-            _keep_config_maps(load_documents(source.text) if "ConfigMap" in source.text else [], shared)
+            _keep_config_maps(
+                load_documents(source.text) if "ConfigMap" in source.text else [], shared
+            )
     found: list[tuple[Source, list[Launch], set[Path]]] = []
     unread = []
     for source in sources:
@@ -120,7 +133,9 @@ def find_launches(
         site = Site(reading=reading, file=source.name, folder=folder, environment=dict(given))
         try:
             with site.blamed():
-                _follow(source.format or _by_name(source.name.rpartition("/")[2]), source.text, site)
+                _follow(
+                    source.format or _by_name(source.name.rpartition("/")[2]), source.text, site
+                )
         except MetError as error:
             if source.is_named:
                 raise
@@ -171,7 +186,9 @@ def _follow_document(document: Any, text: str, site: Site) -> None:
     if "services" in keys and table_at(document, "services"):
         follow_compose(document, site)
     elif engine and text_at(document, "model", "model-path", "model_path") and "image" not in keys:
-        program = ("vllm", "serve") if engine == "vllm" else ("python", "-m", "sglang.launch_server")
+        program = (
+            ("vllm", "serve") if engine == "vllm" else ("python", "-m", "sglang.launch_server")
+        )
         placed = replace(site, line=document.line, texts={"config.yaml": text})
         add_launch(engine, program, ["--config", "config.yaml"], placed)
     else:
@@ -181,7 +198,7 @@ def _follow_document(document: Any, text: str, site: Site) -> None:
 def _follow_markdown(text: str, site: Site) -> None:
     """Each fenced block is read alone, after the variables that earlier blocks set."""
     fence, language, start = "", "", 0
-    lines, settings = text.split("\n"), []
+    lines, settings = text.split("\n"), list[str]()
     for row, line in enumerate(lines):
         found = _FENCE.match(line)
         if found and not fence:
@@ -197,8 +214,14 @@ def _follow_markdown(text: str, site: Site) -> None:
 
 
 def _with_slurm_request(text: str, site: Site) -> Site:
-    asked = re.search(r"(?m)^#SBATCH +--(?:gres[= ]gpu:|gpus(?:-per-node)?[= ])(?:([\w-]+):)?(\d+)", text)
-    return replace(site, gpus=count(asked[2]), devices=(asked[1],) if asked[1] else ()) if asked else site
+    asked = re.search(
+        r"(?m)^#SBATCH +--(?:gres[= ]gpu:|gpus(?:-per-node)?[= ])(?:([\w-]+):)?(\d+)", text
+    )
+    return (
+        replace(site, gpus=count(asked[2]), devices=(asked[1],) if asked[1] else ())
+        if asked
+        else site
+    )
 
 
 def _whole_servers(launches: list[Launch]) -> list[Launch]:
@@ -211,8 +234,14 @@ def _whole_servers(launches: list[Launch]) -> list[Launch]:
         counts = [number for number in (site.gpus, *visible) if number is not None]
         if site.nodes == 1:
             site = replace(site, gpus=min(counts, default=None))
-        is_worker = launch.option("--node-rank") not in (None, "0") or "--headless" in launch.arguments
-        if is_worker and (first := servers.get(leader)) and first.site.nodes < (count(first.option("--nnodes")) or 1):
+        is_worker = (
+            launch.option("--node-rank") not in (None, "0") or "--headless" in launch.arguments
+        )
+        if (
+            is_worker
+            and (first := servers.get(leader))
+            and first.site.nodes < (count(first.option("--nnodes")) or 1)
+        ):
             gpus = first.site.gpus and site.gpus and first.site.gpus + site.gpus
             joined = replace(first.site, gpus=gpus, nodes=first.site.nodes + 1)
             servers[leader] = replace(first, site=joined)

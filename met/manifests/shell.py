@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from os.path import commonprefix
+from itertools import takewhile
 
 import tree_sitter_bash
 from msgspec.structs import replace
@@ -151,7 +151,9 @@ class _Shell(Expander):
         for clause in (node, *clauses):
             children = [child for child in clause.children if child not in clauses]
             then = next((i for i, child in enumerate(children) if child.type == "then"), 0)
-            tests, body = ([n for n in part if n.is_named] for part in (children[:then], children[then:]))
+            tests, body = (
+                [n for n in part if n.is_named] for part in (children[:then], children[then:])
+            )
             yield self._condition(tests) if tests else True, body
 
     def _case_arms(self, node: Node) -> Iterator[tuple[Truth, list[Node]]]:
@@ -230,7 +232,9 @@ class _Shell(Expander):
             return self._command(body, later)
         words = self.fields(body.children_by_field_name("argument"))
         text = self._heredoc(heredoc) if heredoc else " ".join(words) + "\n"
-        files = [(self.value(to[0]), source(by)) for to, by in zip(targets, redirects, strict=True) if to]
+        files = [
+            (self.value(to[0]), source(by)) for to, by in zip(targets, redirects, strict=True) if to
+        ]
         if "tee" in (program, *words[:1]):
             files = [(words[-1], "")] if words else []
         for path, redirect in files[:1] if program in ("cat", "echo", "tee", "sudo") else ():
@@ -243,7 +247,10 @@ class _Shell(Expander):
 
     def _heredoc(self, node: Node) -> str:
         parts = {child.type: child for child in node.children}
-        body, is_literal = parts.get("heredoc_body"), re.search(r"['\"\\]", source(parts.get("heredoc_start")))
+        body, is_literal = (
+            parts.get("heredoc_body"),
+            re.search(r"['\"\\]", source(parts.get("heredoc_start"))),
+        )
         text = source(body) if is_literal else self.value(body)
         # The parser leaves out the first line's indentation.
         text = " " * (body.start_point.column if body and "<<-" not in parts else 0) + text
@@ -253,7 +260,9 @@ class _Shell(Expander):
         name = node.children_by_field_name("name")
         words = self.fields([*name, *node.children_by_field_name("argument"), *later])
         own = {
-            source(child.child_by_field_name("name")): self.value(child.child_by_field_name("value"))
+            source(child.child_by_field_name("name")): self.value(
+                child.child_by_field_name("value")
+            )
             for child in node.children
             if child.type == "variable_assignment"
         }
@@ -316,7 +325,9 @@ class _Shell(Expander):
             text += "passes that blank as an argument and ends the command there."
             findings += (Finding("continuation_spoilt", "refused", text, "Delete the blank."),)
         line = self.site.line_at(first + below)
-        secrets = {name: "".join(items) for name, items in self.variables.items() if is_secret(name)}
+        secrets = {
+            name: "".join(items) for name, items in self.variables.items() if is_secret(name)
+        }
         changes = {"environment": environment, "secrets": self.site.secrets | secrets}
         return replace(self.site, line=line, findings=findings, **changes)
 
@@ -345,9 +356,9 @@ def _agreed(outcomes: list[Variables], doubts: list[str]) -> Variables:
         values = [outcome.get(name, []) for outcome in outcomes]
         if any(value != values[0] for value in values):
             gap = "".join(map(opaque, dict.fromkeys([name, *doubts])))
-            if max(map(len, values)) > 1:
-                agreed[name] = [*commonprefix(values), gap]
-            else:
-                start = commonprefix([f"{''.join(value)} " for value in values])
-                agreed[name] = [start[: start.rfind(" ") + 1] + gap]
+            is_array = max(map(len, values)) > 1
+            words = values if is_array else ["".join(value).split(" ") for value in values]
+            columns = takewhile(lambda column: len(set(column)) == 1, zip(*words, strict=False))
+            kept = [*(column[0] for column in columns), gap]
+            agreed[name] = kept if is_array else [" ".join(kept)]
     return agreed

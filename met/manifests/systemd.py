@@ -36,9 +36,20 @@ def follow_unit(text: str, site: Site) -> None:
             written = split_words(value.lstrip("@+!:" if "Image" in settings else "-@+!:"))
             command = [word for one in written for word in _expanded(one, variables)]
             if "Image" in settings:
-                options = [f"{flag}={word}" for key, flag in _CONTAINER_OPTIONS.items() for word in words(key)]
+                options = [
+                    f"{flag}={word}"
+                    for key, flag in _CONTAINER_OPTIONS.items()
+                    for word in words(key)
+                ]
                 options += [f"--env={name}" for name in variables]
-                command = ["podman", "run", *options, *words("PodmanArgs"), *words("Image"), *command]
+                command = [
+                    "podman",
+                    "run",
+                    *options,
+                    *words("PodmanArgs"),
+                    *words("Image"),
+                    *command,
+                ]
             follow_command(command, placed)
 
 

@@ -9,13 +9,12 @@ from msgspec import Struct, structs
 from msgspec.structs import replace
 
 from met.commands.check.document import DeploymentsDocument, PlacedFinding, ServerCheck
-from met.commands.check.reading import command_of, is_of, programs_of
 from met.commands.check.resources import devices_of, gpu_findings, locate, unset_finding
+from met.commands.launch_lines import command_of, is_of, programs_of
 from met.commands.plan.document import Memory
 from met.commands.plan.parts import memory_of
-from met.engines.launch import Command, changed_variables, rewrite
+from met.engines.launch import Command, rewrite
 from met.engines.load import resolve_engine
-from met.engines.rules import Engine
 from met.engines.settings import Settings
 from met.errors import MetError
 from met.findings import Finding, gravest_first, verdict_of
@@ -53,7 +52,9 @@ def check_request(request: CheckRequest, workspace: Workspace) -> DeploymentsDoc
     if not request.paths and request.command is None:
         raise MetError("there is nothing to check", fix="name a file or folder, or give a command")
     checker = _Checker(workspace, request.device, request.engine)
-    sources = [] if request.command is None else [Source("--command", request.command, format="line")]
+    sources = (
+        [] if request.command is None else [Source("--command", request.command, format="line")]
+    )
     sources += {one.name: one for path in request.paths for one in sources_at(Path(path))}.values()
     programs = programs_of(checker.engine(request.engine)) if request.engine else {}
     found = find_launches(sources, request.env, programs)
@@ -98,7 +99,11 @@ class _Checker:
         judged = self._judge(launch, command, name)
         findings = gravest_first((*site.findings, *judged.findings, *found))
         verdict = verdict_of(findings)
-        stated = {key: value for key, value in command.settings.items() if key in command.spellings or value}
+        stated = {
+            key: value
+            for key, value in command.settings.items()
+            if key in command.spellings or value
+        }
         about = " ".join(one.text for one in findings if one.code == "variable_unset")
         names = gaps(site.image, *command.arguments) + list(site.environment)
         return ServerCheck(
@@ -130,7 +135,9 @@ class _Checker:
 
     def _judge(self, launch: Launch, command: Command, engine: str) -> _Judgement:
         registry, findings = self.workspace.registry, list(command.findings)
-        devices, doubts = ([self.device_name], []) if self.device_name else devices_of(launch, registry)
+        devices, doubts = (
+            ([self.device_name], []) if self.device_name else devices_of(launch, registry)
+        )
         first = registry.device(devices[0]).id if devices and not self.device else None
         first = self.device.id if self.device else first
         findings += map(unset_finding, gaps(command.checkpoint)[-1:])
@@ -164,7 +171,7 @@ class _Checker:
         except MetError as error:
             text = f"met cannot read the checkpoint {checkpoint}: {error.cause}."
             fix = _sentence(error.fix)
-            if checkpoint.startswith(("/", ".", "~")) and not error.file or "://" in checkpoint:
+            if (checkpoint.startswith(("/", ".", "~")) and not error.file) or "://" in checkpoint:
                 fix = "Give --checkpoints a folder that holds its config.json under that same name."
             return Finding("checkpoint_unread", "unknown", text, fix, "checkpoint")
         return None
@@ -176,16 +183,22 @@ class _Checker:
             found = assess(planner, subject.settings)
         except MetError as error:
             text = f"met cannot plan this server: {error.cause}."
-            return _Judgement((Finding("not_planned", "unknown", text, _sentence(error.fix)),), named)
+            return _Judgement(
+                (Finding("not_planned", "unknown", text, _sentence(error.fix)),), named
+            )
         _, fits = runs_and_fits(found.findings)
-        memory = found.deployment and memory_of(planner, found.deployment, fits=fits)
+        memory = memory_of(planner, found.deployment, fits=fits) if found.deployment else None
         return _Judgement(found.findings, named, memory, planner)
 
     def _mended(self, launch: Launch, command: Command, name: str) -> str | None:
         """The user's line with the least change that passes this same check, if there is one."""
         engine = self.engine(name)
         respelt = getattr(command, "respelt", {})
-        words = [new for index, word in enumerate(command.arguments) for new in respelt.get(index, [word])]
+        words = [
+            new
+            for index, word in enumerate(command.arguments)
+            for new in respelt.get(index, [word])
+        ]
         launch = replace(launch, arguments=tuple(words))
         command = command_of(launch, engine)
         judged = self._judge(launch, command, name)
@@ -195,14 +208,20 @@ class _Checker:
         if judged.planner:
             settings = Settings(engine=name, **command.settings | changes)
             changes |= mend(judged.planner, settings) or {}
-        variables = launch.site.environment | assignments(changed_variables(engine, command, changes), {})
-        variables = {key: value for key, value in variables.items() if key.startswith(engine.launch.variables)}
+        variables = launch.site.environment | assignments([], {})
+        variables = {
+            key: value
+            for key, value in variables.items()
+            if key.startswith(engine.launch.variables)
+        }
         # A mend that needs more GPUs is still a mend, so the line is judged apart from its file.
         alone = replace(launch.site, environment=variables, gpus=None)
         mended = replace(launch, site=alone, arguments=tuple(rewrite(engine, command, changes)))
         again = self._judge(mended, command_of(mended, engine), name)
         if verdict_of(again.findings) == "no" or (
-            mended.arguments == launch.arguments and verdict_of(judged.findings) == "no" and not changes
+            mended.arguments == launch.arguments
+            and verdict_of(judged.findings) == "no"
+            and not changes
         ):
             return None
         before = [f"{key}={shell_line([value])}" for key, value in variables.items()]
@@ -211,7 +230,7 @@ class _Checker:
 
 def _within(settings: dict[str, Any], gpus: int) -> Changes:
     """A layout on fewer GPUs. It gives up data-parallel ranks first, and tensor ranks last."""
-    changes = {}
+    changes: Changes = {}
     for name in ("tp", "pp", "dp"):
         size = settings.get(name, 1)
         fitting = max(one for one in range(1, min(size, gpus) + 1) if size % one == 0)
@@ -234,7 +253,7 @@ def _placed(finding: Finding, launch: Launch, command: Command, text: str) -> Pl
         pattern = re.compile(rf"[^#]*?(?<![a-z]){name}\b", re.IGNORECASE)
         rows = [row for row, one in enumerate(text.split("\n"), 1) if pattern.match(one[:2000])]
         line = next((row for row in rows if row >= line), rows[-1] if rows else line)
-    values = structs.asdict(finding) | {"text": shown(finding.text)}
+    values: dict[str, Any] = structs.asdict(finding) | {"text": shown(finding.text)}
     return PlacedFinding(**values, file=launch.site.file, line=line)
 
 

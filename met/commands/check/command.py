@@ -8,7 +8,14 @@ import typer
 from met.commands.check.build import CheckRequest, check_request
 from met.commands.check.text import check_annotations, check_markdown, check_table
 from met.commands.output import emit, progress
-from met.commands.shared import FORMAT, CheckpointsOption, OutOption, TreeOption, device_ids, open_tree
+from met.commands.shared import (
+    FORMAT,
+    CheckpointsOption,
+    OutOption,
+    TreeOption,
+    device_ids,
+    open_tree,
+)
 from met.errors import MetError
 from met.workspace import Workspace
 

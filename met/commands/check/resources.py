@@ -24,7 +24,8 @@ def devices_of(launch: Launch, registry: Registry) -> tuple[list[str], list[Find
     text = "Nothing says which GPU it runs on."
     if unclear:
         ids = " or ".join(device.id for device in found[unclear[0]])
-        text = f"The GPU {shown(unclear[0])} {f'may be {ids}' if ids else 'is not one that met knows'}."
+        doubt = f"may be {ids}" if ids else "is not one that met knows"
+        text = f"The GPU {shown(unclear[0])} {doubt}."
     return [], [Finding("device_unknown", "unknown", text, GIVE_DEVICE)]
 
 
@@ -46,7 +47,10 @@ def gpu_findings(launch: Launch, replica_gpus: int, ranks: int) -> Iterator[Find
     elif count(nodes) == 1:
         needed = replica_gpus
     text = f"Its layout takes {plural(needed, 'GPU')}, and it is given {site.gpus:,}."
-    uses_ray = "ray" in (option("--distributed-executor-backend"), option("--data-parallel-backend"))
+    uses_ray = "ray" in (
+        option("--distributed-executor-backend"),
+        option("--data-parallel-backend"),
+    )
     if needed > site.gpus and uses_ray and site.nodes == 1:
         fix = "See that the other nodes of the Ray cluster hold the rest."
         yield Finding("gpus_elsewhere", "unknown", text, fix, "tp")

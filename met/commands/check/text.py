@@ -32,10 +32,16 @@ def check_markdown(document: DeploymentsDocument) -> str:
         (_place(server), server.checkpoint or "-", _setup(server), verdict_word(server.verdict))
         for server in document.servers
     ]
-    parts = [f"**{_summary(document)}**\n", markdown_table(("File", "Checkpoint", "Server", "Starts"), rows)]
+    parts = [
+        f"**{_summary(document)}**\n",
+        markdown_table(("File", "Checkpoint", "Server", "Starts"), rows),
+    ]
     for server in document.servers:
         if server.verdict != "yes":
-            parts += [f"### {markdown(_place(server))}\n", findings_markdown(_worth_showing(server))]
+            parts += [
+                f"### {markdown(_place(server))}\n",
+                findings_markdown(_worth_showing(server)),
+            ]
             # No text can close an indented block, as it could a fence.
             parts += [f"Mended:\n\n    {plain(server.command)}\n"] if server.command else []
     for finding in document.findings:
@@ -74,7 +80,7 @@ def _setup(server: ServerCheck) -> str:
 
 
 def _summary(document: DeploymentsDocument) -> str:
-    counts = Counter(server.verdict for server in document.servers)
+    counts = Counter[str](server.verdict for server in document.servers)
     words = {"yes": "will start", "no": "will not start", "unknown": "unknown"}
     parts = [f"{counts[verdict]:,} {word}" for verdict, word in words.items() if verdict in counts]
     parts += [f"{plural(len(document.findings), 'file')} not read"] if document.findings else []
