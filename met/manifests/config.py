@@ -35,7 +35,7 @@ def typed(value: Any, key: str = "") -> Any:
     if isinstance(value, list):
         return [typed(item, key) for item in value]
     if not isinstance(value, str) or value.lower() in _TRUTHS:
-        return value and _TRUTHS[value.lower()]
+        return _TRUTHS.get(str(value).lower(), value)
     value = without_secrets([f"--{key}", value], {})[1]
     if re.fullmatch(r"-?\d{1,18}(\.\d+)?", value):
         return float(value) if "." in value else int(value)

@@ -100,9 +100,7 @@ class _Checker:
         findings = gravest_first((*site.findings, *judged.findings, *found))
         verdict = verdict_of(findings)
         stated = {
-            key: value
-            for key, value in command.settings.items()
-            if key in command.spellings or value
+            key: value for key, value in command.settings.items() if key in command.places or value
         }
         about = " ".join(one.text for one in findings if one.code == "variable_unset")
         names = gaps(site.image, *command.arguments) + list(site.environment)
@@ -115,7 +113,8 @@ class _Checker:
             device=judged.device,
             gpus=site.gpus,
             replicas=site.replicas,
-            settings=stated | ({"dp": command.copies} if command.copies > 1 else {}),
+            settings=stated
+            | ({"dp": getattr(command, "copies", 1)} if getattr(command, "copies", 1) > 1 else {}),
             unresolved=tuple(dict.fromkeys(one for one in names if f"${one} " in about)),
             verdict=verdict,
             findings=tuple(_placed(finding, launch, command, text) for finding in findings),
@@ -147,7 +146,7 @@ class _Checker:
         if not command.checkpoint or any(one.code in _INCOMPLETE for one in findings):
             return _Judgement((*findings, *doubts), first)
         settings = Settings().joined({"engine": engine, **command.settings}, "the launch")
-        gpus = settings.tp * settings.pp * settings.dp * command.copies
+        gpus = settings.tp * settings.pp * settings.dp * getattr(command, "copies", 1)
         findings += gpu_findings(launch, gpus, settings.dp)
         checkpoint, guesses = locate(command.checkpoint, launch, self.workspace)
         revision = command.revision
