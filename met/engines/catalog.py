@@ -95,7 +95,8 @@ class Catalog:
         name, flag = backend_name(forced or "auto"), self._engine.flags.get(op)
         if name == "auto" or flag is None:
             return ""
-        if name not in flag.names:
+        setting = flag.id.removeprefix("--").replace("-", "_")
+        if name not in flag.names and name not in self.launch.choices(setting):
             raise MetError(
                 f"{self.engine} has no backend {forced!r}",
                 field=flag.id,

@@ -1,20 +1,24 @@
 """Read a launch line as settings, by the same rows that write one."""
 
+import json
 import re
 import shlex
-from argparse import SUPPRESS, ArgumentError, ArgumentParser
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from met.engines.options import CHECKPOINT_KEYS, Launch
+from met.engines.arguments import Given, Parser, config_words
+from met.engines.options import CHECKPOINT_KEYS, Launch, gathered, spellings_of
+from met.engines.releases import Option
 from met.engines.rules import Engine
 from met.engines.settings import SETTINGS, Settings, parse_setting
 from met.errors import MetError
 from met.findings import Finding
 
+_TRUTHS = {"1": "true", "0": "false"}
 MAX_COMMAND_CHARACTERS = 65_536
 _ENDS_COMMAND = ("&&", "|", ";", "&", ">", "2>&1")
 
@@ -25,7 +29,11 @@ class Command(Struct, frozen=True, kw_only=True):
     revision: str | None
     settings: dict[str, Any]
     findings: tuple[Finding, ...]  # These give names alone, since a value may be a secret.
+    copies: int = 1  # SGLang's whole replicas in one launch. The settings are those of one.
     arguments: tuple[str, ...] = ()
+    flags: dict[str, Given] = {}
+    respelt: dict[int, list[str]] = {}  # By index, what would mend an argument that is refused.
+    spellings: dict[str, str] = {}  # The flag, key or variable that gave each setting.
     places: dict[str, tuple[int, ...]] = {}  # The indices of the arguments that gave a setting.
 
 
@@ -41,27 +49,221 @@ def read_arguments(
     `config` holds the values of the `--config` file. `unset` names, by the index of an argument,
     a variable in it whose value is not known, and None marks such a value in `environment`.
     """
-    words = [f"--{key}={value}" for key, value in (config or {}).items()]
-    try:
-        values, unread = _read_arguments([*arguments[:1], *words, *arguments[1:]], engine.launch)
-        findings = tuple(_unread_findings([*environment, *unread], engine))
-    except MetError as error:
-        values, findings = {}, (Finding("bad_flag_value", "refused", error.cause),)
+    launch, parser = engine.launch, Parser(engine.launch)
+    # Both engines that turn a file into flags look for the bare word, and miss `--config=FILE`.
+    expands = bool(launch.release) and not set(launch.config).isdisjoint(arguments)
+    if config and expands:
+        parser.parse(config_words(config, launch), {}, placed=False)
+    parser.parse(arguments, unset)
+    reader = _Reader(engine, parser.findings)
+    for name, value in environment.items():
+        reader.read_variable(name, value)
+    flags = dict(parser.given)
+    positional = flags.pop("", None)
+    for flag, given in flags.items():
+        if flag not in launch.config:
+            reader.read(flag, given.value, given)
+        elif config is None and (expands or not launch.release):
+            text = f"met cannot read the file that {flag} names, which may hold any setting."
+            fix = "Keep it beside the launch, or give its values as flags."
+            reader.findings.append(Finding("config_unread", "unknown", text, fix))
+        elif not launch.release:
+            reader.read(launch.config[0], dict(config or {}), given)
+        elif not expands:
+            text = f"{engine.name} ignores a file that is joined to {flag} by `=`."
+            reader.findings.append(Finding("config_ignored", "assumed", text, "Use a space."))
+    if positional and reader.places.get("checkpoint"):
+        reader.findings.append(launch.refusal("stray_argument", "two checkpoints are named"))
+    if positional:
+        reader.values["checkpoint"], reader.places["checkpoint"] = (
+            positional.value,
+            positional.places,
+        )
+    reader.finish(flags)
     return Command(
         engine=engine.name,
-        checkpoint=values.pop("checkpoint", ""),
-        revision=values.pop("revision", None),
-        settings=values,
-        findings=findings,
+        checkpoint=reader.values.pop("checkpoint", ""),
+        revision=reader.values.pop("revision", None),
+        settings=reader.values,
+        findings=tuple(reader.findings),
+        copies=reader.copies,
         arguments=tuple(arguments),
+        flags=flags,
+        respelt=parser.respelt,
+        spellings=reader.spellings,
+        places=reader.places,
     )
 
 
+class _Reader:
+    """Sorts each flag, key and variable into a setting, a harmless part, or a doubt."""
+
+    def __init__(self, engine: Engine, findings: list[Finding]) -> None:
+        self.engine, self.launch, self.findings = engine.name, engine.launch, findings
+        self.values: dict[str, Any] = {}
+        self.spellings: dict[str, str] = {}
+        self.places: dict[str, tuple[int, ...]] = {}
+        self.ignored: list[str] = []
+        self.copies = 1
+        options, harmless = self.launch.options, self.launch.harmless
+        self._settings = {spelling: name for name in options for spelling in options[name]}
+        self._harmless = " ".join(
+            harmless.values() if isinstance(harmless, dict) else harmless
+        ).split()
+
+    def read_variable(self, name: str, value: str | None) -> None:
+        release = self.launch.release
+        if not name.startswith(self.launch.variables):
+            self.ignored.append(name)
+        elif release and not self.launch.is_fork and not release.has(name):
+            text = f"{release.name} does not read {name}, so it has no effect."
+            self.findings.append(Finding("variable_unknown", "info", text, "Remove it."))
+        else:
+            self.read(name, value, Given(value, unset=name if value is None else ""))
+
+    def read(self, spelling: str, value: Any, given: Given) -> None:
+        text = "" if given.unset else _text(value)
+        # A variable's 1 and a flag's true are one value.
+        texts = {text.lower(), _TRUTHS.get(text.lower(), text.lower())}
+        forms = {f"{spelling}={one}" for one in texts} | ({spelling} if value is True else set())
+        meant = next((one for words, one in self.launch.means.items() if words in forms), None)
+        name = self._settings.get(spelling)
+        if spelling in spellings_of(self.launch.attention_dp) or (
+            value is None and not given.unset
+        ):
+            return
+        if not (name or meant) and any(
+            _matches(pattern, spelling, forms) for pattern in self._harmless
+        ):
+            self.ignored.append(spelling)
+        elif given.unset:
+            text = f"The value of ${given.unset} is not known, and may change whether it starts."
+            fix = f"Give it with --env {given.unset}=VALUE."
+            self.findings.append(Finding("variable_unset", "unknown", text, fix, name))
+        elif name:
+            self._set(name, spelling, value, given)
+        elif meant:
+            for name, value in meant.items():
+                self._set(name, spelling, value, given)
+        elif isinstance(value, dict):
+            for key, inner in value.items():
+                self.read(f"{spelling}.{key}", inner, given)
+        elif self._default(spelling) not in texts:
+            self._doubt(spelling)
+
+    def _default(self, spelling: str) -> str | None:
+        release = self.launch.release
+        default = self.launch.declared().get(spelling, Option()).default
+        default = default or (release.table("variables").get(spelling) if release else None)
+        return default.lower() if default else None
+
+    def _set(self, name: str, spelling: str, value: Any, given: Given) -> None:
+        # A list of graph sizes gives its largest.
+        texts = [_text(one) for one in value] if isinstance(value, list) else [_text(value)]
+        try:
+            self.values[name] = max(self._ours(name, text) for text in texts)
+            if name in SETTINGS:
+                Settings(**{name: self.values[name]})
+        except (ValueError, MetError):
+            self.values.pop(name, None)
+            self._doubt(f"this value of {spelling}", name)
+            return
+        self.spellings[name], self.places[name] = spelling, given.places
+
+    def _ours(self, name: str, text: str) -> Any:
+        if name in CHECKPOINT_KEYS:
+            return text
+        if name == "expert_parallel" and self.launch.attention_dp:
+            return parse_setting("tp", text) > 1
+        names = self.launch.values.get(name, {}) if text != "auto" else {}
+        meanings = (ours for ours, theirs in names.items() if text in spellings_of(theirs))
+        return parse_setting(name, next(meanings, text))
+
+    def _doubt(self, what: str, name: str | None = None) -> None:
+        text = f"met does not model {what}, which may change whether {self.engine} starts."
+        fix = "Check the launch on a GPU."
+        self.findings.append(Finding("flag_not_modelled", "unknown", text, fix, name))
+
+    def finish(self, flags: dict[str, Given]) -> None:
+        launch = self.launch
+        self.values.setdefault("trust_remote_code", False)
+        if launch.attention_dp:
+            self._split_attention(flags)
+        present = {flag for flag, given in flags.items() if given.value not in (False, None)}
+        for conflict in launch.conflicts.values():
+            if present.issuperset(conflict.given) and present.isdisjoint(conflict.without):
+                self.findings.append(launch.refusal("flags_conflict", conflict.why, conflict.fix))
+        for flag, (needed, plugin) in launch.open_choices.items():
+            if {flag, needed} <= present and plugin not in present and not flags[flag].unset:
+                strict = replace(launch, open_choices={})
+                self.findings += filter(None, [strict.objection(flag, flags[flag].value)])
+        if self.ignored:
+            text = f"These parts of the command were ignored: {', '.join(self.ignored)}."
+            self.findings.append(Finding("flags_ignored", "info", text))
+
+    def _split_attention(self, flags: dict[str, Given]) -> None:
+        """Turn sizes that count every GPU into those of one data-parallel rank."""
+        values, launch = self.values, self.launch
+        gpus, stated = values.get("tp", 1), values.pop("dp", None)
+        splitters = [flags[flag] for flag in spellings_of(launch.attention_dp) if flag in flags]
+        splits = next((given.value for given in splitters if not given.unset), False)
+        if splits in (False, "1"):
+            self.copies = stated or 1
+            return
+        by_switch = stated or (1 if launch.options.get("dp") else gpus)
+        ranks = by_switch if splits is True else int(splits)
+        if ranks < 1 or gpus % ranks or (splits is not True and (stated or 1) > 1):
+            cause = f"attention cannot be split over {ranks} data-parallel ranks of {gpus} GPUs"
+            fix = f"Make {launch.flag('tp')} a multiple of the ranks, and ask for no other copies."
+            self.findings.append(launch.refusal("ranks_do_not_split", cause, fix))
+            return
+        values["dp"] = ranks
+        for name in values.keys() & {"tp", *launch.shared_by_ranks}:
+            values[name] = max(values[name] // ranks, 1)
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str)
+
+
+def _matches(pattern: str, name: str, forms: set[str]) -> bool:
+    """A pattern is `name=value`, or a name in which one `*` stands for any text."""
+    head, star, tail = pattern.partition("*")
+    return name.startswith(head) and name.endswith(tail) if star else pattern in (name, *forms)
+
+
 def rewrite(engine: Engine, command: Command, changes: Mapping[str, Any]) -> list[str]:
-    """The user's own arguments with some settings changed. None drops a setting's flag."""
+    """The user's own arguments with some settings changed. None drops a setting's flag.
+
+    A setting that the engine takes from a variable is left to `changed_variables`.
+    """
+    words = {index: [word] for index, word in enumerate(command.arguments)}
+    for flag, value in _edits(engine, command, changes).items():
+        if flag.startswith("-"):
+            places = command.flags[flag].places if flag in command.flags else ()
+            first = min(places, default=len(words))
+            words |= {index: [] for index in places}
+            words[first] = engine.launch.words(flag, value) if value not in (None, {}) else []
+    return [word for index in sorted(words) for word in words[index]]
+
+
+def changed_variables(engine: Engine, command: Command, changes: Mapping[str, Any]) -> list[str]:
+    """The `NAME=VALUE` words that go before the program of a rewritten line."""
+    edits = _edits(engine, command, changes).items()
+    names = [(name, value) for name, value in edits if not name.startswith("-")]
+    return [word for name, value in names for word in engine.launch.words(name, value or False)]
+
+
+def _edits(engine: Engine, command: Command, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The new value of each flag or variable that changes. None removes it."""
     merged = {name: one for name, one in {**command.settings, **changes}.items() if one is not None}
-    line = engine.launch.line(command.checkpoint, Settings(**merged), command.revision)
-    return shlex.split(line)[len(engine.launch.command) :]
+    old, new = engine.launch.spell(command.settings), engine.launch.spell(merged)
+    spellings = {one: new.get(one) for one in old | new if old.get(one) != new.get(one)}
+    # The user may have spelt a changed setting in another way than met does.
+    others = (command.spellings[name] for name in changes if name in command.spellings)
+    spellings = {one: None for one in others if one not in new} | spellings
+    before = {flag: given.value for flag, given in command.flags.items()}
+    return gathered(spellings, before)
 
 
 def read_command(line: str, engines: Iterable[Engine]) -> Command:
@@ -73,17 +275,14 @@ def read_command(line: str, engines: Iterable[Engine]) -> Command:
     else:
         raise _error("does not start the engine")
     arguments = list(takewhile(lambda word: word not in _ENDS_COMMAND, words[start:]))
-    values, unread = _read_arguments(arguments, engine.launch)
-    if not values.get("checkpoint"):
+    assigned = (re.fullmatch(r"(\w+)=(.*)", word) for word in words[:start])
+    command = read_arguments(engine, arguments, {one[1]: one[2] for one in assigned if one})
+    for finding in command.findings:
+        if finding.code == "bad_flag_value":
+            raise MetError(finding.text, field="--from-command", fix=finding.fix or "correct it")
+    if not command.checkpoint:
         raise _error("names no model right after the engine's command")
-    variables = [found[1] for word in words[:start] if (found := re.match(r"(\w+)=", word))]
-    return Command(
-        engine=engine.name,
-        checkpoint=values.pop("checkpoint"),
-        revision=values.pop("revision", None),
-        settings=values,
-        findings=tuple(_unread_findings(dict.fromkeys(variables + unread), engine)),
-    )
+    return command
 
 
 def _words(line: str) -> list[str]:
@@ -104,84 +303,6 @@ def first_argument(words: list[str], launch: Launch) -> int:
             if names[index : index + len(program)] == program:
                 return index + len(program)
     return 0
-
-
-def _read_arguments(arguments: list[str], launch: Launch) -> tuple[dict[str, Any], list[str]]:
-    """The values that the engine's options give, and the flags that are in no row."""
-    parser = ArgumentParser(
-        add_help=False, allow_abbrev=False, exit_on_error=False, argument_default=SUPPRESS
-    )
-    if launch.attention_dp:
-        parser.add_argument(_dashed(launch.attention_dp), dest="attention_dp", action="store_true")
-    for name, spellings in launch.options.items():
-        flags = list(dict.fromkeys(map(_dashed, spellings)))
-        sized = name == "expert_parallel" and launch.attention_dp
-        if flags and name in SETTINGS and SETTINGS[name].kind is bool and not sized:
-            parser.add_argument(*flags, dest=name, action="store_const", const="true")
-            negated = f"--no-{flags[0].lstrip('-')}"
-            parser.add_argument(negated, dest=name, action="store_const", const="false")
-        elif flags:
-            parser.add_argument(*flags, dest=name)
-    try:
-        read, rest = parser.parse_known_args([_dashed(word) for word in arguments])
-    except ArgumentError as error:
-        raise _error(f"{error.argument_name} {error.message}") from None
-    texts = vars(read)
-    unread = [word.partition("=")[0] for word in rest if re.match("--?[A-Za-z]", word)]
-    if arguments and not arguments[0].startswith("-"):
-        texts.setdefault("checkpoint", arguments[0])
-    if texts.get("max_model_len") in ("auto", "-1"):
-        del texts["max_model_len"]
-        unread.append(launch.flag("max_model_len"))
-    splits_attention = texts.pop("attention_dp", False)
-    values = {name: _value(name, text, launch) for name, text in texts.items()}
-    if splits_attention:
-        _split_attention(values, launch)
-    elif launch.attention_dp and values.pop("dp", 1) > 1:
-        unread.append(launch.flag("dp"))  # These are whole replicas, which a plan does not show.
-    return values, unread
-
-
-def _dashed(word: str) -> str:
-    """The engines take `_` for `-` in a flag's name."""
-    flag, equals, value = word.partition("=")
-    return flag.replace("_", "-") + equals + value if word.startswith("--") else word
-
-
-def _value(name: str, text: str, launch: Launch) -> Any:
-    if name in CHECKPOINT_KEYS:
-        return text
-    ours = {theirs: ours for ours, theirs in launch.values.get(name, {}).items()}
-    try:
-        if name == "expert_parallel" and launch.attention_dp:
-            return parse_setting("tp", text) > 1
-        return parse_setting(name, text if text == "auto" else ours.get(text, text))
-    except ValueError as error:
-        raise _error(f"in {launch.flag(name)}, {error}") from None
-
-
-def _split_attention(values: dict[str, Any], launch: Launch) -> None:
-    """Turn sizes that count every GPU into those of one data-parallel rank."""
-    gpus = values.get("tp", 1)
-    ranks = values.setdefault("dp", 1 if launch.options.get("dp") else gpus)
-    if not ranks or gpus % ranks:
-        raise _error(f"cannot split {gpus} GPUs into {ranks} data-parallel ranks")
-    for name in values.keys() & {"tp", *launch.shared_by_ranks}:
-        values[name] //= ranks
-
-
-def _unread_findings(names: Iterable[str], engine: Engine) -> Iterator[Finding]:
-    harmless, ignored = set(map(_dashed, engine.launch.harmless)), []
-    for name in names:
-        is_read = name.startswith(("-", *engine.launch.variables))
-        if is_read and name.replace("--no-", "--", 1) not in harmless:
-            text = f"met does not model {name}, which may change whether {engine.name} starts."
-            yield Finding("flag_not_modelled", "unknown", text, "Check the launch on a GPU.")
-        else:
-            ignored.append(name)
-    if ignored:
-        text = f"These parts of the command were ignored: {', '.join(ignored)}."
-        yield Finding("flags_ignored", "info", text)
 
 
 def _error(cause: str) -> MetError:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from met.engines.conditions import Condition
 from met.engines.documents import Layer, read_layer
 from met.engines.parse import parse_engine
-from met.engines.releases import minor_of
+from met.engines.releases import RELEASES, version_key
 from met.engines.rules import Engine, Place
 from met.engines.targets import Target
 from met.errors import MetError, suggest
@@ -26,6 +26,8 @@ def load_engine(tree: Tree, registry: Registry, name: str, target: Target | None
     chain = [_find(name, folders)]
     layers = _layers(folders[chain[0]])
     full_name = _full_name(chain[0], layers)
+    # Each name that was asked for, with the rules that stand for it.
+    asked = {name: full_name}
     newest = layers
     while extending := [layer[-1] for layer in newest if layer[-1].header.extends]:
         path = extending[-1].path
@@ -40,20 +42,52 @@ def load_engine(tree: Tree, registry: Registry, name: str, target: Target | None
         chain.append(parent)
         newest = _layers(folders[parent])
         layers = newest + layers
+        asked[extending[-1].header.extends] = _full_name(parent, newest)
     if target and _serves(target, chain, folders):
         layers += target.layers
     engine = parse_engine(full_name, layers)
     _check_names(engine, registry)
     if not engine.launch.command and engine.timings in folders.keys() - set(chain):
         # A file that has no [launch] names the engine that it imitates with `timings`.
-        model = parse_engine(engine.timings, _layers(folders[engine.timings]))
-        return replace(engine, launch=model.launch, scheduler=model.scheduler)
-    return engine
+        imitated = _layers(folders[engine.timings])
+        model = parse_engine(engine.timings, imitated)
+        engine = replace(engine, launch=model.launch, scheduler=model.scheduler)
+        asked[engine.timings] = _full_name(engine.timings, imitated)
+    return _at_release(engine, asked)
+
+
+def _at_release(engine: Engine, asked: dict[str, str]) -> Engine:
+    """Bind the rules to the release whose flags they read, which may be a neighbour of theirs."""
+    names = [(_versioned(name, rules), rules) for name, rules in asked.items()]
+    shipped = [pair for pair in names if (RELEASES / f"{pair[1].partition('@')[0]}.json").is_file()]
+    release, rules = (shipped or names)[0]
+    launch = replace(
+        engine.launch,
+        release_name=release,
+        rules_name="" if release == rules else rules,
+        is_fork=release != names[0][0],
+    )
+    server = engine.server
+    if launch.rules_name and launch.release:
+        option = launch.release.options[launch.flag("gpu_memory_utilization")]
+        if option.default and option.default != str(server.base.utilization):
+            share = {"utilization": float(option.default)}
+            tiers = tuple((when, replace(tier, **share)) for when, tier in server.tiers)
+            server = replace(server, base=replace(server.base, **share), tiers=tiers)
+    return replace(engine, name=names[0][0], launch=launch, server=server)
+
+
+def _versioned(name: str, rules: str) -> str:
+    """The name that an engine goes by: its rules' own, unless another release was asked for."""
+    base, _, version = rules.partition("@")
+    asked, read = version_key(name.partition("@")[2].strip().lower()), version_key(version)
+    is_other = asked and read and asked[: len(read)] != read
+    return f"{base}@{'.'.join(map(str, asked))}" if is_other else rules
 
 
 def resolve_engine(tree: Tree, name: str, version: str | None) -> tuple[str, tuple[Finding, ...]]:
     """The value of `Settings.engine` for a version. With no version, the newest is assumed."""
-    if version and minor_of(version):
+    if version and version_key(version):
         return f"{name}@{version}", ()
     folders = _folders(tree)
     folder = _find(f"{name}@latest", folders)
@@ -82,7 +116,7 @@ def _full_name(folder: str, layers: tuple[Layer, ...]) -> str:
 
 
 def _find(name: str, folders: dict[str, list[Path]]) -> str:
-    """The folder of an engine. A version may carry a `v`, or the `.0` of a release."""
+    """The folder of an engine. A version with no rules of its own takes the nearest."""
     if name in folders:
         return name
     wanted = name.strip().lower().replace("@v", "@")
@@ -92,16 +126,19 @@ def _find(name: str, folders: dict[str, list[Path]]) -> str:
             return folder
     base = wanted.partition("@")[0]
     versions = [each for each in full.values() if each.partition("@")[0] == base]
-    numbered = {minor_of(full[one].partition("@")[2]): one for one in full if full[one] in versions}
+    keys = {folder: version_key(each.partition("@")[2]) for folder, each in full.items()}
+    numbered = {key: folder for folder, key in keys.items() if key and full[folder] in versions}
     version = wanted.partition("@")[2]
-    if numbered and version == "latest":
-        return numbered[max(numbered)]
-    if numbered and (asked := minor_of(version)):
-        return numbered[min(numbered, key=lambda one: [abs(a - b) for a, b in zip(one, asked)])]  # noqa: B905
+    if numbered and (asked := max(numbered) if version == "latest" else version_key(version)):
+        return numbered[min(numbered, key=lambda key: _distance(key, asked))]
     raise MetError(
         f"there are no rules for the engine {name!r}",
         fix=f"use {' or '.join(versions)}" if versions else suggest(name, folders),
     )
+
+
+def _distance(one: tuple[int, ...], other: tuple[int, ...]) -> list[int]:
+    return [abs(mine - theirs) for mine, theirs in zip(one, other, strict=False)]
 
 
 def _serves(target: Target, chain: list[str], folders: dict[str, list[Path]]) -> bool:

@@ -96,9 +96,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     # Above 0, the draft head is loaded and has its own cache.
     draft_tokens: Annotated[
         int,
-        Declared(
-            "Tokens to speculate a step.", "--spec-tokens", (0, MAX_DRAFT_TOKENS), for_engine=False
-        ),
+        Declared("Tokens to speculate a step.", "--spec-tokens", (0, MAX_DRAFT_TOKENS)),
     ] = 0
     draft_method: Annotated[
         str | None, Declared("How to draft, such as mtp, eagle3 or ngram.", "--spec-method")

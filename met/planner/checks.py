@@ -11,6 +11,7 @@ from met.planner.deployment import Deployment
 from met.planner.plan import Plan
 from met.planner.planner import Planner
 from met.planner.refusals import refusals_of
+from met.planner.release_checks import release_findings
 
 # These refusals make a report's `fits` false. Every other one makes its `runs` false.
 _MEMORY_REFUSALS = ("no_room", "no_room_for_workspace", "too_few_state_blocks")
@@ -127,6 +128,7 @@ def _engine(deployment: Deployment) -> Iterator[Finding]:
             f"{catalog.engine} does not list the architecture {architecture}, and may not load it. "
             "These are the kernels that its rules would pick.",
         )
+    yield from release_findings(catalog.launch, deployment.circuit.model, deployment.settings)
     for name in deployment.settings.changed():
         if SETTINGS[name].declared.for_engine and name not in catalog.server.modelled:
             flag = catalog.launch.flag(name)

@@ -6,7 +6,6 @@ import pytest
 from met.engines.settings import Settings
 from met.errors import MetError
 from tests.plans import read_line, workspace
-from tools.oracles.vllm_check import wheel_source
 
 EVERYTHING = Settings(
     tp=2,
@@ -45,7 +44,7 @@ def test_a_written_command_reads_back_as_the_settings_that_the_engine_can_spell(
     expected = {name: value for name, value in EVERYTHING.changed().items() if name not in lost}
     if engine == "trtllm":  # Its flag splits attention over every GPU.
         expected |= {"tp": 1, "dp": 8}
-    assert command.settings == expected
+    assert command.settings == expected | {"trust_remote_code": False}
 
 
 @pytest.mark.parametrize("name", ["a b; touch x", "$(id)`id`", 'it\'s "so"\n'])
@@ -61,25 +60,15 @@ def test_other_engines_count_every_gpu_in_their_tensor_size():
     assert "--tp_size 8 --pp_size 2 --ep_size 8" in trtllm and "--enable_attention_dp" in trtllm
 
 
-@pytest.mark.parametrize("version", ["0.24.0", "0.35.0"])
-def test_every_flag_is_in_vllms_source(version):
-    try:
-        source = (wheel_source(version) / "vllm/engine/arg_utils.py").read_text()
-    except subprocess.CalledProcessError:
-        pytest.skip("needs the vLLM wheel from PyPI")
-    written = [flags[0] for flags in launch_of("vllm").options.values()]
-    assert [flag for flag in written if f'"{flag}"' not in source] == []
-    assert '"--tensor-parallel"' not in source
-
-
 def test_a_pasted_line_is_read_and_the_rest_is_named_without_its_values():
     command = read_line(
         "HF_TOKEN=secret vllm serve Qwen/Qwen3-8B \\\n  -tp 2 --max_model_len=32K "
         "--api-key secret --trust-remote-code --no-enforce-eager > log"
     )
-    assert command.settings == {"tp": 2, "max_model_len": 32768, "enforce_eager": False}
+    given = {"tp": 2, "max_model_len": 32768, "enforce_eager": False, "trust_remote_code": True}
+    assert command.settings == given
     (finding,) = command.findings
-    assert finding.text.endswith("ignored: HF_TOKEN, --api-key, --trust-remote-code.")
+    assert finding.text.endswith("ignored: HF_TOKEN, --api-key.")
 
 
 @pytest.mark.parametrize(

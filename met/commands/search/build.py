@@ -14,6 +14,7 @@ from met.errors import MetError
 from met.findings import Finding, gravest_first, texts_of, verdict_of
 from met.planner.checks import check, limit_findings, model_findings
 from met.planner.deployment import Deployment
+from met.planner.release_checks import launch_line
 from met.progress import Progress, silent
 from met.serving.load import Load, Targets
 from met.serving.search import OperatingPoint, curve, search_device, variants
@@ -144,7 +145,7 @@ class Search:
             risk=risk,
             cost_per_million_tokens=None if cost is None else round(cost, 6),
             replicas=replicas,
-            command=deployment.catalog.launch.line(subject.checkpoint, settings, subject.revision),
+            command=launch_line(deployment, subject.checkpoint, subject.revision),
         )
 
     def _findings(

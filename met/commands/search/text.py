@@ -38,7 +38,7 @@ def search_table(document: SearchDocument) -> str:
         heading = "Nothing meets the targets. The nearest is:"
         limit = paragraph("Limit", document.limited_by or "")
         sections.append(f"{heading}\n{_rows([document.nearest])}{limit}")
-    if best := next(iter(document.candidates), document.nearest):
+    if (best := next(iter(document.candidates), document.nearest)) and best.command:
         sections.append(f"Serve   {plain(best.command)}\n")
     if document.separate_pools:
         sections.append(paragraph("Pools", pools_words(document.separate_pools)))

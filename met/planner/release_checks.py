@@ -1,0 +1,88 @@
+"""What the engine's own release says of a model and its settings, and the line that serves them."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from met.checkpoint.model import Model
+from met.engines.options import Launch
+from met.engines.releases import Release
+from met.engines.settings import Settings
+from met.findings import Finding
+from met.planner.deployment import Deployment
+
+
+def launch_line(deployment: Deployment, checkpoint: str, revision: str | None = None) -> str:
+    """A line that holds all that the plan assumed; "" if the engine cannot be told its what-if."""
+    launch, settings = deployment.catalog.launch, deployment.settings
+    if settings.weights and launch.spell({"weights": settings.weights}) == launch.spell({}):
+        return ""
+    if settings.trust_remote_code is None and deployment.circuit.model.remote_model_type:
+        settings = replace(settings, trust_remote_code=True)
+    return launch.line(checkpoint, settings, revision)
+
+
+def release_findings(launch: Launch, model: Model, settings: Settings) -> Iterator[Finding]:
+    yield from _version(launch)
+    if release := launch.release:
+        yield from _architecture(launch, release, model, settings)
+        yield from _remote_code(launch, release, model, settings)
+        for name, value in settings.changed().items():
+            is_named = isinstance(value, str) or name == "max_lora_rank"
+            if is_named and (
+                finding := launch.objection(launch.flag(name), launch.theirs(name, value))
+            ):
+                yield replace(finding, setting=name)
+
+
+def _version(launch: Launch) -> Iterator[Finding]:
+    release, name = launch.release, launch.release_name.replace("@", " ")
+    if release and release.is_too_old:
+        text = f"{name} is older than every version that met has read, so it may lack this model."
+        fix = f"Use {launch.rules_name}, or check the launch on a GPU."
+        yield Finding("version_unknown", "unknown", text, fix)
+    elif launch.rules_name:
+        text = (
+            f"met has no rules of its own for {name}, and takes the nearest: {launch.rules_name}."
+        )
+        if release:
+            text += f" Flags and architectures are those of {' and '.join(release.read)}."
+        yield Finding("version_nearest", "assumed", text)
+
+
+def _architecture(
+    launch: Launch, release: Release, model: Model, settings: Settings
+) -> Iterator[Finding]:
+    name = model.architecture
+    support = release.table("architectures").get(name, "removed")
+    if name and (support == "removed" or release.lacks("architectures", name)):
+        cause = f"it does not list the architecture {name}"
+        fix = f"Use a version that lists it; `--engine {release.engine}@latest` tries the newest."
+        # Both engines then try the class that Transformers or the checkpoint's own code has.
+        in_library = release.table("model_types").get(model.model_type) == "transformers"
+        falls_back = "transformers_backend" in release.table("traits")
+        if support != "removed":
+            cause = f"only a version near it lists the architecture {name}"
+        elif falls_back and (in_library or model.remote_model_type):
+            cause += ", and tries its Transformers backend, which met does not model"
+        elif release.lacks("architectures", name) != "unknown" and not launch.is_fork:
+            yield launch.refusal("architecture_unlisted", cause, fix, "refused")
+            return
+        yield launch.refusal("architecture_unlisted", cause, fix, "unknown")
+    elif name:
+        asked = {"pp": settings.pp > 1, "enable_lora": settings.enable_lora}
+        for setting, feature in (("pp", "pipeline stages"), ("enable_lora", "LoRA adapters")):
+            if asked[setting] and setting.removeprefix("enable_") not in support.split():
+                cause, fix = f"its {name} takes no {feature}", f"Remove {launch.flag(setting)}."
+                yield replace(launch.refusal("feature_unsupported", cause, fix), setting=setting)
+
+
+def _remote_code(
+    launch: Launch, release: Release, model: Model, settings: Settings
+) -> Iterator[Finding]:
+    is_untrusted = settings.trust_remote_code is False and model.remote_model_type
+    if is_untrusted and (level := release.lacks("model_types", model.remote_model_type)):
+        cause = f"only the checkpoint's own code defines its type, {model.remote_model_type}"
+        fix = f"Add {launch.flag('trust_remote_code')}, if you trust that code."
+        finding = launch.refusal("remote_code_untrusted", cause, fix, level)
+        yield replace(finding, setting="trust_remote_code")

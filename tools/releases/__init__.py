@@ -1,0 +1,1 @@
+"""Read an engine's flags, variables and architectures from its wheel, without running it."""
