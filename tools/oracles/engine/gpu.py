@@ -59,6 +59,8 @@ class _Shell(ModuleType):
             # Such a name may be subclassed, or be the type of a pydantic field.
             anything = classmethod(always({"type": "any"}))
             vars(self)[name] = type(name, (), {"__get_pydantic_core_schema__": anything})
+        if name.endswith("_bytes"):  # These size a kernel's workspace.
+            return always(1)
         return vars(self).setdefault(name, MagicMock(name=name))
 
 
