@@ -1,7 +1,7 @@
 """One tree's registry, engines and calibration, each read once however many plans use it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -48,6 +48,7 @@ class Workspace:
         self.catalogs = Catalogs(tree, self.registry)
         self.overhead = load_overhead(tree)
         self._models: dict[tuple[object, ...], Model] = {}
+        self._drafters: dict[str, Model | None] = {}
         self._pricers: dict[tuple[str, str], KernelPricer] = {}
         self._sites: SharedSites = {}
 
@@ -65,7 +66,7 @@ class Workspace:
         return self._models[key]
 
     def planner(self, model: Model, device: Device, engine: str) -> Planner:
-        return Planner(model, self.catalogs.of(engine, model, device), self.overhead)
+        return Planner(model, self.catalogs.of(engine, model, device), self.overhead, self._drafter)
 
     def deploy(self, model: Model, device: Device, settings: Settings) -> Deployment:
         return self.planner(model, device, settings.engine).deploy(settings)
@@ -83,6 +84,15 @@ class Workspace:
 
     def server(self, deployment: Deployment) -> Server:
         return Server(deployment, self.pricer(deployment), self.serving, self._sites)
+
+    def _drafter(self, checkpoint: str) -> Model | None:
+        """Most draft heads have a class of their own, which met cannot read."""
+        if checkpoint not in self._drafters:
+            self._drafters[checkpoint] = None
+            with suppress(MetError):
+                model = self.model(checkpoint, Settings())
+                self._drafters[checkpoint] = None if model.guessed else model
+        return self._drafters[checkpoint]
 
     @cached_property
     def serving(self) -> ServingCalibration:

@@ -230,6 +230,7 @@ def model(c: Fields, layers: Iterable[Layer], **changes: Any) -> Model:
         vocab=vocab,
         max_tokens=max_tokens,
         unstretched_tokens=unstretched_tokens,
+        stated_tokens=0 if stated_tokens(c) == max_tokens else stated_tokens(c),
         epsilon=c.number(epsilon, 1e-6),
         tied=c.flag("tie_word_embeddings"),
         groups=group_layers(layers),

@@ -72,6 +72,7 @@ class Model(Fact, frozen=True, kw_only=True):
     vocab: Size
     max_tokens: Annotated[int, Meta(gt=0)]
     unstretched_tokens: Annotated[int, Meta(ge=0)] = 0  # under LongRoPE, the short context
+    stated_tokens: Annotated[int, Meta(ge=0)] = 0  # the config's own, if RoPE's factor changes it
     norm: NormKind = "rms"
     epsilon: float
     tied: bool = False

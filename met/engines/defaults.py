@@ -62,7 +62,7 @@ class EngineDefaults(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         *("tp", "pp", "dp", "expert_parallel", "kv_dtype", "gpu_memory_utilization"),
         *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "offload_gib"),
         *("linear_backend", "moe_backend", "attention_backend", "enforce_eager"),
-        *("draft_tokens", "trust_remote_code"),
+        *("draft_tokens", "trust_remote_code", "dtype"),
     )
     cache_policy: Literal["paged", "fixed_pools"] = "paged"  # A key of planner/memory.py's table.
     # By model type: the tokens of the window layers' pool, for each token of the other layers'.
@@ -73,6 +73,25 @@ class EngineDefaults(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     ranks_share_chunk: bool = False  # Data-parallel ranks divide the default token budget.
     vision_lowers_utilization: bool = False
     shrinks_context: bool = False  # Where one whole context does not fit, it serves shorter ones.
+    cache_types: dict[str, str] = {}  # Its own types of cache, with the format that stores each.
+    # For some of those: the bits of one key and value element together, and the bytes a head adds.
+    packed_caches: dict[str, tuple[Count, int]] = {}
+    # Methods that quantise as the model loads: a value of `--weights`, and the activations' format.
+    online_methods: dict[str, tuple[str, str]] = {}
+    yarn_stretches: bool = True  # The context is YaRN's original length times its factor.
+    unstretched_types: tuple[str, ...] = ("gemma3_text",)  # No RoPE factor stretches these.
+    hybrid_prefix_caching: bool = True  # Prefix caching is on by default with recurrent layers.
+    every_state_types: tuple[str, ...] = ()  # With prefix caching, they keep a state every block.
+    cached_states: Count = 2  # Other types then keep this many states for a request.
+    drafter_limits_context: bool = False  # A separate draft model's context caps the target's.
+    windows_hold_every_batch: bool = False  # A window keeps a chunk for each batch in flight.
+    spare_blocks: int = 0  # The check that one request fits leaves these out.
+    latent_state_tokens: Count = 1  # With latent attention, a hybrid's block is a multiple of this.
+    least_expert_block: int = 0  # A shard may cut FP8 experts' blocks into ones this small.
+    graph_rows_by_type: dict[str, Count] = {}  # These replace `max_graph_rows`.
+    steps_fit_requests: bool = False  # No step's default budget is above sequences x context.
+    # By model type: the tokens of the largest image or video, which a step must hold whole.
+    whole_item_tokens: dict[str, Count] = {}
     own_overhead: bool = False  # The overhead's fit and the cache's paging are this engine's.
     reserve: Reserve | None = None
     # Kept free whatever the utilization: the larger of a floor and a share of the activation peak.
@@ -117,10 +136,10 @@ class EngineDefaults(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         )
         return max(round(1 - max(reserved_mib, self.reserve.least_mib) / memory_mib, 3), 0.0)
 
-    def graph_sizes(self, max_num_seqs: int | None = None) -> tuple[int, ...]:
+    def graph_sizes(self, max_num_seqs: int | None = None, most_rows: int = 0) -> tuple[int, ...]:
         """The row counts that have a captured graph, ascending."""
         seqs = max_num_seqs or self.max_num_seqs
-        most = min(self.max_graph_rows, self.graph_rows_per_seq * seqs)
+        most = most_rows or min(self.max_graph_rows, self.graph_rows_per_seq * seqs)
         sizes = [0]
         for step, limit in self.graph_steps:
             first = (sizes[-1] // step + 1) * step

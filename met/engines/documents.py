@@ -17,7 +17,7 @@ KINDS = ("family", "gate", "rule", "route", "flag", "tier", "refusal")
 MAX_ENTRIES = 2000
 # With these keys, an entry stands on its own and is no mere change to an earlier one.
 _WHOLE = {"rule": {"op", "kernel", "why"}, "gate": {"op", "why"}, "route": {"why"}, "flag": {"ops"}}
-_INCLUDABLE = ("defaults", "launch")
+_INCLUDABLE = ("defaults", "launch", "server")
 
 
 class Header(Struct, frozen=True, forbid_unknown_fields=True):

@@ -14,9 +14,20 @@ _KINDS: dict[str, type] = {
     "op": str,  # Every kind of op in the model.
     "dialect": str,  # Every dialect of its quantised weights.
     "weight": str,  # Every format of them.
+    "checkpoint_dialect": str,  # The dialects that the checkpoint itself stores, or "".
     "kv_format": str,
     "model_tokens": int,  # The longest context that the engine grants the model.
     "hybrid": bool,  # Some layers keep a recurrent state.
-    "multimodal": bool,  # The checkpoint has an encoder.
+    "windowed": bool,  # Some layers attend to a sliding window.
+    "multimodal": bool,  # An encoder is loaded.
+    "pooling": bool,
+    "overflows_fp16": bool,
+    "vocab": int,
+    "draft_head": bool,  # The checkpoint's own MTP head is loaded.
+    "drafter_vocab": int,  # This is 0 unless met has read a separate drafter's config.
+    "state_mode": str,  # One of none, align and all.
+    "block_tokens": int,
+    "item_tokens": int,  # The largest image or video that a step must hold whole.
+    "unbudgeted_mib": int,  # What the utilization leaves to other users of the memory.
 }
 START_FACTS = {name: (kind, name) for name, kind in _KINDS.items()} | DEVICE_FACTS

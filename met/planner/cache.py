@@ -2,15 +2,19 @@
 
 from bisect import bisect
 from collections import Counter
+from math import lcm
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from met.circuit.graph import Block
-from met.circuit.ops import Cache, Conv
+from met.circuit.ops import Attend, AttendLatent, Cache, Conv, Op
 from met.engines.defaults import EngineDefaults
 from met.formats import ceil_div, round_up
 from met.planner.limits import Limits
 from met.planner.plan import KernelChooser, Site
+
+_SCAN_CHUNK_TOKENS = 128  # This is the `chunk_size` of every Nemotron-H config.
 
 
 class Room(Struct, frozen=True):
@@ -31,11 +35,14 @@ class KvGroup(Struct, frozen=True):
     cache: Cache
     block_tokens: int
     block_bytes: int  # This covers all those layers, padding included.
+    states: int = 1  # The recurrent states that a request holds. With 0, it has one every block.
+    batches: int = 1  # A window holds a chunk of each of these.
 
     def blocks(self, tokens: int, batched_tokens: int, draft_tokens: int) -> int:
         cache = self.cache
         if cache.state_bytes:
-            return 1 + draft_tokens
+            return (self.states or ceil_div(tokens, self.block_tokens)) + draft_tokens
+        batched_tokens *= self.batches
         if cache.window_tokens:
             # A prefill chunk is held whole, and a window seldom starts on a block's edge.
             held = min(cache.window_tokens - 1 + batched_tokens, tokens)
@@ -51,6 +58,7 @@ class KvPool(Struct, frozen=True):
     unit_bytes: int  # The pool is a whole number of these.
     draft_tokens: int = 0
     most_requests: int | None = None  # A pool of states may hold fewer than `max_num_seqs`.
+    spare_blocks: int = 0  # The engine's check that one request fits leaves these out.
 
     @property
     def recurrent(self) -> bool:
@@ -70,22 +78,69 @@ class KvPool(Struct, frozen=True):
         """How many requests of this length fit in these usable bytes."""
         return cache_bytes / max(self.request_bytes(tokens, batched_tokens), 1)
 
+    def holds(self, cache_bytes: int, tokens: int, batched_tokens: int) -> bool:
+        checked_bytes = cache_bytes - self.spare_blocks * self.unit_bytes
+        return self.concurrency(checked_bytes, tokens, batched_tokens) >= 1
+
     def longest_tokens(self, cache_bytes: int, batched_tokens: int, most_tokens: int) -> int:
         """The longest request that fits; 0 if none does."""
         lengths = range(1, most_tokens + 1)
-        return bisect(
-            lengths, False, key=lambda n: self.concurrency(cache_bytes, n, batched_tokens) < 1
-        )
+        return bisect(lengths, False, key=lambda n: not self.holds(cache_bytes, n, batched_tokens))
 
 
 def make_pools(room: Room) -> list[KvPool]:
     """Each pipeline stage's pool."""
-    block_tokens, draft_tokens = room.block_tokens, room.chooser.settings.draft_tokens
-    by_stage = [layers_by_kind(blocks, draft_tokens) for blocks in room.stages]
+    settings, server, limits = room.chooser.settings, room.server, room.limits
+    drafts, packing = settings.draft_tokens, server.packed_caches.get(settings.kv_dtype.lower())
+    by_stage = [layers_by_kind(blocks, drafts, packing) for blocks in room.stages]
     layers: Counter[Cache] = sum(by_stage, Counter())
+    unified = settings.disable_hybrid_kv_cache_manager and len(_reaches(layers)) > 1
+    if unified or settings.disable_sliding_window:
+        by_stage = [Counter(map(_unbounded, held.elements())) for held in by_stage]
+        layers = sum(by_stage, Counter())
     if len(_reaches(layers)) > 1 and all(each.ratio == 1 for each in layers):
-        return _hybrid_pools(layers, by_stage, block_tokens, draft_tokens)
-    return [_unpadded_pool(held, block_tokens, draft_tokens) for held in by_stage]
+        pools = _hybrid_pools(layers, by_stage, _alignment(room, layers), drafts)
+    else:
+        pools = [_unpadded_pool(held, room.block_tokens, drafts) for held in by_stage]
+
+    def as_served(group: KvGroup) -> KvGroup:
+        # Context-parallel GPUs each hold a block of their own for one entry of the table.
+        split = 1 if group.cache.state_bytes or group.cache.chunk_tokens else settings.dcp
+        return replace(
+            group,
+            block_tokens=group.block_tokens * split,
+            states={"none": 1, "align": server.cached_states, "all": 0}[
+                state_mode(room.chooser, limits)
+            ],
+            batches=limits.batches_in_flight if server.windows_hold_every_batch else 1,
+        )
+
+    return [
+        replace(pool, groups=tuple(map(as_served, pool.groups)), spare_blocks=server.spare_blocks)
+        for pool in pools
+    ]
+
+
+def state_mode(chooser: KernelChooser, limits: Limits) -> str:
+    """Which of a request's recurrent states are kept, by the names of `--mamba-cache-mode`."""
+    if not limits.prefix_caching:
+        return "none"
+    can_keep_all = chooser.circuit.model.model_type in chooser.catalog.server.every_state_types
+    return "all" if can_keep_all and chooser.settings.mamba_cache_mode != "align" else "align"
+
+
+def _alignment(room: Room, layers: Counter[Cache]) -> int:
+    """A block that is stretched to hold a state stays a multiple of this many tokens."""
+    if not any(cache.state_bytes for cache in layers):
+        return room.block_tokens
+    if state_mode(room.chooser, room.limits) == "all":
+        return lcm(room.block_tokens, _SCAN_CHUNK_TOKENS)
+    latent = any(isinstance(site.node.op, AttendLatent) for site in room.sites)
+    return max(room.block_tokens, room.server.latent_state_tokens if latent else 1)
+
+
+def _unbounded(cache: Cache) -> Cache:
+    return replace(cache, window_tokens=0, chunk_tokens=0)
 
 
 def _reaches(layers: Counter[Cache]) -> set[tuple[int, int, bool]]:
@@ -135,10 +190,19 @@ def _hybrid_pools(
     return [pool(held) for held in by_stage]
 
 
-def layers_by_kind(blocks: tuple[Block, ...], draft_tokens: int) -> Counter[Cache]:
+def layers_by_kind(
+    blocks: tuple[Block, ...], draft_tokens: int, packing: tuple[int, int] | None = None
+) -> Counter[Cache]:
+    def packed(op: Op) -> Op:
+        if not (packing and isinstance(op, Attend)):
+            return op
+        pair_bits, head_bytes = packing
+        element_bytes = ceil_div((op.head_dim + op.v_head_dim) * pair_bits, 16)
+        return replace(op, token_bytes=op.kv_heads * (element_bytes + head_bytes))
+
     layers: Counter[Cache] = Counter()
     for block in blocks:
-        caches = [cache for node in block.nodes for cache in node.op.caches()]
+        caches = [cache for node in block.nodes for cache in packed(node.op).caches()]
         for cache in caches:
             if cache.token_bytes:
                 layers[cache] += block.count

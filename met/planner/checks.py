@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Iterator
 
 from met.circuit import ops
-from met.engines.settings import SETTINGS, format_setting
+from met.engines.settings import AUTO_LEN, SETTINGS, format_setting
 from met.findings import Finding, gravest_first
 from met.formats import parse_format
 from met.hardware.device import ASSUMED_NETWORK_GB_PER_S, ASSUMED_PCIE_GB_PER_S
 from met.planner.deployment import Deployment
+from met.planner.loading import unread_overrides
 from met.planner.plan import Plan
 from met.planner.planner import Planner
 from met.planner.refusals import refusals_of
@@ -45,8 +46,17 @@ def limit_findings(deployment: Deployment) -> Iterator[Finding]:
     refuses, flag = catalog.server.refuses, catalog.launch.flag
     most_tokens, seqs = deployment.circuit.model.max_tokens, limits.max_num_seqs
     stops = f"{catalog.engine} will not start"
-    yield from (finding for _, finding in refusals_of(deployment))
-    if limits.max_model_len > most_tokens:
+    yield from (finding for finding, _ in refusals_of(deployment))
+    if limits.max_model_len > most_tokens and deployment.settings.allow_long_max_model_len:
+        yield Finding(
+            "context_beyond_positions",
+            "assumed",
+            f"It starts, but the model's positions end at {most_tokens:,} tokens "
+            "(max_position_embeddings), and a longer request can crash it or read nonsense.",
+            f"Stretch RoPE with --hf-overrides, or set {flag('max_model_len')} to {most_tokens}.",
+            setting="max_model_len",
+        )
+    elif limits.max_model_len > most_tokens:
         known = "context_beyond_model" in refuses
         outcome = stops if known else f"{catalog.engine} may not start"
         yield Finding(
@@ -71,7 +81,7 @@ def limit_findings(deployment: Deployment) -> Iterator[Finding]:
             "too_few_state_blocks",
             "refused",
             f"{stops}: it captures graphs for {seqs:,} sequences, and the cache has only "
-            f"{blocks:,} blocks for their recurrent states.",
+            f"{blocks:,} blocks for their recurrent (Mamba) states.",
             f"Set {flag('max_num_seqs')} to {blocks} or less.",
             setting="max_num_seqs",
         )
@@ -90,15 +100,35 @@ def _kernels(plan: Plan) -> Iterator[Finding]:
 
 
 def _room(planner: Planner, deployment: Deployment) -> Iterator[Finding]:
-    memory = deployment.memory
-    if memory.fits:
-        return
-    cause = "the weights and overhead leave no room for a cache"
-    if memory.fullest.cache_bytes > 0:
-        cause = f"one request of {memory.limits.max_model_len:,} tokens does not fit in the cache"
-    remedies = planner.remedies(deployment)
-    fix = f"It fits with {', or '.join(remedies)}." if remedies else None
-    yield Finding("no_room", "refused", f"It does not fit: {cause}.", fix)
+    memory, settings = deployment.memory, deployment.settings
+    stage, tokens = min(memory.stages, key=lambda one: one.cache_bytes), memory.limits.max_model_len
+    weights, error = _gib(stage.weights_bytes), _gib(planner.error_bytes(deployment))
+    if not memory.fits:
+        overhead = _gib(memory.activation_bytes + memory.non_torch_bytes + stage.graph_bytes)
+        used = f"the weights ({weights}) and overhead ({overhead})"
+        if (left_bytes := memory.left_bytes or 0) < 0:
+            over = _gib(-left_bytes)
+            cause = f"{used} and a cache of {_gib(stage.cache_bytes)} are {over} too much"
+        elif stage.cache_bytes > 0:
+            needs = f"one request of {tokens:,} tokens needs {_gib(memory.request_bytes)} of cache"
+            cause = f"{needs}, and there is {_gib(stage.cache_bytes)} beside {used}"
+        else:
+            budget = f"{memory.limits.utilization:g} of {_gib(deployment.device.memory_bytes)}"
+            cause = f"{used} leave no room for a cache in a fraction {budget}"
+        remedies = planner.remedies(deployment)
+        fix = f"It fits with {', or '.join(remedies)}." if remedies else None
+        yield Finding("no_room", "refused", f"It does not fit: {cause}.", fix)
+    elif planner.is_thin(deployment):
+        text = f"The fit is thin: less is to spare than the {error} by which met may be wrong."
+        fix = "Leave room with a lower --max-model-len or --max-num-seqs, or test it on a GPU."
+        yield Finding("thin_fit", "assumed", text, fix)
+    if settings.max_model_len == AUTO_LEN and memory.fits:
+        text = f"With --max-model-len auto, the context is {tokens:,} tokens."
+        yield Finding("context_fitted", "info", text, setting="max_model_len")
+
+
+def _gib(size_bytes: int) -> str:
+    return f"{size_bytes / 2**30:.2f} GiB"
 
 
 def _outside_pools(deployment: Deployment) -> Iterator[Finding]:
@@ -153,15 +183,27 @@ def _engine(deployment: Deployment) -> Iterator[Finding]:
 def model_findings(planner: Planner) -> Iterator[Finding]:
     model = planner.model
     yield from (Finding("checkpoint_note", "assumed", note) for note in model.notes)
-    if model.dtype != planner.checkpoint_dtype:
-        overflow = " and the model overflows fp16" if model.overflows_fp16 else ""
-        runs_in = f"{planner.catalog.engine} runs the model in {model.dtype}"
-        yield Finding("dtype_changed", "info", f"This device has no bf16{overflow}, so {runs_in}.")
 
 
 def _memory(planner: Planner, deployment: Deployment) -> Iterator[Finding]:
     circuit, settings, memory = deployment.circuit, deployment.settings, deployment.memory
     model, length, catalog = circuit.model, memory.limits.max_model_len, deployment.catalog
+    if settings.dtype == "auto" and model.dtype != planner.model.dtype:
+        overflow = " and the model overflows fp16" if model.overflows_fp16 else ""
+        text = f"This device has no bf16{overflow}, so {catalog.engine} runs the model in"
+        yield Finding("dtype_changed", "info", f"{text} {model.dtype}.")
+    if keys := ", ".join(unread_overrides(settings)):
+        text = f"met does not model these keys of --hf-overrides: {keys}."
+        fix = "Put them in a copy of the config.json, and check that."
+        yield Finding("flag_not_modelled", "unknown", text, fix, setting="hf_overrides")
+    if model.towers and not settings.skip_mm_profiling:
+        yield Finding(
+            "encoder_run_uncounted",
+            "assumed",
+            "The engine also runs the encoder on its largest inputs as it starts. That memory is "
+            "not counted, and --language-model-only saves it along with the encoder's weights.",
+            brief="running the encoder takes no memory",
+        )
     if settings.kv_dtype == "auto" and parse_format(circuit.kv_format).quantised:
         asker = "the checkpoint or recipe" if model.kv_format else catalog.engine
         text = f"The cache is {circuit.kv_format} because {asker} asks for it."
@@ -181,8 +223,7 @@ def _memory(planner: Planner, deployment: Deployment) -> Iterator[Finding]:
     yield Finding(
         "overhead_estimated",
         "assumed",
-        f"Overhead is an estimate from the circuit, off by up to {error} on left-out models. "
-        "LoRA slots and a separate draft model are not counted.",
+        f"Overhead is an estimate from the circuit, off by up to {error} on left-out models.",
         brief=f"overhead is within {error} of its estimate",
     )
     if model.draft and settings.draft_tokens:
@@ -200,6 +241,10 @@ def _memory(planner: Planner, deployment: Deployment) -> Iterator[Finding]:
     if any(group.cache.ratio > 1 for group in memory.fullest.pool.groups):
         text = "The compressed cache is counted without the padding that the engine adds to it."
         yield Finding("cache_padding_uncounted", "assumed", text)
+    if circuit.layout.wide_experts:
+        text = "Tokens are taken to reach their experts by an all-to-all, with the load balanced."
+        fix = "In vLLM, add --all2all-backend deepep_low_latency --enable-eplb."
+        yield Finding("all_to_all_assumed", "assumed", text, fix)
     if circuit.layout.dp > 1 and circuit.layout.moe_tp * circuit.layout.moe_ep > 1:
         text = "Buffers for moving tokens between data-parallel ranks may take several GiB more."
         yield Finding("dispatch_buffers_uncounted", "assumed", text)

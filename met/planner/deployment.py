@@ -4,6 +4,8 @@ from msgspec.structs import replace
 
 from met.circuit.step import Step
 from met.formats import Mode
+from met.planner.drafter import NO_DRAFTER, Drafter
+from met.planner.limits import pools
 from met.planner.memory import MemoryFit, fit_memory
 from met.planner.overhead import OverheadFit
 from met.planner.plan import KernelChooser, step_of
@@ -12,24 +14,38 @@ from met.planner.plan import KernelChooser, step_of
 class Deployment(KernelChooser, frozen=True):
     memory: MemoryFit
     runs: bool  # Every loaded product and cache has a kernel for decoding.
+    drafter: Drafter
+
+    @property
+    def state_blocks(self) -> int | None:
+        """The blocks of the cache, if the engine needs one for each sequence to capture graphs."""
+        memory, refuses = self.memory, "too_few_state_blocks" in self.catalog.server.refuses
+        # Graphs in pieces, which are all that a pooling model has, leave recurrent layers out.
+        in_pieces = (self.settings.cudagraph_mode or "").upper() == "PIECEWISE"
+        if not refuses or in_pieces or pools(self.settings, self.circuit.model):
+            return None
+        stages = (one for one in memory.stages if one.pool.recurrent and memory.limits.graph_rows)
+        return min((one.usable_bytes // one.pool.unit_bytes for one in stages), default=None)
 
     @property
     def seqs_cap(self) -> int | None:
         """What `max_num_seqs` must come down to, if there are too few states to capture graphs."""
-        memory = self.memory
-        recurrent = [stage for stage in memory.stages if stage.pool.recurrent]
-        refuses = "too_few_state_blocks" in self.catalog.server.refuses
-        if not (refuses and recurrent and memory.limits.graph_rows and memory.fits):
-            return None
-        blocks = min(stage.usable_bytes // stage.pool.unit_bytes for stage in recurrent)
-        return blocks if blocks < memory.limits.max_num_seqs else None
+        blocks = self.state_blocks
+        too_few = blocks and blocks < self.memory.limits.max_num_seqs and self.memory.fits
+        return blocks if too_few else None
+
+    def less(self, lost_bytes: int) -> "Deployment":
+        """The same deployment with less memory to spare."""
+        return replace(self, memory=self.memory.less(lost_bytes))
 
     def replays_graph(self, mode: Mode, step: Step) -> bool:
         sizes = self.memory.limits.graph_rows
         return mode != "prefill" and bool(sizes) and step.rows <= sizes[-1]
 
 
-def load(chooser: KernelChooser, overhead: OverheadFit) -> Deployment:
+def load(
+    chooser: KernelChooser, overhead: OverheadFit, drafter: Drafter = NO_DRAFTER
+) -> Deployment:
     """Deploy a circuit that is already sharded."""
     circuit, catalog, settings = chooser.circuit, chooser.catalog, chooser.settings
     for op in ("linear", "moe", "attention"):  # A misspelt backend is an error, used or not.
@@ -42,4 +58,6 @@ def load(chooser: KernelChooser, overhead: OverheadFit) -> Deployment:
     )
     sites = chooser.sites(blocks, "decode", step_of("decode", 1, 1))
     runs = all(site.choice.kernel for site in sites)
-    return Deployment(circuit, catalog, settings, fit_memory(chooser, sites, overhead), runs)
+    return Deployment(
+        circuit, catalog, settings, fit_memory(chooser, sites, overhead, drafter), runs, drafter
+    )

@@ -7,11 +7,12 @@ from msgspec.structs import replace
 
 from met.engines.settings import AUTO_LEN
 from met.planner.cache import KvPool, Room, make_pools
+from met.planner.drafter import Drafter
 from met.planner.fixed_pools import make_fixed_pools, static_share, workspace_bytes
 from met.planner.limits import Limits, limits_of
 from met.planner.overhead import GRAPH_BYTES_PER_LAYER, OverheadFit, demand_of
 from met.planner.plan import KernelChooser, Site
-from met.planner.resident import Resident
+from met.planner.resident import Resident, lora_bytes
 
 # How an engine divides each stage's cache, by the `cache_policy` of its [server].
 POLICIES: dict[str, Callable[[Room], list[KvPool]]] = {
@@ -40,6 +41,8 @@ class MemoryFit(Struct, frozen=True):
     non_torch_bytes: int
     stages: tuple[Stage, ...]
     workspace_bytes: int = 0  # This is allocated last, from what the budget leaves free.
+    # If the cache's size was given, this is what the GPU has left, which may be below zero.
+    left_bytes: int | None = None
 
     @property
     def fullest(self) -> Stage:
@@ -59,7 +62,16 @@ class MemoryFit(Struct, frozen=True):
 
     @property
     def fits(self) -> bool:
-        return self.concurrency(self.limits.max_model_len) >= 1
+        tokens, batched = self.limits.max_model_len, self.limits.max_num_batched_tokens
+        holds = (stage.pool.holds(stage.usable_bytes, tokens, batched) for stage in self.stages)
+        return (self.left_bytes or 0) >= 0 and all(holds)
+
+    def less(self, lost_bytes: int) -> "MemoryFit":
+        """The same fit with less memory to spare."""
+        if self.left_bytes is not None:
+            return replace(self, left_bytes=self.left_bytes - lost_bytes)
+        stages = (replace(one, cache_bytes=one.cache_bytes - lost_bytes) for one in self.stages)
+        return replace(self, stages=tuple(stages))
 
     @property
     def longest_tokens(self) -> int:
@@ -73,7 +85,9 @@ class MemoryFit(Struct, frozen=True):
         )
 
 
-def fit_memory(chooser: KernelChooser, sites: tuple[Site, ...], overhead: OverheadFit) -> MemoryFit:
+def fit_memory(
+    chooser: KernelChooser, sites: tuple[Site, ...], overhead: OverheadFit, drafter: Drafter
+) -> MemoryFit:
     """`sites` are the loaded products' and attention's: they pad weights and set the block size."""
     circuit, device, settings = chooser.circuit, chooser.device, chooser.settings
     model, layout = circuit.model, circuit.layout
@@ -81,9 +95,12 @@ def fit_memory(chooser: KernelChooser, sites: tuple[Site, ...], overhead: Overhe
         layout.tp * (layout.dp if chooser.catalog.launch.attention_dp else 1)
     )
     limits = limits_of(chooser, server)
+    if drafter.model and server.drafter_limits_context:
+        limits = replace(limits, max_model_len=min(limits.max_model_len, drafter.model.max_tokens))
     demand = demand_of(circuit, device, limits.max_num_batched_tokens, limits.max_num_seqs)
     activation, non_torch = demand.activation_bytes(overhead), demand.non_torch_bytes(overhead)
-    block_tokens = max(site.choice.block_tokens for site in sites) or server.block_tokens
+    needed_tokens = max(site.choice.block_tokens for site in sites)
+    block_tokens = settings.block_size or needed_tokens or server.block_tokens
     graphs = len(limits.graph_rows) if server.graphs_in_budget(model.model_type) else 0
 
     resident = Resident(circuit, sites, server)
@@ -91,12 +108,13 @@ def fit_memory(chooser: KernelChooser, sites: tuple[Site, ...], overhead: Overhe
         tuple(block for block in held if settings.draft_tokens or block.part != "draft")
         for held in circuit.stages()
     ]
-    held = []
+    held, free_bytes = [], []
     for blocks in loaded:
         depth = sum(block.count for block in blocks if block.part == "layers")
         in_layers, others = resident.layer_bytes(blocks), resident.other_bytes(blocks)
         offloaded = min(int(settings.offload_gib * 2**30), in_layers)
         weights = in_layers + others + model.correction_bytes // (layout.tp * layout.pp) - offloaded
+        weights += lora_bytes(blocks, settings) + (drafter.bytes if blocks is loaded[-1] else 0)
         graph_bytes = graphs * GRAPH_BYTES_PER_LAYER * depth
         cache_bytes = server.cache_bytes(
             device.memory_bytes,
@@ -106,15 +124,24 @@ def fit_memory(chooser: KernelChooser, sites: tuple[Site, ...], overhead: Overhe
             non_torch_bytes=non_torch,
             graph_bytes=graph_bytes,
         )
-        held.append((weights, offloaded, graph_bytes, cache_bytes))
+        held.append(
+            (weights, offloaded, graph_bytes, settings.kv_cache_memory_bytes or cache_bytes)
+        )
+        free_bytes.append(device.memory_bytes - weights - activation - non_torch - graph_bytes)
+    loaded[-1] += drafter.layers
     room = Room(chooser, server, limits, loaded, [sizes[-1] for sizes in held], block_tokens, sites)
     pools = POLICIES[server.cache_policy](room)
     stages = tuple(Stage(*sizes, pool) for sizes, pool in zip(held, pools, strict=True))
+    if count := settings.num_gpu_blocks_override:
+        stages = tuple(replace(one, cache_bytes=count * one.pool.unit_bytes) for one in stages)
     if caps := [pool.most_requests for pool in pools if pool.most_requests]:
         seqs = min(caps)
         graph_rows = limits.graph_rows and server.graph_sizes(seqs)
         limits = replace(limits, max_num_seqs=seqs, graph_rows=graph_rows)
     fit = MemoryFit(limits, activation, non_torch, stages, workspace_bytes(room, pools[0]))
+    if settings.kv_cache_memory_bytes or settings.num_gpu_blocks_override:
+        left = (free - one.cache_bytes for one, free in zip(stages, free_bytes, strict=True))
+        fit = replace(fit, left_bytes=min(left))
     shrinks = server.shrinks_context or settings.max_model_len == AUTO_LEN
     if shrinks and not fit.fits and (longest := fit.longest_tokens):
         return replace(fit, limits=replace(limits, max_model_len=longest))

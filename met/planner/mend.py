@@ -19,6 +19,7 @@ from met.planner.refusals import refusals_of
 
 Changes = dict[str, Any]
 _MOST_TRIALS = 60
+_BY_FLAG = {setting.flag: name for name, setting in SETTINGS.items()}
 _BACKENDS = {"linear_backend": "linear", "moe_backend": "moe", "attention_backend": "attention"}
 
 
@@ -38,6 +39,10 @@ def assess(planner: Planner, settings: Settings) -> Assessment:
         deployment = planner.deploy(settings)
     except LayoutRefused as error:
         return _refused("layout_refused", error, "tp")
+    except MetError as error:
+        if error.field not in _BY_FLAG:
+            raise
+        return _refused("value_refused", error, _BY_FLAG[error.field])
     plans = (deployment.plan(mode, step_of(mode, 1, 1)) for mode in ("decode", "prefill"))
     return Assessment(deployment, check(planner, deployment, *plans))
 
@@ -71,13 +76,15 @@ def mend(planner: Planner, settings: Settings) -> Changes | None:
 
 def _refused(code: str, error: MetError, setting: str) -> Assessment:
     fix = f"{error.fix[0].upper()}{error.fix[1:].rstrip('.')}."
-    text = f"It will not start: {error.cause}."
+    subject = f"{error.field} " if code == "value_refused" else ""
+    text = f"It will not start: {subject}{error.cause}."
     return Assessment(None, (Finding(code, "refused", text, fix, setting),))
 
 
 def _ways_out(planner: Planner, settings: Settings, found: Assessment) -> Iterator[Changes]:
     first, deployment = found.findings[0], found.deployment
     if first.code == "layout_refused":
+        yield {"dcp": 1}
         yield from planner.other_layouts(settings)
     elif deployment is None:
         pass
@@ -85,13 +92,15 @@ def _ways_out(planner: Planner, settings: Settings, found: Assessment) -> Iterat
         yield from planner.ways_to_fit(deployment)
     elif first.code == "no_room_for_workspace":
         yield from ({"max_num_seqs": seqs} for seqs in (256, 32))
+    elif first.code == "context_beyond_model":
+        yield {"max_model_len": deployment.circuit.model.max_tokens}
+    elif first.code == "seqs_above_batched_tokens":
+        yield {"max_num_batched_tokens": deployment.memory.limits.max_num_seqs}
     elif first.code == "no_kernel":
         for name in (*_BACKENDS, "kv_dtype", "block_size", "dtype", "quantization"):
             yield {name: SETTINGS[name].default}
         yield from planner.other_layouts(settings)
     else:
-        for refusal, finding in refusals_of(deployment):
-            if finding == first:
-                yield from refusal.entry.mend
+        yield from dict(refusals_of(deployment)).get(first, ())
     if first.setting:
         yield {first.setting: SETTINGS[first.setting].default}

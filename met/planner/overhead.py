@@ -44,7 +44,8 @@ def load_overhead(tree: Tree) -> OverheadFit:
 
 
 def demand_of(circuit: Circuit, device: Device, batched_tokens: int, sequences: int) -> Demand:
-    model, gpus = circuit.model, circuit.layout.tp * circuit.layout.dp
+    model, layout = circuit.model, circuit.layout
+    gpus = max(layout.tp, layout.moe_tp * layout.moe_ep)  # A dense model's ranks never talk.
     nodes = [node for block in circuit.of("layers") for node in block.nodes]
     widest = max(
         (sum(edge.width for edge in (*node.inputs, *node.outputs)) for node in nodes), default=0

@@ -1,6 +1,6 @@
 """Deploy one model with one engine on one device, under any settings."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -8,25 +8,42 @@ from msgspec.structs import replace
 from met.checkpoint.model import Model
 from met.circuit.build import has_experts
 from met.circuit.layout import LayoutRefused
-from met.circuit.overrides import cache_format
 from met.engines.catalog import Catalog
-from met.engines.settings import SETTINGS, Settings
-from met.formats import parse_format
+from met.engines.settings import AUTO_LEN, SETTINGS, Settings
+from met.formats import CACHE_FORMATS, parse_format
 from met.planner.deployment import Deployment, load
+from met.planner.drafter import NO_DRAFTER, drafter_of
+from met.planner.loading import LOADING_SETTINGS, as_loaded, choose
 from met.planner.overhead import OverheadFit
 from met.planner.plan import KernelChooser
-from met.planner.sharding import circuits_of, layout_of
+from met.planner.sharding import Circuits, circuits_of, layout_of
 
 KV_SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "fp8_e4m3": "fp8", "fp8_e5m2": "fp8"}
+_KV_TYPES = {name: name for name in CACHE_FORMATS} | KV_SPELLINGS
+_ENCODER_GIB = 2  # Assumed: what running an encoder on its largest inputs may take.
 _GPU_COUNTS = (2, 4, 8, 16, 32, 64, 128)
 
 
 class Planner:
-    def __init__(self, model: Model, catalog: Catalog, overhead: OverheadFit) -> None:
-        self.checkpoint_dtype = model.dtype
-        self.model = _with_supported_dtype(model, catalog)
-        self.catalog, self.overhead = catalog, overhead
-        self.circuits = circuits_of(self.model, catalog.server.scales_by_head)
+    def __init__(
+        self,
+        model: Model,
+        catalog: Catalog,
+        overhead: OverheadFit,
+        find_drafter: Callable[[str], Model | None] = lambda name: None,
+    ) -> None:
+        self.model, self.catalog, self.overhead = model, catalog, overhead
+        self._find_drafter = find_drafter
+        self._circuits: dict[object, Circuits] = {}
+
+    def circuits(self, settings: Settings) -> Circuits:
+        """Those of the model as these settings load it."""
+        if (key := LOADING_SETTINGS(settings)) not in self._circuits:
+            model, server = as_loaded(self.model, settings, self.catalog), self.catalog.server
+            self._circuits[key] = circuits_of(
+                model, server.scales_by_head, server.least_expert_block
+            )
+        return self._circuits[key]
 
     def deploy(self, settings: Settings) -> Deployment:
         """A layout that the engine refuses is an error, which names the layouts that work."""
@@ -34,12 +51,13 @@ class Planner:
         try:
             return self._load(settings)
         except LayoutRefused as refusal:
-            raise self.circuits.explain(layout, refusal) from None
+            raise self.circuits(settings).explain(layout, refusal) from None
 
     def fitting(self, settings: Settings) -> Deployment | None:
         """The deployment, if the engine takes its layout and it fits. A miss is found quickly."""
         room_bytes = self.catalog.device.memory_bytes + settings.offload_gib * 2**30
-        if self.circuits.whole_bytes > settings.tp * settings.pp * settings.dp * room_bytes:
+        gpus = settings.tp * settings.pp * settings.dp
+        if self.circuits(settings).whole_bytes > gpus * room_bytes:
             return None
         try:
             deployment = self._load(settings)
@@ -53,23 +71,48 @@ class Planner:
             return deployment
         return self._load(replace(deployment.settings, max_num_seqs=blocks))
 
+    def error_bytes(self, deployment: Deployment) -> int:
+        """How far off the memory that is left for the cache may be."""
+        encodes = deployment.circuit.model.towers and not deployment.settings.skip_mm_profiling
+        return int((self.overhead.worst_error_gib + (_ENCODER_GIB if encodes else 0)) * 2**30)
+
+    def is_thin(self, deployment: Deployment) -> bool:
+        """Whether a server that starts would not, if met's estimate were off by its error."""
+        worst = deployment.less(self.error_bytes(deployment))
+        if deployment.settings.max_model_len == AUTO_LEN or self.catalog.server.shrinks_context:
+            return min(stage.cache_bytes for stage in worst.memory.stages) <= 0
+        return not deployment.seqs_cap and (not worst.memory.fits or bool(worst.seqs_cap))
+
     def remedies(self, deployment: Deployment) -> list[str]:
         """`ways_to_fit`, as met's flags."""
         return [
             layout_of(self.model, replace(deployment.settings, **way)).flags
             if "tp" in way
-            else " ".join(f"{SETTINGS[name].flag} {value}" for name, value in way.items())
+            else " ".join(
+                f"no {SETTINGS[name].flag}" if value is None else f"{SETTINGS[name].flag} {value}"
+                for name, value in way.items()
+            )
             for way in self.ways_to_fit(deployment)
         ]
 
     def ways_to_fit(self, deployment: Deployment) -> Iterator[dict[str, Any]]:
         """Changes that make a deployment fit, each one checked by planning with it."""
-        if deployment.memory.fits:
+        memory, settings = deployment.memory, deployment.settings
+        # Where it can, a way out leaves room for met's own error.
+        safe = deployment.less(self.error_bytes(deployment))
+        if memory.fits:
             if blocks := deployment.seqs_cap:
-                yield {"max_num_seqs": blocks}
+                yield {"max_num_seqs": safe.state_blocks or blocks}
             return
-        if longest := deployment.memory.longest_tokens:
+        for name in ("kv_cache_memory_bytes", "num_gpu_blocks_override"):
+            if getattr(settings, name) and self._mended(deployment, **{name: None}):
+                yield {name: None}
+        longest = safe.memory.longest_tokens or memory.longest_tokens
+        if longest and self._mended(deployment, max_model_len=longest):
             yield {"max_model_len": longest}
+        given, shared = settings.gpu_memory_utilization, deployment.device.shared_memory
+        if given and not shared and self._mended(deployment, gpu_memory_utilization=None):
+            yield {"gpu_memory_utilization": None}
         if deployment.circuit.kv_format != "fp8" and self._mended(deployment, kv_dtype="fp8"):
             yield {"kv_dtype": "fp8"}
         if larger := next(self.larger(deployment), None):
@@ -102,21 +145,15 @@ class Planner:
         return other if other and (other.runs or not deployment.runs) else None
 
     def _load(self, settings: Settings) -> Deployment:
-        circuit = self.circuits.sharded(layout_of(self.model, settings), self._kv_format(settings))
-        return load(KernelChooser(circuit, self.catalog, settings), self.overhead)
-
-    def _kv_format(self, settings: Settings) -> str:
-        model, asked = self.model, settings.kv_dtype.lower()
-        if asked == "auto":
-            asked = model.kv_format if self.catalog.server.auto_kv_follows_checkpoint else ""
-            classes = self.catalog.server.auto_kv_is_fp8_on.get(model.model_type, ())
-            if set(classes) & set(self.catalog.device_class.chain):
-                asked = "fp8"
-        element = cache_format(KV_SPELLINGS.get(asked, asked)) if asked else model.dtype
-        return element if parse_format(element).quantised else model.dtype
-
-
-def _with_supported_dtype(model: Model, catalog: Catalog) -> Model:
-    if model.dtype != "bf16" or "bf16" in catalog.device.peak_tflops:
-        return model
-    return replace(model, dtype="fp32" if model.overflows_fp16 else "fp16")
+        circuits, server = self.circuits(settings), self.catalog.server
+        stored = circuits.model.kv_format if server.auto_kv_follows_checkpoint else ""
+        fp8_classes = server.auto_kv_is_fp8_on.get(self.model.model_type, ())
+        if set(fp8_classes) & set(self.catalog.device_class.chain):
+            stored = "fp8"
+        if settings.kv_dtype.lower() != "auto":
+            stored = choose(settings, "kv_dtype", _KV_TYPES | server.cache_types)
+        kv_format = stored if stored and parse_format(stored).quantised else circuits.model.dtype
+        circuit, drafter = circuits.sharded(layout_of(self.model, settings), kv_format), NO_DRAFTER
+        if settings.draft_model and "ngram" not in settings.draft_model:
+            drafter = drafter_of(circuit, self._find_drafter(settings.draft_model))
+        return load(KernelChooser(circuit, self.catalog, settings), self.overhead, drafter)

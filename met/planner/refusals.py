@@ -2,24 +2,36 @@
 
 from collections.abc import Iterator
 from string import Template
+from typing import Any
 
+from met.circuit.build import mixers
 from met.engines.facts import Facts, device_facts
-from met.engines.refusals import Refusal
 from met.engines.settings import SETTINGS
 from met.findings import Finding
 from met.formats import parse_format
+from met.planner.cache import state_mode
 from met.planner.deployment import Deployment
+from met.planner.limits import is_hybrid, pools, whole_item_tokens
+from met.planner.loading import draft_method
 
 
-def refusals_of(deployment: Deployment) -> Iterator[tuple[Refusal, Finding]]:
+def refusals_of(deployment: Deployment) -> Iterator[tuple[Finding, list[dict[str, Any]]]]:
+    """Each refusal that holds, with the changes of settings that may mend it."""
     facts = _facts(deployment)
-    words = {name: f"{one:,}" if type(one) is int else one for name, one in facts.items()}
-    for refusal in deployment.catalog.refusals:
-        if refusal.holds(facts):
-            entry = refusal.entry
-            text, fix = (Template(one).safe_substitute(words) for one in (entry.text, entry.fix))
-            code = entry.id.partition(".")[0]
-            yield refusal, Finding(code, entry.level, text, fix or None, entry.setting or None)
+    for entry in (one.entry for one in deployment.catalog.refusals if one.holds(facts)):
+        words = {name: f"{one:,}" if type(one) is int else one for name, one in facts.items()}
+        # A fix names a value to type, so its numbers have no separators.
+        text, fix = (
+            Template(entry.text).safe_substitute(words),
+            Template(entry.fix).safe_substitute(facts),
+        )
+        values = {f"${name}": value for name, value in facts.items()}
+        ways = [
+            {name: None if new == "" else values.get(new, new) for name, new in way.items()}
+            for way in entry.mend
+        ]
+        code = entry.id.partition(".")[0]
+        yield Finding(code, entry.level, text, fix or None, entry.setting or None), ways
 
 
 def _facts(deployment: Deployment) -> Facts:
@@ -44,8 +56,21 @@ def _facts(deployment: Deployment) -> Facts:
         "op": frozenset(node.op.kind for block in circuit.running() for node in block.nodes),
         "dialect": frozenset(scheme.dialect for scheme in schemes),
         "weight": frozenset(str(parse_format(scheme.weight)) for scheme in schemes),
+        "checkpoint_dialect": frozenset(one.dialect for one in schemes) - {"none"} or "",
         "kv_format": circuit.kv_format,
         "model_tokens": model.max_tokens,
-        "hybrid": any(stage.pool.recurrent for stage in deployment.memory.stages),
+        "kv_dtype": settings.kv_dtype.lower(),
+        "draft_method": draft_method(settings) if settings.draft_tokens else "",
+        "hybrid": is_hybrid(model),
+        "windowed": any(getattr(one, "window", 0) for one in mixers(model)),
         "multimodal": bool(model.towers),
+        "pooling": pools(settings, model),
+        "overflows_fp16": model.overflows_fp16,
+        "vocab": model.vocab,
+        "draft_head": model.draft is not None,
+        "drafter_vocab": drafter.vocab if (drafter := deployment.drafter.model) else 0,
+        "state_mode": state_mode(deployment, limits),
+        "block_tokens": deployment.memory.fullest.pool.block_tokens,
+        "item_tokens": whole_item_tokens(deployment),
+        "unbudgeted_mib": int((1 - limits.utilization) * deployment.device.memory_mib),
     }

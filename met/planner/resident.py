@@ -6,6 +6,7 @@ from met.circuit import ops
 from met.circuit.graph import Block, Circuit, Node, Weight, distinct_weights
 from met.engines.defaults import EngineDefaults
 from met.engines.query import Choice
+from met.engines.settings import Settings
 from met.formats import parse_format, round_up
 from met.planner.plan import Site
 
@@ -36,6 +37,20 @@ class Resident:
         """Of tables, towers and the draft head, which are never offloaded."""
         others = tuple(block for block in stage if block.part != "layers")
         return _loaded_bytes(others + self._on_every_stage, self._choices)
+
+
+def lora_bytes(stage: tuple[Block, ...], settings: Settings) -> int:
+    """Every slot holds two thin 16-bit matrices for each of the model's own."""
+    if not settings.enable_lora:
+        return 0
+    sides = sum(
+        block.count * matrix.experts * sum(matrix.shape)
+        for block in stage
+        if block.part not in ("draft", "tower")
+        for node in block.nodes
+        for matrix in node.matrices
+    )
+    return 2 * sides * (settings.max_loras or 1) * (settings.max_lora_rank or 16)
 
 
 def _shared_expert_bytes(block: Block) -> int:

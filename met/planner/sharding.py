@@ -5,8 +5,9 @@ from contextlib import suppress
 from functools import cached_property, lru_cache
 
 from met.checkpoint.model import Model
+from met.checkpoint.parts import Attention
 from met.circuit import ops
-from met.circuit.build import build_circuit, has_experts
+from met.circuit.build import build_circuit, has_experts, mixers
 from met.circuit.graph import Circuit, Node
 from met.circuit.layout import Layout, LayoutRefused, make_layout
 from met.engines.settings import Settings
@@ -21,6 +22,8 @@ def layout_of(model: Model, settings: Settings) -> Layout:
     routed = has_experts(model)
     if settings.expert_parallel and not routed:
         raise LayoutRefused("this model has no experts to spread", "drop --expert-parallel")
+    if settings.dcp > 1:
+        _check_context_split(model, settings.tp, settings.dcp)
     return make_layout(
         settings.tp,
         settings.pp,
@@ -30,21 +33,34 @@ def layout_of(model: Model, settings: Settings) -> Layout:
     )
 
 
+def _check_context_split(model: Model, tp: int, dcp: int) -> None:
+    """Only GPUs that would hold copies of one head's cache can split its tokens."""
+    heads = [one.kv_heads for one in mixers(model) if isinstance(one, Attention)]
+    copies = tp // max(heads, default=1)
+    if not copies or copies % dcp:
+        raise LayoutRefused(
+            f"decode context parallelism over {dcp} GPUs needs as many to share each KV head, and "
+            f"at a tensor-parallel size of {tp} there are {max(copies, 1)}",
+            f"set --decode-context-parallel-size to a divisor of {max(copies, 1)}",
+        )
+
+
 class Circuits:
     """One model's circuits, each built once however many deployments use it."""
 
-    def __init__(self, model: Model, scales_by_head: tuple[str, ...]) -> None:
-        self._model, self._qkv_is_free = model, model.model_type in scales_by_head
+    def __init__(self, model: Model, scales_by_head: tuple[str, ...], least_block: int = 0) -> None:
+        self._least_block = least_block
+        self.model, self._qkv_is_free = model, model.model_type in scales_by_head
         self._built: dict[tuple[Layout, str], Circuit | LayoutRefused] = {}
 
     def sharded(self, layout: Layout, kv_format: str) -> Circuit:
         """One GPU's circuit. Raises `LayoutRefused`, to which `explain` adds the ways out."""
         if (key := (layout, kv_format)) not in self._built:
             try:
-                self._built[key] = circuit = build_circuit(self._model, layout, kv_format)
+                self._built[key] = circuit = build_circuit(self.model, layout, kv_format)
                 for node in (node for block in circuit.running() for node in block.nodes):
                     if not (self._qkv_is_free and node.site.endswith(".qkv_proj")):
-                        _check_scales(node, layout, self._model)
+                        _check_scales(node, layout, self.model, self._least_block)
             except LayoutRefused as refusal:
                 self._built[key] = refusal
         if isinstance(found := self._built[key], LayoutRefused):
@@ -53,7 +69,7 @@ class Circuits:
 
     @property
     def whole(self) -> Circuit:
-        return self.sharded(Layout(), self._model.dtype)
+        return self.sharded(Layout(), self.model.dtype)
 
     @cached_property
     def whole_bytes(self) -> int:
@@ -61,7 +77,7 @@ class Circuits:
         return self.whole.weight_bytes()
 
     def explain(self, layout: Layout, refusal: LayoutRefused) -> LayoutRefused:
-        model, routed = self._model, has_experts(self._model)
+        model, routed = self.model, has_experts(self.model)
 
         def sizes(spread: bool) -> Iterator[str]:
             for tp in _TP_SIZES:
@@ -87,7 +103,7 @@ class Circuits:
 circuits_of = lru_cache(maxsize=16)(Circuits)
 
 
-def _check_scales(node: Node, layout: Layout, model: Model) -> None:
+def _check_scales(node: Node, layout: Layout, model: Model, least_block: int) -> None:
     """A shard may not cut through the weights that share a scale."""
     if node.scheme is None:
         return
@@ -98,6 +114,8 @@ def _check_scales(node: Node, layout: Layout, model: Model) -> None:
     if isinstance(node.op, ops.Moe):
         what, gpus = "expert width", layout.moe_tp
         widths, multiple = [node.op.width], _expert_multiple(node.scheme)
+        if blocks and least_block and node.scheme.dialect == "fp8":
+            multiple = least_block
     else:
         what, gpus = f"width of {node.site}", layout.tp
         widths, multiple = _cut_widths(node, layout, model, blocks=blocks), scales.size
@@ -105,7 +123,8 @@ def _check_scales(node: Node, layout: Layout, model: Model) -> None:
         return
     for width in widths:
         if width % multiple:
-            unit = "block" if blocks else "group" if multiple == scales.size else "smallest group"
+            unit = "block" if blocks else "group"
+            unit = unit if multiple == scales.size else f"smallest {unit}"
             raise LayoutRefused(
                 f"the {what} per GPU, {width * gpus} / {gpus} = {width}, is not a multiple of "
                 f"the {scales.element.upper()} {unit}, {multiple}"

@@ -61,7 +61,7 @@ def _gemma2(c: Fields, **changes: Any) -> Model:
 
 def _gemma3(c: Fields) -> Model:
     # vLLM does not stretch this family's context by its RoPE factor.
-    return replace(_gemma2(c, qk_norm="head"), max_tokens=common.stated_tokens(c))
+    return replace(_gemma2(c, qk_norm="head"), max_tokens=common.stated_tokens(c), stated_tokens=0)
 
 
 def _gemma4(c: Fields) -> Model:

@@ -65,7 +65,8 @@ def hybrid(c: Fields, routed: bool = False, interleaved: bool = False) -> Model:
         common.layer(attention if is_full else linear, feed_forward)
         for is_full, feed_forward in zip(full, feed_forwards, strict=False)
     ]
-    drafts = c.count(("mtp_num_hidden_layers", "num_nextn_predict_layers"))
+    # Qwen3-Next has a draft head that its config does not mention.
+    drafts = c.count(("mtp_num_hidden_layers", "num_nextn_predict_layers")) or interleaved
     modules = ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
     group = LayerGroup((0,), common.layer(attention, feed_forwards[-1]))
     draft = Draft(group, "mtp.layers.{layer}.", modules) if drafts else None

@@ -82,7 +82,7 @@ def _plan_deployment(
     runs, fits = runs_and_fits(findings)
     memory, parameters = (
         memory_of(planner, deployment, fits=fits),
-        planner.circuits.whole.parameters(),
+        planner.circuits(deployment.settings).whole.parameters(),
     )
     document = doc.PlanDocument(
         digest=digest(plan, arms),

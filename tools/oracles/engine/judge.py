@@ -11,6 +11,8 @@ from tools.oracles.engine.gpu import plug_in
 
 # Anything else that is raised says more about the missing GPU than about the launch.
 _REFUSALS = (ValueError, AssertionError, RuntimeError)
+# vLLM 0.24 predates the way in which our release of transformers describes Gemma 4.
+_NEWER_CONFIG = "is a per-layer attribute"
 # Weights within these shares of the memory may or may not leave room for a run.
 _SURELY_FIT, _SURELY_TOO_LARGE = 0.85, 1.05
 
@@ -31,7 +33,7 @@ def judge(words, cache_share, memory_bytes):
         cause = re.sub(r"(?s)^\d+ validation errors? for \w+|\[type=.*", "", str(error))
         place = traceback.extract_tb(error.__traceback__)[-1]
         why = f"{place.name}: {' '.join(cause.split())[:400]}"
-        verdict = "no" if isinstance(error, _REFUSALS) else ""
+        verdict = "no" if isinstance(error, _REFUSALS) and _NEWER_CONFIG not in why else ""
         return {"verdict": verdict, "cache_mib": cache_mib, "why": why}
     return {"verdict": "yes", "cache_mib": cache_mib, **facts}
 

@@ -127,6 +127,8 @@ def _join_groups(parallel, stage):
 
 class _NoGpuTensors(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function, types, arguments=(), keywords=None):
+        if function is torch.Tensor.item and arguments[0].is_meta:
+            return 1  # Only scales are read this way, as a layer is built.
         if keywords and str(keywords.get("device", "cpu")) != "cpu":
             keywords = keywords | {"device": "meta"}
         return function(*arguments, **(keywords or {}))
