@@ -89,7 +89,7 @@ def _ways_out(planner: Planner, settings: Settings, found: Assessment) -> Iterat
     elif deployment is None:
         pass
     elif first.code in ("no_room", "too_few_state_blocks"):
-        yield from planner.ways_to_fit(deployment)
+        yield from planner.ways_to_fit(deployment, planner.error_bytes(deployment))
     elif first.code == "no_room_for_workspace":
         yield from ({"max_num_seqs": seqs} for seqs in (256, 32))
     elif first.code == "context_beyond_model":

@@ -95,11 +95,10 @@ class Planner:
             for way in self.ways_to_fit(deployment)
         ]
 
-    def ways_to_fit(self, deployment: Deployment) -> Iterator[dict[str, Any]]:
+    def ways_to_fit(self, deployment: Deployment, spare_bytes: int = 0) -> Iterator[dict[str, Any]]:
         """Changes that make a deployment fit, each one checked by planning with it."""
         memory, settings = deployment.memory, deployment.settings
-        # Where it can, a way out leaves room for met's own error.
-        safe = deployment.less(self.error_bytes(deployment))
+        safe = deployment.less(spare_bytes)  # A way out leaves this much over, where it can.
         if memory.fits:
             if blocks := deployment.seqs_cap:
                 yield {"max_num_seqs": safe.state_blocks or blocks}
