@@ -1,6 +1,6 @@
 """Plan a model on an accelerator without the accelerator.
 
-`check`, `plan`, `estimate`, `search` and `MetError` are the only public names.
+`check`, `diagnose`, `plan`, `estimate`, `search` and `MetError` are the only public names.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from met.errors import MetError
 
 if TYPE_CHECKING:
-    from met.api import check, estimate, plan, search
+    from met.api import check, diagnose, estimate, plan, search
 
-__all__ = ["MetError", "check", "estimate", "plan", "search"]
+__all__ = ["MetError", "check", "diagnose", "estimate", "plan", "search"]
 
 
 def __getattr__(name: str) -> Any:

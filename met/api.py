@@ -13,6 +13,7 @@ from typing import Literal, TypedDict, TypeVar, Unpack
 from msgspec import Struct
 
 from met.commands.check.document import DeploymentsDocument
+from met.commands.diagnose.document import DiagnoseDocument
 from met.commands.estimate.build import Question, estimate_model
 from met.commands.estimate.document import EstimateDocument, SweepDocument
 from met.commands.estimate.loads import LoadFlags, acceptance_of
@@ -241,9 +242,24 @@ def check(
         named = {"command": command, "device": device, "engine": engine, "env": env or {}}
         request = _read(CheckRequest, paths=[_built_in(path) for path in paths], **named)
         source = _read(_Source, tree=tree, checkpoints=checkpoints)
-        found = find_tree(None if source.tree is None else Path(source.tree), Path.cwd())
-        folder = None if source.checkpoints is None else Path(source.checkpoints)
-        return check_request(request, Workspace(found, checkpoints=folder))
+        return check_request(request, _workspace(source))
+
+
+def diagnose(
+    file: Location,
+    device: str | None = None,
+    *,
+    checkpoints: Location | None = None,
+    from_command: str | None = None,
+    tree: Location | None = None,
+) -> DiagnoseDocument:
+    """Why a server's log ends as it does, or how a benchmark's result differs from the estimate."""
+    from met.commands.diagnose.command import diagnose_file
+
+    with _blamed_on("met.diagnose"):
+        named = {"file": file, "device": device or "", "command": from_command}
+        source = _read(_Source, **named, tree=tree, checkpoints=checkpoints)
+        return diagnose_file(_workspace(source), Path(source.file), source.device, source.command)
 
 
 class _Source(Struct, frozen=True):
@@ -252,6 +268,14 @@ class _Source(Struct, frozen=True):
     tree: str | None = None
     device: str = ""
     checkpoints: str | None = None
+    file: str = ""
+    command: str | None = None
+
+
+def _workspace(source: _Source) -> Workspace:
+    found = find_tree(None if source.tree is None else Path(source.tree), Path.cwd())
+    folder = None if source.checkpoints is None else Path(source.checkpoints)
+    return Workspace(found, checkpoints=folder)
 
 
 def _subject(
@@ -259,8 +283,7 @@ def _subject(
 ) -> Subject:
     source = _read(_Source, checkpoint=checkpoint, revision=revision, tree=tree)
     settings = _read(Settings, **server, sources=[(name, "a keyword") for name in server])
-    found = find_tree(None if source.tree is None else Path(source.tree), Path.cwd())
-    return Subject(Workspace(found), source.checkpoint, settings, source.revision)
+    return Subject(_workspace(source), source.checkpoint, settings, source.revision)
 
 
 @contextmanager

@@ -20,7 +20,7 @@ FileName = str | Path  # what an error calls a file
 
 MAX_TEXT_BYTES = 16 << 20
 MAX_NESTING = 32
-_HEAD_BYTES = 1 << 16  # This much of a streamed file decides its encoding.
+_HEAD_BYTES = 256  # This much decides a streamed file's encoding, so later stray bytes do no harm.
 
 PACKAGE = Path(__file__).resolve().parent
 # A wheel carries the built-in tree inside the package, and a checkout has it beside the package.
@@ -83,8 +83,8 @@ def _decoded(data: bytes, source: FileName) -> tuple[str, str]:
 def read_lines(path: Path, limit_bytes: int) -> Generator[str, None, None]:
     """The lines of a file too large to hold. Bytes that do not decode become U+FFFD."""
     try:
-        with BufferedReader(FileIO(path), _HEAD_BYTES) as stream:
-            head, length = stream.peek(), 0
+        with BufferedReader(FileIO(path)) as stream:
+            head, length = stream.peek()[:_HEAD_BYTES], 0
             refuse_lfs_pointer(head, path)
             # The head must not end inside a character, and one takes at most four bytes.
             while len(head) > 4 and not head[-4:].isascii():

@@ -40,6 +40,7 @@ class LogRules(Struct, frozen=True, forbid_unknown_fields=True):
     ready: Patterns = ()
     listening: Patterns = ()  # The server is ready, unless an error follows.
     fatal: Patterns = ()  # The engine says that it is going down.
+    never_ready: Patterns = ()  # Any sign of being ready before these was another server's.
     harmless: Patterns = ()
     errors: Patterns = ()
     secrets: Patterns = ()

@@ -52,15 +52,20 @@ class Log(Struct, frozen=True, kw_only=True):
 
 def plain_log(text: str) -> str:
     """The engine's own lines, without their colours or the JSON that a collector wraps them in."""
+    text = re.sub(r'(?m)^\{ ?".*\}$', lambda line: _unwrapped(line[0]), text)
+    return _COLOUR.sub("", text).replace("\xa0", " ")  # A paste from a web page has hard spaces.
 
-    def unwrap(line: re.Match[str]) -> str:
-        with suppress(ValueError, RecursionError):
-            record = json.loads(line[0])
-            parts = [record[key] for key in _JSON_KEYS if isinstance(record.get(key), str)]
-            return "\n".join(parts).removesuffix("\n") or line[0]
-        return line[0]
 
-    return _COLOUR.sub("", re.sub(r'(?m)^\{ ?".*\}$', unwrap, text))
+def is_wrapped(line: str) -> bool:
+    return len(line) < _NEAR_CHARACTERS and _unwrapped(line) != line
+
+
+def _unwrapped(line: str) -> str:
+    with suppress(ValueError, RecursionError, AttributeError):
+        record = json.loads(line)
+        if parts := [record[key] for key in _JSON_KEYS if isinstance(record.get(key), str)]:
+            return "\n".join(parts).removesuffix("\n")
+    return line
 
 
 def read_log(text: str, engines: dict[str, LogRules]) -> Log:
@@ -93,7 +98,8 @@ def read_log(text: str, engines: dict[str, LogRules]) -> Log:
 
 
 def _read_start(engine: str, rules: LogRules, text: str, starts: int) -> Log:
-    ready = _first(rules.ready, text)
+    failed = (found.start() for one in rules.never_ready for found in re.finditer(one, text))
+    ready = _first(rules.ready, text, max(failed, default=0))
     fatal = _first(rules.fatal, text, ready or 0)
     # A running server logs errors in single requests, and lives on.
     if ready is None:

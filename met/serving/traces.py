@@ -22,6 +22,8 @@ _TITLE_LINES = 20  # The header is looked for this far down.
 _IDS = "hash_ids"
 _TIME_LIKE = re.compile(r"(t|ts|time_?(stamp)?|date_?(time)?|arriv.*|created|sent|start)(_\w+)?")
 _DECIMAL_COMMA = re.compile(r"(?<=\d),(?=\d+\s*$)")
+_COMMENT = re.compile(r"#(?![A-Z][A-Z/0]+[!?]?$)")  # A spreadsheet's errors begin with # too.
+_COUNT = re.compile(r"\d{1,15}(\.00?)?|\d(\.\d{1,20})?[eE]\+?\d\d?")
 _PER_SECOND = {"s": 1, "ms": 1000}
 _UNIX_TIMES_S = (1e9, 1e10)  # These are the years 2001 and 2286.
 _NAME_THE_UNIT = "rename the column `arrival_s` or `arrival_ms`, to say which its numbers are"
@@ -109,7 +111,7 @@ def _csv_rows(lines: Iterator[str], separator: str, skipped: int) -> Rows:
         header = next(reader)
         yield skipped + 1, header
         for cells in reader:
-            if not "".join(cells).strip() or cells[0].startswith("#") or cells == header:
+            if not "".join(cells).strip() or _COMMENT.match(cells[0]) or cells == header:
                 continue
             if "".join(cells[len(header) :]).strip():
                 cause = f"has {len(cells)} cells, and the header has {len(header)}"
@@ -172,11 +174,11 @@ class _Reader:
     def _count(self, cells: Any, column: str) -> int:
         text = self._text(cells, column)
         # Some locales write 1000 as "1.000", which must not pass for 1.
-        digits = text.removesuffix(".0").removesuffix(".00")
-        if not (digits.isdecimal() and len(digits) < 20 and int(digits) <= MAX_TOKENS):
+        count = float(text) if text.isdecimal() or _COUNT.fullmatch(text) else -1.0
+        if not (0 <= count <= MAX_TOKENS and count.is_integer()):
             fix = f"give a whole number from 0 to {MAX_TOKENS}, in digits alone"
             raise MetError(f"{text[:40]!r} is not a count of tokens", field=column, fix=fix)
-        return int(digits)
+        return int(count)
 
     def _arrival_s(self, text: str) -> float:
         try:

@@ -4,8 +4,10 @@ import tomllib
 from pathlib import Path
 from string import Template
 
+import msgspec
 import pytest
 
+import met as api
 from met.commands.diagnose import command
 from met.engines.settings import SETTINGS
 from met.measurements.log_rules import load_log_rules
@@ -57,6 +59,22 @@ def test_the_mended_command_fits_where_the_logged_one_did_not(diagnose, met):
     assert (found["planned_verdict"], plan.json["verdict"]) == ("no", "yes")
 
 
+def test_the_python_function_gives_the_commands_record(diagnose, tmp_path):
+    printed = diagnose(CRASH, "--device", "l4").json
+    record = api.diagnose(tmp_path / "server.log", "l4")
+    assert {"schema": 1, **json.loads(msgspec.json.encode(record))} == printed
+
+
+def test_a_log_without_its_arguments_is_planned_from_the_engines_config(diagnose):
+    config = (
+        "INFO 03-02 09:14:05 [core.py:1] Initializing a V1 LLM engine (v0.24.0) with config: "
+        "model='Qwen/Qwen3-8B', max_seq_len=40960, tensor_parallel_size=2, seed=0\n"
+    )
+    found = diagnose(config + CRASH.split("\n", 2)[2], "--device", "l4").json
+    assert found["planned"]["weights_bytes"] == pytest.approx(8.19e9, rel=0.02)
+    assert "--tensor-parallel-size 2" in found["command"]
+
+
 def test_a_gap_from_the_plan_is_named(diagnose):
     def codes(text):
         return {finding["code"] for finding in diagnose(text, "--device", "l4").json["findings"]}
@@ -77,6 +95,7 @@ def test_a_folder_on_the_server_is_planned_as_its_namesake(diagnose):
     "wrap",
     [
         lambda line: f"2026-03-02T09:14:01.5Z stderr F {line}",
+        lambda line: line.replace(" ", "\xa0"),
         lambda line: f"[pod/vllm-7d9f/server] {line}",
         lambda line: f"Mar 02 09:14:01 host vllm[812]: #033[1;36m{line}#033[0m",
         lambda line: f"\x1b[36m(RayWorkerWrapper pid=9, ip=192.0.2.1)\x1b[0m {line}\r",
@@ -181,6 +200,7 @@ def test_an_error_that_the_server_outlives_is_no_failure(diagnose):
             True,
             "out_of_gpu_memory",
         ),
+        READY + CRASH: (False, "cache_too_small"),  # Another service shares the log.
         SGLANG + READY: (True, None),
         SGLANG + READY + OOM: (False, "out_of_gpu_memory"),
     }
@@ -245,6 +265,11 @@ def test_a_secret_never_reaches_the_output(diagnose, shown):
         outcome = diagnose((shown + error).replace("SECRET", secret))
         assert secret not in outcome.out + outcome.err
         assert "said Fred" in outcome.out  # control: the rest of the message is repeated
+
+
+def test_stray_bytes_in_a_log_do_no_harm(met, diagnose, tmp_path):
+    (tmp_path / "cut.log").write_bytes(CRASH.encode() + "▏▏".encode()[:-1] + b"\0\0\n")
+    assert met("diagnose", tmp_path / "cut.log", "--format", "json").json == diagnose(CRASH).json
 
 
 def test_bad_input_gets_one_error(diagnose, monkeypatch):

@@ -40,7 +40,7 @@ def rows(traffic):
         "TIMESTAMP,ContextTokens,GeneratedTokens\n"
         "2023-12-31 23:59:59.2500000,100,7\n2024-01-01 01:00:00.75+01:00,600,9\n",
         "Timestamp,Model,Request tokens,Response tokens\n5,a,100,7\n6,a,50,0\n6.5,a,600,9\n",
-        "arrived_at,num_prefill_tokens,num_decode_tokens\n0.0,100.0,7\n1.5,600,9\n",
+        "arrived_at,num_prefill_tokens,num_decode_tokens\n0.0,100.0,7\n# noon\n1.5,6e+02,9\n",
         lines(request(0, 100, 7, hash_ids=[0]), request(1500, 600, 9, hash_ids=[0, 1])),
         lines(request(0, 100, 7, chat_id=0), request(1.5, 600, 9, chat_id=1)),
         json.dumps([request(0, 100, 7), request(1500, 600, 9)], indent=2),
@@ -85,6 +85,7 @@ def test_failed_requests_are_counted(read):
         (OURS + "12,1,000,3\n", "trace:4: has 4 cells"),
         (OURS + "12,5\n", "row 3, output_tokens: is missing"),
         (OURS + "-1,5,3\n", "row 3, arrival_s: '-1' is not a time"),
+        (OURS + "#N/A,5,3\n", "'#N/A' is not a time"),
         (OURS + "nan,5,3\n", "'nan' is not a time"),
         (OURS + "1700000000000,5,3\n", "in another unit than s"),
         ("time,input_tokens,output_tokens\n3,5,5\n", "row 1, time: has a number with no unit"),

@@ -1,11 +1,12 @@
 """The flags of `met diagnose`, and its text."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from met.commands.diagnose.document import DiagnoseDocument, Figures
+from met.commands.diagnose.document import DiagnoseDocument, Figures, Run
 from met.commands.diagnose.log import LogDiagnosis
 from met.commands.output import emit, progress
 from met.commands.shared import (
@@ -19,6 +20,7 @@ from met.commands.shared import (
 from met.engines.settings import format_setting
 from met.errors import MetError
 from met.files import read_lines
+from met.measurements.logs import is_wrapped
 from met.render.text import paragraph, plain, sections, size, text_table
 from met.workspace import Workspace
 
@@ -48,6 +50,9 @@ def diagnose(
         typer.Option(metavar="ID", help="The GPU that it ran on.", autocompletion=device_ids),
     ] = None,
     checkpoints: CheckpointsOption = None,
+    from_command: Annotated[
+        str | None, typer.Option(metavar="LINE", help="The server that a benchmark ran against.")
+    ] = None,
     format: TextFormat = "table",
     out: OutOption = None,
     tree: TreeOption = None,
@@ -58,16 +63,28 @@ def diagnose(
     """
     workspace = Workspace(open_tree(tree), progress, checkpoints)
     path = Path("/dev/stdin") if str(file) == "-" else file
-    emit(diagnose_file(workspace, path, device), format, out, {"table": _text})
+    emit(diagnose_file(workspace, path, device, from_command), format, out, {"table": _text})
 
 
-def diagnose_file(workspace: Workspace, path: Path, device: str | None) -> DiagnoseDocument:
+def diagnose_file(
+    workspace: Workspace, path: Path, device: str | None, from_command: str | None
+) -> DiagnoseDocument:
     found = workspace.registry.device(device) if device else None
     text = "".join(read_lines(path, MAX_FILE_BYTES))
     try:
-        return LogDiagnosis(workspace, text).document(found)
+        if not _is_result(text):
+            if from_command:
+                raise MetError("is a log, which names its own flags", fix="drop --from-command")
+            return LogDiagnosis(workspace, text).document(found)
     except MetError as error:
-        raise error if error.file else error.at(file=path) from None
+        raise (error if error.file else error.at(file=path)) from None
+    raise MetError("is a benchmark's result", file=path, fix="give it to `met cost`")
+
+
+def _is_result(text: str) -> bool:
+    """A log may be JSON too, but then each of its lines has a message."""
+    is_json = re.match(r'\s*(\[\s*)?(\{\s*["}]|\]\s*$)', text)
+    return bool(is_json) and not is_wrapped(text.lstrip().partition("\n")[0])
 
 
 def _text(document: DiagnoseDocument) -> str:
@@ -90,7 +107,18 @@ def _text(document: DiagnoseDocument) -> str:
         head += f"{'Command':{_LABEL_COLUMNS}}{plain(document.command)}\n"
     texts = (f"{note.text} Fix: {note.fix}" if note.fix else note.text for note in notes)
     tail = "".join(paragraph("Note", text, _LABEL_COLUMNS) for text in texts)
-    return sections(head, _memory_table(document.logged, document.planned), tail)
+    runs = (_run_text(number, run) for number, run in enumerate(document.runs, 1))
+    return sections(head, _memory_table(document.logged, document.planned), *runs, tail)
+
+
+def _run_text(number: int, run: Run) -> str:
+    load = " ".join(f"{name}={format_setting(value)}" for name, value in run.load.items())
+    rows = []
+    for name, measured in run.measured.items():
+        pair = measured, run.predicted.get(name)
+        rows.append([name, *("-" if one is None else f"{one:,.2f}" for one in pair), _gap(*pair)])
+    table = text_table(["Figure", "Measured", "Predicted", "Gap"], rows)
+    return paragraph(f"Run {number}", load, _LABEL_COLUMNS) + table
 
 
 def _memory_table(logged: Figures, planned: Figures) -> str:

@@ -1,6 +1,5 @@
 """Explain a log: its cause of failure, the mended command, and the plan beside its figures."""
 
-import os
 import re
 import shlex
 from collections.abc import Iterator
@@ -9,23 +8,19 @@ from decimal import Decimal
 from string import Template
 from typing import Any
 
-from msgspec.structs import replace
-
-from met.checkpoint.pins import find_pin, is_id, pinned
+from met.commands.check.build import CheckRequest, check_request
+from met.commands.check.document import ServerCheck
 from met.commands.diagnose.document import DiagnoseDocument, Figures, not_planned
-from met.commands.plan.parts import memory_of
 from met.engines.launch import Command, read_arguments, rewrite
 from met.engines.load import load_engine, resolve_engine
-from met.engines.rules import Engine
-from met.engines.settings import SETTINGS, Settings, parse_setting
+from met.engines.settings import SETTINGS, parse_setting
 from met.errors import MetError
-from met.findings import Finding, Level, verdict_of
+from met.findings import Finding, Level
 from met.hardware.device import Device
 from met.measurements.log_arguments import HIDDEN, Secrets, logged_flags, words_of
 from met.measurements.log_rules import LogRules, load_log_rules
-from met.measurements.logs import Log, Sighting, plain_log, read_log
-from met.planner.mend import Changes, assess, mend
-from met.planner.planner import Planner
+from met.measurements.logs import Sighting, plain_log, read_log
+from met.planner.mend import Changes
 from met.render.text import size
 from met.workspace import Workspace
 
@@ -42,7 +37,8 @@ class LogDiagnosis:
         log, tree = self._log, workspace.tree
         self._secrets = Secrets(text, engines[log.engine])
         self._facts = {name: self._secrets.hide(value) for name, value in log.facts.items()}
-        version = self._facts.get("version")
+        # A build from a clone with no tags calls itself 0.1.dev, whatever its age.
+        version = re.sub(r"^0\.1\.dev.*", "", self._facts.get("version", ""))
         self._engine_name, self._assumed = resolve_engine(tree, log.engine or "vllm", version)
         self._engine = load_engine(tree, workspace.registry, self._engine_name)
         self._command, self._withheld = self._logged_command(engines[log.engine])
@@ -51,6 +47,7 @@ class LogDiagnosis:
         options = self._engine.launch.options
         known = {flag for flags in options.values() for flag in flags}
         flags, withheld = logged_flags(self._log.text, rules, known, self._secrets)
+        self._has_arguments = bool(flags)
         named = [flags.pop(flag, None) for flag in ("--model-tag", *options["checkpoint"])]
         checkpoint = str(next(filter(None, named), self._facts.get("checkpoint", "")))
         launch = self._engine.launch
@@ -66,20 +63,25 @@ class LogDiagnosis:
         logged, planned, verdict = _figures(facts), Figures(), None
         findings = [*self._outcome(), *(self._finding(seen, "info") for seen in log.warnings)]
         # Where the log has the arguments, what the engine worked out from them is not a flag.
-        inferred = {} if given else {n: v for n, v in stated.items() if v != SETTINGS[n].default}
+        unusual = {name: value for name, value in stated.items() if value != SETTINGS[name].default}
+        inferred = {} if self._has_arguments else unusual
         changes = self._stated_mend()
+        command = self._line(inferred | changes) if changes else None
         try:
-            settings = Settings(**given | inferred, engine=self._engine_name)
-            planner = self._planner(device, settings, findings)
-            planned, foreseen = _plan(planner, settings)
-            verdict = verdict_of([*foreseen, *self._command.findings])
-            findings += [*_disagreements(log, logged, planned, foreseen), *self._assumed]
+            server = self._checked(self._line(inferred), device)
+            figures = {
+                name: getattr(server.memory, name, None) for name in Figures.__struct_fields__
+            }
+            planned, verdict = Figures(**figures), server.verdict
+            findings += [*self._beside(server), *_gaps(logged, planned)]
+            if command and (again := self._checked(command, device)).verdict == "no":
+                command = again.command
             # An engine that got as far as sizing its cache has passed what the plan can check.
-            if log.started is False and (changes or not logged.kv_cache_tokens):
-                changes |= mend(planner, _changed(settings, changes)) or {}
+            elif not command and log.started is False and not logged.kv_cache_tokens:
+                command = server.command
         except MetError as error:
             findings.append(not_planned(error, self._secrets.hide))
-        if command := self._mended(inferred, changes):
+        if command:
             findings.append(self._command_note())
         return DiagnoseDocument(
             engine=log.engine or None,
@@ -96,18 +98,25 @@ class LogDiagnosis:
             planned_verdict=verdict,
         )
 
-    def _planner(self, device: Device | None, settings: Settings, notes: list[Finding]) -> Planner:
-        workspace, logged = self._workspace, self._command.checkpoint
-        if not logged or not self._log.engine:
+    def _checked(self, line: str | None, device: Device | None) -> ServerCheck:
+        if not line:
             raise MetError("the log names no model", fix="give the log from its first line")
         if not device:
             raise MetError("the log does not name the GPU", fix="give --device")
-        if (name := _known_as(workspace, logged)) != logged:
-            text = f"The folder {logged} is taken to hold {name}."
-            notes.append(Finding("checkpoint_assumed", "assumed", text))
-        revision = None if find_pin(workspace.tree, name) else self._command.revision
-        model = workspace.model(name, settings, revision)
-        return workspace.planner(model, device, settings.engine)
+        request = CheckRequest((), line, device.id, self._engine_name, {})
+        return check_request(request, self._workspace).servers[0]
+
+    def _beside(self, server: ServerCheck) -> Iterator[Finding]:
+        """What `met check` says. The log is the fact, so none of this decides anything."""
+        log = self._log
+        for found in server.findings:
+            if found.level == "refused":
+                lead = "It started, against the plan" if log.started else "The plan says"
+                fix = None if log.started or log.failure else found.fix
+                yield Finding("plan_refuses", "info", f"{lead}: {found.text}", fix, found.setting)
+            elif found.level == "unknown" or found.code.startswith("checkpoint"):
+                yield Finding(found.code, "info", found.text, found.fix, found.setting)
+        yield from self._assumed
 
     def _outcome(self) -> Iterator[Finding]:
         log = self._log
@@ -152,43 +161,19 @@ class LogDiagnosis:
         dropped = (name for name in texts if not texts[name] and name in self._command.settings)
         return _settings_of(texts) | dict.fromkeys(dropped)
 
-    def _mended(self, stated: Changes, changes: Changes) -> str | None:
-        checkpoint = self._command.checkpoint
-        if not (changes and checkpoint and self._log.engine) or HIDDEN in checkpoint:
+    def _line(self, changes: Changes) -> str | None:
+        checkpoint, program = self._command.checkpoint, self._engine.launch.command
+        if not (checkpoint and self._log.engine) or HIDDEN in checkpoint:
             return None
-        with suppress(MetError):
-            return _line(self._engine, rewrite(self._engine, self._command, stated | changes))
-        return None
+        arguments = rewrite(self._engine, self._command, changes)
+        repeated = arguments[:1] == list(program[-1:])  # SGLang's program ends in --model-path.
+        return shlex.join([*program, *arguments[repeated:]])
 
     def _command_note(self) -> Finding:
         text = "The command is rebuilt from the log. Keep your environment and any flag it lacks."
         if self._withheld:
             text += f" Add these again, as their values are left out: {', '.join(self._withheld)}."
         return Finding("command_rebuilt", "assumed", text)
-
-
-def _line(engine: Engine, arguments: list[str]) -> str:
-    program = engine.launch.command
-    repeated = arguments[:1] == list(program[-1:])
-    return shlex.join([*program, *arguments[repeated:]])
-
-
-def _changed(settings: Settings, changes: Changes) -> Settings:
-    values = {name: SETTINGS[name].default if new is None else new for name, new in changes.items()}
-    return replace(settings, **values)
-
-
-def _known_as(workspace: Workspace, checkpoint: str) -> str:
-    """The repository that a folder on the server is named after, if exactly one is."""
-    if cached := re.search(r"/models--([\w.-]+?)--([\w.-]+)", checkpoint):
-        return "/".join(cached.groups())
-    if is_id(checkpoint) or os.path.exists(checkpoint):  # noqa: PTH110 (Path's raises on long names)
-        return checkpoint
-    folders = workspace.checkpoints.iterdir() if workspace.checkpoints else ()
-    names = {*pinned(workspace.tree), *(folder.name.replace("--", "/") for folder in folders)}
-    last = checkpoint.rstrip("/").replace("--", "/").rpartition("/")[2]
-    alike = [name for name in names if name.rpartition("/")[2] == last]
-    return alike[0] if len(alike) == 1 else checkpoint
 
 
 def _settings_of(texts: dict[str, str]) -> dict[str, Any]:
@@ -217,23 +202,7 @@ def _figures(facts: dict[str, str]) -> Figures:
     return Figures(**figures)
 
 
-def _plan(planner: Planner, settings: Settings) -> tuple[Figures, tuple[Finding, ...]]:
-    found = assess(planner, settings)
-    if not found.deployment:
-        return Figures(), found.findings
-    memory = memory_of(planner, found.deployment, fits=found.deployment.memory.fits)
-    figures = {name: getattr(memory, name, None) for name in Figures.__struct_fields__}
-    return Figures(**figures | {"state_blocks": found.deployment.seqs_cap}), found.findings
-
-
-def _disagreements(
-    log: Log, logged: Figures, planned: Figures, foreseen: tuple[Finding, ...]
-) -> Iterator[Finding]:
-    """Where the plan and the log differ. The log is the fact, so none of these is a refusal."""
-    for refusal in (finding for finding in foreseen if finding.level == "refused"):
-        lead = "The server started, against the plan" if log.started else "The plan says"
-        fix = None if log.started else refusal.fix
-        yield Finding("plan_refuses", "info", f"{lead}: {refusal.text}", fix, refusal.setting)
+def _gaps(logged: Figures, planned: Figures) -> Iterator[Finding]:
     weights = (logged.weights_bytes or 0) + (logged.draft_weights_bytes or 0)
     parts = (
         ("weights", weights, planned.weights_bytes, _WEIGHTS_TOLERANCE),
