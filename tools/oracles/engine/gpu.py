@@ -64,6 +64,16 @@ class _Shell(ModuleType):
         return vars(self).setdefault(name, MagicMock(name=name))
 
 
+class _Inert:
+    """A stream or an event. A mock for each would take a tenth of a model's build."""
+
+    def __init__(self, *arguments, **keywords):
+        pass
+
+    def __getattr__(self, name):
+        return always(None)
+
+
 class _ShellImporter:
     def find_spec(self, name, path=None, target=None):
         absent = name == "cuda" or name.startswith(_ABSENT)
@@ -116,8 +126,8 @@ def _fake_torch(card):
         get_device_capability=always((major, minor)),
         get_device_name=always(card.name),
         current_device=always(0),
-        Stream=MagicMock,
-        Event=MagicMock,
+        Stream=_Inert,
+        Event=_Inert,
     )
     patch("torch.accelerator", current_device_index=always(0))
     import_module("torch.fx.experimental._config").meta_nonzero_assume_all_nonzero = True
@@ -157,5 +167,7 @@ def _fake_libraries():
     flashinfer = vars(import_module("vllm.utils.flashinfer"))
     flashinfer.update({name: always(True) for name in flashinfer if name.startswith("has_")})
     patch("vllm.config.vllm", HAS_TRITON=True)
+    # This serves only to reload weights later, and takes a quarter of a model's build.
+    patch("vllm.model_executor.model_loader.utils", record_metadata_for_reloading=always(None))
     # A second process would not see this GPU.
     patch("vllm.model_executor.models.registry", _run_in_subprocess=lambda function: function())

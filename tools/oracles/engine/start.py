@@ -22,6 +22,8 @@ import torch
 
 from tools.oracles.engine.gpu import always, patch, plug_in
 
+_COMMUNICATOR = MagicMock()
+
 
 class Stage(NamedTuple):
     parameter_bytes: int  # These are as stored, before a kernel repacks them.
@@ -91,7 +93,8 @@ def load(config):
 
 def size_cache(config, stages, cache_bytes):
     """The scheduler's `KVCacheConfig`, when profiling leaves these bytes on every stage."""
-    core = MagicMock(model_executor=_Executor(config, stages, cache_bytes))
+    executor = _Executor(config, stages, cache_bytes)
+    core = SimpleNamespace(model_executor=executor, collective_rpc=always(None))
     with named("config.set_current_vllm_config")(config):
         return named("v1.engine.core.EngineCore")._initialize_kv_caches(core, config)
 
@@ -109,7 +112,7 @@ def _join_groups(parallel, stage):
             is_last_rank=rank == size - 1,
             device_group=ranks,
             cpu_group=ranks,
-            device_communicator=MagicMock(),
+            device_communicator=_COMMUNICATOR,
         )
 
     tp, dp = parallel.tensor_parallel_size, parallel.data_parallel_size
