@@ -92,6 +92,9 @@ class EngineDefaults(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     steps_fit_requests: bool = False  # No step's default budget is above sequences x context.
     # By model type: the tokens of the largest image or video, which a step must hold whole.
     whole_item_tokens: dict[str, Count] = {}
+    # By model type: the patches of the largest input on which the vision encoder is tried.
+    encoder_patches: dict[str, Count] = {}
+    host_mib: Mib = 0  # Where the CPU shares the memory, the engine's own use of it counts too.
     own_overhead: bool = False  # The overhead's fit and the cache's paging are this engine's.
     reserve: Reserve | None = None
     # Kept free whatever the utilization: the larger of a floor and a share of the activation peak.

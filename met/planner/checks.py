@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from met.circuit import ops
 from met.engines.settings import AUTO_LEN, SETTINGS, format_setting
-from met.findings import Finding, gravest_first
+from met.findings import Finding, Level, gravest_first
 from met.formats import parse_format
 from met.hardware.device import ASSUMED_NETWORK_GB_PER_S, ASSUMED_PCIE_GB_PER_S
 from met.planner.deployment import Deployment
@@ -121,7 +121,8 @@ def _room(planner: Planner, deployment: Deployment) -> Iterator[Finding]:
     elif planner.is_thin(deployment):
         text = f"The fit is thin: less is to spare than the {error} by which met may be wrong."
         fix = "Leave room with a lower --max-model-len or --max-num-seqs, or test it on a GPU."
-        yield Finding("thin_fit", "assumed", text, fix)
+        level: Level = "unknown" if deployment.drafter.error_bytes else "assumed"
+        yield Finding("thin_fit", level, text, fix)
     if settings.max_model_len == AUTO_LEN and memory.fits:
         text = f"With --max-model-len auto, the context is {tokens:,} tokens."
         yield Finding("context_fitted", "info", text, setting="max_model_len")
@@ -198,11 +199,11 @@ def _memory(planner: Planner, deployment: Deployment) -> Iterator[Finding]:
         yield Finding("flag_not_modelled", "unknown", text, fix, setting="hf_overrides")
     if model.towers and not settings.skip_mm_profiling:
         yield Finding(
-            "encoder_run_uncounted",
+            "encoder_run_assumed",
             "assumed",
-            "The engine also runs the encoder on its largest inputs as it starts. That memory is "
-            "not counted, and --language-model-only saves it along with the encoder's weights.",
-            brief="running the encoder takes no memory",
+            "The engine also runs the encoder on its largest inputs as it starts, which met can "
+            "size only roughly, if at all. --language-model-only saves that and its weights.",
+            brief="running the encoder adds little memory",
         )
     if settings.kv_dtype == "auto" and parse_format(circuit.kv_format).quantised:
         asker = "the checkpoint or recipe" if model.kv_format else catalog.engine
@@ -229,6 +230,14 @@ def _memory(planner: Planner, deployment: Deployment) -> Iterator[Finding]:
     if model.draft and settings.draft_tokens:
         text = "The MTP head and its cache are counted, as speculation loads them."
         yield Finding("draft_head_counted", "info", text, brief="the MTP head is loaded")
+    if deployment.drafter.bytes and not deployment.drafter.model:
+        yield Finding(
+            "drafter_assumed",
+            "assumed",
+            f"met cannot read the drafter {settings.draft_model}, so it is counted as one dense "
+            "layer with a head, and taken to suit its target.",
+            setting="draft_model",
+        )
     if requests := memory.fullest.pool.most_requests:
         text = f"The pool of recurrent states lets at most {requests:,} requests run at once."
         yield Finding("states_cap_requests", "info", text)

@@ -5,7 +5,6 @@ from msgspec.structs import replace
 from met.circuit.step import Step
 from met.formats import Mode
 from met.planner.drafter import NO_DRAFTER, Drafter
-from met.planner.limits import pools
 from met.planner.memory import MemoryFit, fit_memory
 from met.planner.overhead import OverheadFit
 from met.planner.plan import KernelChooser, step_of
@@ -22,7 +21,7 @@ class Deployment(KernelChooser, frozen=True):
         memory, refuses = self.memory, "too_few_state_blocks" in self.catalog.server.refuses
         # Graphs in pieces, which are all that a pooling model has, leave recurrent layers out.
         in_pieces = (self.settings.cudagraph_mode or "").upper() == "PIECEWISE"
-        if not refuses or in_pieces or pools(self.settings, self.circuit.model):
+        if not refuses or in_pieces or self.circuit.model.pooling:
             return None
         stages = (one for one in memory.stages if one.pool.recurrent and memory.limits.graph_rows)
         return min((one.usable_bytes // one.pool.unit_bytes for one in stages), default=None)

@@ -14,12 +14,13 @@ class Drafter(Struct, frozen=True):
     bytes: int = 0
     layers: tuple[Block, ...] = ()  # These take their share of the cache.
     model: Model | None = None  # Without its config, the sizes are those of a usual EAGLE head.
+    error_bytes: int = 0  # If its method is not known either, it may be this much larger.
 
 
 NO_DRAFTER = Drafter()
 
 
-def drafter_of(target: Circuit, model: Model | None) -> Drafter:
+def drafter_of(target: Circuit, model: Model | None, method: str) -> Drafter:
     tp, hidden = target.layout.tp, target.model.hidden
     if model:
         model = replace(model, dtype=target.model.dtype)
@@ -33,4 +34,7 @@ def drafter_of(target: Circuit, model: Model | None) -> Drafter:
     )
     # One dense layer with the projection before it, and an output head, all in 16 bits.
     parameters = hidden * (18 * hidden + target.model.vocab)
-    return Drafter(2 * parameters // tp, tuple(replace(one, layers=()) for one in attending)[:1])
+    layers = tuple(replace(block, layers=()) for block in attending)[:1]
+    # A whole model that drafts is taken to have at most a quarter of its target's weights.
+    error_bytes = target.weight_bytes() // 4 if method == "draft_model" else 0
+    return Drafter(2 * parameters // tp, layers, None, error_bytes)

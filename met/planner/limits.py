@@ -6,7 +6,6 @@ from met.checkpoint.model import Model
 from met.checkpoint.parts import GatedDelta, Kda, Mamba2
 from met.circuit.build import mixers
 from met.engines.defaults import EngineDefaults
-from met.engines.settings import Settings
 from met.planner.plan import KernelChooser
 
 
@@ -48,7 +47,7 @@ def limits_of(chooser: KernelChooser, server: EngineDefaults) -> Limits:
         caches_prefixes = server.hybrid_prefix_caching or not is_hybrid(model)
     overlaps = settings.async_scheduling
     if overlaps is None:
-        overlaps = not pools(settings, model)
+        overlaps = not model.pooling
     return Limits(
         utilization=settings.gpu_memory_utilization or usual,
         max_model_len=tokens,
@@ -58,14 +57,6 @@ def limits_of(chooser: KernelChooser, server: EngineDefaults) -> Limits:
         prefix_caching=caches_prefixes,
         chunked_prefill=chunked,
         batches_in_flight=layout.pp + 1 if overlaps else layout.pp,
-    )
-
-
-def pools(settings: Settings, model: Model) -> bool:
-    """Whether the server returns vectors or scores in place of text."""
-    converted = settings.convert not in ("auto", "none")
-    return settings.runner == "pooling" or (
-        settings.runner == "auto" and (converted or model.pooling)
     )
 
 

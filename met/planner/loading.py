@@ -26,7 +26,7 @@ _MODALITIES = {"vision": ("image", "video"), "audio": ("audio",)}
 LOADING_SETTINGS = attrgetter(
     *("dtype", "quantization", "hf_overrides", "disable_sliding_window", "mamba_ssm_cache_dtype"),
     *("language_model_only", "limit_mm_per_prompt", "mm_encoder_tp_mode"),
-    *("draft_method", "draft_model"),
+    *("draft_method", "draft_model", "runner", "convert"),
 )
 
 
@@ -56,12 +56,15 @@ def as_loaded(model: Model, settings: Settings, catalog: Catalog) -> Model:
     towers = [tower for tower in model.towers if takes(settings, tower.name)]
     if settings.mm_encoder_tp_mode == "data":
         towers = list(map(_unsplit, towers))
+    uses_head = not (settings.draft_model or draft_method(settings).startswith(("ngram", "suffix")))
     return replace(
         model,
         dtype=_dtype(model, settings, catalog),
         max_tokens=_context_tokens(model, settings, server),
         towers=tuple(towers),
-        draft=model.draft if draft_method(settings) == "mtp" else None,
+        draft=model.draft if uses_head else None,
+        pooling=pools(settings, model),
+        tied=model.tied or pools(settings, model),  # Such a server builds no output head.
     )
 
 
@@ -76,9 +79,18 @@ def choose(settings: Settings, name: str, choices: dict[str, str]) -> str:
 
 
 def draft_method(settings: Settings) -> str:
-    """Each family has its own older name for `mtp`, and a drafter's config gives its method."""
-    method = (settings.draft_method or ("draft_model" if settings.draft_model else "mtp")).lower()
-    return "mtp" if method.endswith("mtp") and not settings.draft_model else method
+    """As in vLLM, a drafter's name may give the method. Families have older names for `mtp`."""
+    name = (settings.draft_model or "").lower()
+    named = (method for method in ("eagle3", "eagle", "dflash", "ngram") if method in name)
+    method = (settings.draft_method or next(named, "draft_model" if name else "mtp")).lower()
+    return "mtp" if method.endswith("mtp") else method
+
+
+def pools(settings: Settings, model: Model) -> bool:
+    """Whether the server returns vectors or scores in place of text."""
+    if settings.runner != "auto":
+        return settings.runner == "pooling"
+    return model.pooling or settings.convert not in ("auto", "none")
 
 
 def takes(settings: Settings, tower: str) -> bool:

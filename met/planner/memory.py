@@ -10,7 +10,7 @@ from met.planner.cache import KvPool, Room, make_pools
 from met.planner.drafter import Drafter
 from met.planner.fixed_pools import make_fixed_pools, static_share, workspace_bytes
 from met.planner.limits import Limits, limits_of
-from met.planner.overhead import GRAPH_BYTES_PER_LAYER, OverheadFit, demand_of
+from met.planner.overhead import GRAPH_BYTES_PER_LAYER, OverheadFit, demand_of, encoder_bytes
 from met.planner.plan import KernelChooser, Site
 from met.planner.resident import Resident, lora_bytes
 
@@ -99,6 +99,10 @@ def fit_memory(
         limits = replace(limits, max_model_len=min(limits.max_model_len, drafter.model.max_tokens))
     demand = demand_of(circuit, device, limits.max_num_batched_tokens, limits.max_num_seqs)
     activation, non_torch = demand.activation_bytes(overhead), demand.non_torch_bytes(overhead)
+    if not settings.skip_mm_profiling:  # The encoder's peak is over before the model's begins.
+        patches = server.encoder_patches.get(model.model_type, 0)
+        activation = max(activation, encoder_bytes(model, patches))
+    non_torch += int(server.host_mib * 2**20) if device.shared_memory else 0
     needed_tokens = max(site.choice.block_tokens for site in sites)
     block_tokens = settings.block_size or needed_tokens or server.block_tokens
     graphs = len(limits.graph_rows) if server.graphs_in_budget(model.model_type) else 0

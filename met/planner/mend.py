@@ -92,6 +92,8 @@ def _ways_out(planner: Planner, settings: Settings, found: Assessment) -> Iterat
         yield from planner.ways_to_fit(deployment, planner.error_bytes(deployment))
     elif first.code == "no_room_for_workspace":
         yield from ({"max_num_seqs": seqs} for seqs in (256, 32))
+    elif first.code == "remote_code_untrusted":
+        yield {"trust_remote_code": True}
     elif first.code == "context_beyond_model":
         yield {"max_model_len": deployment.circuit.model.max_tokens}
     elif first.code == "seqs_above_batched_tokens":

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from met.checkpoint.model import Model
 from met.circuit import ops
 from met.circuit.graph import Circuit
 from met.files import convert, read_versioned_toml
@@ -56,11 +57,17 @@ def demand_of(circuit: Circuit, device: Device, batched_tokens: int, sequences: 
         if isinstance(node.op, ops.Moe)
     ]
     return Demand(
-        logit_bytes=4 * min(sequences, batched_tokens) * model.vocab,
+        logit_bytes=0 if model.pooling else 4 * min(sequences, batched_tokens) * model.vocab,
         live_bytes=2 * batched_tokens * (widest + model.hidden),
         workspace_bytes=max(routed, default=0),
         linked=gpus > 1 and device.link_gb_per_s > 0,
     )
+
+
+def encoder_bytes(model: Model, patches: int) -> int:
+    """A vision layer's 16-bit values at once: the residual, Q, K, V, and its MLP's two halves."""
+    widths = (tower.hidden_size for tower in model.towers if tower.name == "vision")
+    return 2 * patches * 16 * max(widths, default=0)
 
 
 def _workspace_bytes(op: ops.Moe, batched_tokens: int, wide: bool) -> int:

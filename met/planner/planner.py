@@ -13,14 +13,14 @@ from met.engines.settings import AUTO_LEN, SETTINGS, Settings
 from met.formats import CACHE_FORMATS, parse_format
 from met.planner.deployment import Deployment, load
 from met.planner.drafter import NO_DRAFTER, drafter_of
-from met.planner.loading import LOADING_SETTINGS, as_loaded, choose
+from met.planner.loading import LOADING_SETTINGS, as_loaded, choose, draft_method
 from met.planner.overhead import OverheadFit
 from met.planner.plan import KernelChooser
 from met.planner.sharding import Circuits, circuits_of, layout_of
 
 KV_SPELLINGS = {"bfloat16": "bf16", "float16": "fp16", "fp8_e4m3": "fp8", "fp8_e5m2": "fp8"}
 _KV_TYPES = {name: name for name in CACHE_FORMATS} | KV_SPELLINGS
-_ENCODER_GIB = 2  # Assumed: what running an encoder on its largest inputs may take.
+_ENCODER_GIB = 2  # Assumed: how far off the memory for running an encoder may be.
 _GPU_COUNTS = (2, 4, 8, 16, 32, 64, 128)
 
 
@@ -74,7 +74,8 @@ class Planner:
     def error_bytes(self, deployment: Deployment) -> int:
         """How far off the memory that is left for the cache may be."""
         encodes = deployment.circuit.model.towers and not deployment.settings.skip_mm_profiling
-        return int((self.overhead.worst_error_gib + (_ENCODER_GIB if encodes else 0)) * 2**30)
+        error_gib = self.overhead.worst_error_gib + (_ENCODER_GIB if encodes else 0)
+        return int(error_gib * 2**30) + deployment.drafter.error_bytes
 
     def is_thin(self, deployment: Deployment) -> bool:
         """Whether a server that starts would not, if met's estimate were off by its error."""
@@ -153,6 +154,7 @@ class Planner:
             stored = choose(settings, "kv_dtype", _KV_TYPES | server.cache_types)
         kv_format = stored if stored and parse_format(stored).quantised else circuits.model.dtype
         circuit, drafter = circuits.sharded(layout_of(self.model, settings), kv_format), NO_DRAFTER
-        if settings.draft_model and "ngram" not in settings.draft_model:
-            drafter = drafter_of(circuit, self._find_drafter(settings.draft_model))
+        if settings.draft_model and draft_method(settings) != "ngram":
+            found = self._find_drafter(settings.draft_model)
+            drafter = drafter_of(circuit, found, draft_method(settings))
         return load(KernelChooser(circuit, self.catalog, settings), self.overhead, drafter)

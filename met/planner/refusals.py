@@ -11,7 +11,7 @@ from met.findings import Finding
 from met.formats import parse_format
 from met.planner.cache import state_mode
 from met.planner.deployment import Deployment
-from met.planner.limits import is_hybrid, pools, whole_item_tokens
+from met.planner.limits import is_hybrid, whole_item_tokens
 from met.planner.loading import draft_method
 
 
@@ -64,7 +64,7 @@ def _facts(deployment: Deployment) -> Facts:
         "hybrid": is_hybrid(model),
         "windowed": any(getattr(one, "window", 0) for one in mixers(model)),
         "multimodal": bool(model.towers),
-        "pooling": pools(settings, model),
+        "pooling": model.pooling,
         "overflows_fp16": model.overflows_fp16,
         "vocab": model.vocab,
         "draft_head": model.draft is not None,

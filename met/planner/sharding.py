@@ -58,6 +58,7 @@ class Circuits:
         if (key := (layout, kv_format)) not in self._built:
             try:
                 self._built[key] = circuit = build_circuit(self.model, layout, kv_format)
+                _check_shared_caches(circuit)
                 for node in (node for block in circuit.running() for node in block.nodes):
                     if not (self._qkv_is_free and node.site.endswith(".qkv_proj")):
                         _check_scales(node, layout, self.model, self._least_block)
@@ -101,6 +102,17 @@ class Circuits:
 
 # Planners for different devices share a model's circuits.
 circuits_of = lru_cache(maxsize=16)(Circuits)
+
+
+def _check_shared_caches(circuit: Circuit) -> None:
+    """A layer that reads an earlier layer's cache must be on the same stage as that one."""
+    for stage in circuit.stages() if circuit.layout.pp > 1 else ():
+        nodes = (node for block in stage for node in block.nodes)
+        kinds = {
+            (op.window, op.shares_kv) for node in nodes if isinstance(op := node.op, ops.Attend)
+        }
+        if any((window, False) not in kinds for window, _ in kinds):
+            raise LayoutRefused("a pipeline stage has layers that read another stage's cache")
 
 
 def _check_scales(node: Node, layout: Layout, model: Model, least_block: int) -> None:
