@@ -11,32 +11,42 @@ from typer.core import TyperCommand, TyperGroup
 from met.commands.output import say, write
 from met.errors import MetError
 
-# Each command's function within `met.commands`, and its line in `--help`.
-_TABLE = {
-    "check": ("check.command:check", "Say whether the servers of a deployment will start."),
-    "circuit plan": ("plan.command:plan", "Say which kernels run, and whether a model fits."),
-    "circuit estimate": ("estimate.command:estimate", "Predict latency and throughput."),
-    "circuit search": ("search.command:search", "Find the cheapest deployment for a target."),
-    "circuit matrix": ("matrix.command:matrix", "Write every golden plan, or check them."),
-    "circuit diff": ("diff:diff", "Say what moved between two saved plans."),
-    "circuit run": ("run.command:run", "Run a small model on the CPU, and compare formats."),
-    "diagnose": ("diagnose.command:diagnose", "Explain a crash log, or a benchmark's result."),
-    "sim": ("sim.command:sim", "Simulate a kernel's compiler dump, and say where it waits."),
-    "init": ("init:init", "Write a small kernel tree and a CI script."),
-    "cost fit": ("cost.command:fit", "Fit a calibration to your own timings."),
-    "cost predict": ("cost.command:predict", "Add an estimate and upper bound to a table's rows."),
-    "cost score": ("cost.command:score", "Compare the estimates with measured times."),
-    "device list": ("device:list_devices", "List the devices of the registry."),
-    "device show": ("device:show", "Show one device's figures and instructions."),
-    "device measure": ("measure:measure", "Measure the roofline of this machine's GPU."),
-    "kernels check": ("kernels.check:check", "Check that the files of a kernel tree agree."),
-    "kernels scan": ("kernels.scan:scan", "Say which CUDA kernels exist on a device."),
-    "model list": ("model.pins:list_models", "List the pinned checkpoints."),
-    "model show": ("model.show:show", "Show how a checkpoint is read."),
-    "model pin": ("model.pins:pin", "Store a checkpoint's facts in your tree."),
+# For each job, its commands' functions within `met.commands` and their lines in `--help`.
+_JOBS = {
+    "Will it start, and why did it not": {
+        "check": ("check.command:check", "Say whether the servers of a deployment will start."),
+        "diagnose": ("diagnose.command:diagnose", "Explain a crash log, or a benchmark's result."),
+        "plan": ("plan.command:plan", "Say which kernels run, and whether a model fits."),
+    },
+    "How fast, and on how many GPUs": {
+        "estimate": ("estimate.command:estimate", "Simulate your traffic on one deployment."),
+        "search": ("search.command:search", "Find the cheapest fleet that holds your targets."),
+        "cost score": ("cost.command:score", "Compare the estimates with measured times."),
+        "cost predict": ("cost.command:predict", "Add estimates and bounds to a table's rows."),
+        "cost fit": ("cost.command:fit", "Fit a calibration to your own timings."),
+    },
+    "Keep it under CI": {
+        "init": ("init:init", "Write a small kernel tree and a CI script."),
+        "circuit matrix": ("matrix.command:matrix", "Write every golden plan, or check them."),
+        "circuit diff": ("diff:diff", "Say what moved between two saved plans."),
+        "model pin": ("model.pins:pin", "Store a checkpoint's facts in your tree."),
+    },
+    "Kernels and number formats": {
+        "kernels scan": ("kernels.scan:scan", "Say which kernels a CUDA source or binary holds."),
+        "kernels check": ("kernels.check:check", "Check that the files of a kernel tree agree."),
+        "sim": ("sim.command:sim", "Time one kernel from its compiler dump (not traffic)."),
+        "circuit run": ("run.command:run", "Run a model on the CPU, and compare formats' quality."),
+    },
+    "Look things up": {
+        "device list": ("device:list_devices", "List the devices of the registry."),
+        "device show": ("device:show", "Show one device's figures and instructions."),
+        "device measure": ("measure:measure", "Measure the roofline of this machine's GPU."),
+        "model list": ("model.pins:list_models", "List the pinned checkpoints."),
+        "model show": ("model.show:show", "Show how a checkpoint is read."),
+    },
 }
-# The most used commands also work without their group's name.
-COMMANDS = {name: _TABLE[f"circuit {name}"] for name in ("plan", "estimate", "search")} | _TABLE
+COMMANDS = {name: row for commands in _JOBS.values() for name, row in commands.items()}
+COMMANDS |= {f"circuit {name}": COMMANDS[name] for name in ("plan", "estimate", "search")}
 _GROUPS = {
     "circuit": "Plan, compare, estimate and run a model's op graph.",
     "cost": "Fit, apply and score the latency model on timings.",
@@ -65,6 +75,14 @@ class _GroupedHelp(TyperCommand):
 class _LazyGroup(TyperGroup):
     """Lists its commands from the table, and imports only the one that is chosen."""
 
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        if ctx.parent:
+            super().format_commands(ctx, formatter)
+            return
+        for job, commands in _JOBS.items():
+            with formatter.section(job):
+                formatter.write_dl([(name, summary) for name, (_, summary) in commands.items()])
+
     def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
         name, command, rest = super().resolve_command(ctx, args)
         if isinstance(command, TyperCommand):
@@ -90,9 +108,9 @@ def _root(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Say which kernels will run, whether a model fits and how fast it will go, with no GPU.
+    """Say whether a model server will start, and how fast it will go, with no GPU.
 
-    Example: met plan Qwen/Qwen3-32B-FP8 --device h100-sxm
+    Example: met check compose.yaml --device h100-sxm
     """
 
 

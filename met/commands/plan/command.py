@@ -54,7 +54,12 @@ def plan(
     ] = "table",
     out: OutOption = None,
     trace: Annotated[
-        Path | None, typer.Option("--trace", metavar="FILE", help="Write a Chrome trace.")
+        Path | None,
+        typer.Option(
+            "--trace",
+            metavar="FILE",
+            help="Write this step's kernels as a Chrome trace. For traffic, see `met estimate`.",
+        ),
     ] = None,
 ) -> None:
     """Say which kernels run a checkpoint on a device, whether it fits, and how fast a step is.
