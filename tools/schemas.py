@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 import msgspec
 
+from met.commands.check.document import DeploymentsDocument
 from met.commands.cost.command import FitDocument, PredictionDocument, ScoreDocument
 from met.commands.device import DeviceDocument, DevicesDocument
 from met.commands.diff import PlanDiff
@@ -26,6 +27,7 @@ from met.render.text import SCHEMA
 
 FOLDER = Path(__file__).resolve().parents[1] / "met" / "schemas"
 DOCUMENTS = {
+    "check": DeploymentsDocument,
     "circuit plan": PlanDocument,
     "circuit estimate": EstimateDocument | SweepDocument,
     "circuit search": SearchDocument,

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from met.engines.arguments import config_words
 from met.engines.launch import Command, read_arguments
 from met.engines.rules import Engine
 from met.errors import MetError
-from met.manifests.config import flags_of
 from met.manifests.read import Source, find_launches
 from met.manifests.site import Launch
 from met.manifests.values import gaps
@@ -17,13 +17,13 @@ from met.workspace import Workspace
 def command_of(launch: Launch, engine: Engine) -> Command:
     words = list(launch.arguments)
     config = launch.config
-    if config is not None and launch.engine != "trtllm" and "--config" in words:
+    if config is not None and engine.launch.release and "--config" in words:
         # With the file's values among its flags, a mended line stands alone.
         index = words.index("--config")
         del words[index : index + 2]
         named = words[:1] if words and not words[0].startswith("-") else []
         values = {key: value for key, value in config.items() if key != "model" or not named}
-        words, config = [*named, *flags_of(values), *words[len(named) :]], None
+        words, config = [*named, *config_words(values, engine.launch), *words[len(named) :]], None
     unset = {index: names[-1] for index, word in enumerate(words) if (names := gaps(word))}
     environment = {
         name: None if gaps(value) else value

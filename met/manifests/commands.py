@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 from msgspec.structs import replace
 
@@ -13,6 +14,7 @@ from met.manifests.images import read_image
 from met.manifests.secrets import is_secret, without_secrets
 from met.manifests.site import Launch, Site
 from met.manifests.values import GAP, gaps, opaque, shown, unset
+from met.manifests.yaml_tables import TEMPLATE, template_error
 
 PROGRAMS: dict[tuple[str, ...], str] = {
     ("vllm", "serve"): "vllm",
@@ -28,7 +30,7 @@ _SCRIPT_RUNNERS = ("ssh", "tmux", "screen", "su", "runuser", "sbatch", "pm2", "s
 # These only mention the words that follow them.
 _MENTIONERS = re.compile(
     r"echo|printf|p?kill(all)?|[pe]?grep|rg|which|type|man|cat|ls|cp|mv|rm|ln|chmod|sed|awk|curl"
-    r"|pip3?|git|log\w*|info|warn\w*|error|die"
+    r"|pip3?|git|log\w*|info|warn\w*|error|die|\w+:|INFO|DEBUG|WARNING|ERROR"
 )
 _NOT_A_SERVER = re.compile(r"-h|--help(=.*)?|--version|disaggregated\w*|mm_embedding_serve")
 _LEFT_UNFILLED = re.compile(r"\$\{(\w+)(?::?[-=]([^}]*))?\}|\$\((\w+)\)|(?:^|(?<==))\$([A-Z_]\w*)$")
@@ -73,7 +75,7 @@ def _follow_shell(words: list[str], site: Site) -> bool:
     """Follow `sh -c TEXT` or a script that the deployment holds. False if it holds none."""
     for index, word in enumerate(words[:-1]):
         if re.fullmatch(r"-[a-z]*c[a-z]*", word) and not words[0].endswith(".sh"):
-            rest = [word for word in words[index + 1 :] if word != "--"] or [""]
+            rest = words[index + 1 + (words[index + 1] == "--") :] or [""]
             follow_shell_text(rest[0], site, rest[2:])
             return True
     for index, word in enumerate(words[:3]):
@@ -124,13 +126,17 @@ def _with_doubled_program(site: Site) -> Site:
 def add_launch(engine: str, program: tuple[str, ...], words: Sequence[str], site: Site) -> None:
     if any(map(_NOT_A_SERVER.fullmatch, words)):
         return
+    for flag, word in pairwise(["", site.image, *words]):
+        if TEMPLATE.search(word) and "template" not in flag + word.partition("=")[0][:30]:
+            raise template_error(site.line)
 
     def fill(found: re.Match[str]) -> str:
         """A reference that is still here waits for a tool such as envsubst."""
         name = found[1] or found[3] or found[4]
         return site.reading.given.get(name, unset(name) if found[2] is None else found[2])
 
-    arguments = [_LEFT_UNFILLED.sub(fill, word) for word in words]
+    # A page writes `...` for the flags that it leaves out.
+    arguments = [opaque("FLAGS") if word == "..." else _LEFT_UNFILLED.sub(fill, word) for word in words]
     image, known = read_image(site.image), site.environment
     environment = {
         name: opaque(name) if is_secret(name) else without_secrets([value], {})[0]

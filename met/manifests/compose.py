@@ -88,8 +88,8 @@ def _follow_service(service: dict[str, Any], configs: dict[str, Any], site: Site
         mounts=(container.mounts or {}) | mounts,
         texts=texts,
         gpus=_gpus(service) or listed(environment.get("NVIDIA_VISIBLE_DEVICES")),
-        replicas=count(text_at(service, "deploy.replicas", "scale")),
-        devices=tuple(filter(None, [text_at(service, "x-met-device")])),
+        replicas=count(text_at(service, "deploy.replicas", "scale", "x-met.replicas")),
+        devices=tuple(filter(None, [text_at(service, "x-met.device")])),
     )
     follow_container(entrypoint, command or [], container)
 

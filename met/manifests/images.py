@@ -6,10 +6,11 @@ from msgspec import Struct
 
 from met.manifests.values import GAP
 
-# Each engine's own repositories, under any registry or mirror.
+# A word of a repository's name, and the engine that it holds.
 _REPOSITORIES = {"vllm": "vllm", "sglang": "sglang", "tensorrt-llm": "trtllm", "trtllm": "trtllm"}
 # These tags count the releases of another project.
 _OTHER_VERSIONS = re.compile(r"lmcache/|nvidia/(vllm|sglang)|ai-dynamo|llm-d|rhaiis|intel/|kubeai")
+_OWN_IMAGES = re.compile("vllm-openai|lmsysorg/sglang|tensorrt-llm/release")
 _VERSION = r"\d+\.\d+\.\d+(?:rc\d+)?(?:\.post\d+)?"
 
 
@@ -26,6 +27,8 @@ def read_image(reference: str) -> Image:
     found = re.search(rf"vllm[_-]?v?({_VERSION})", tag)
     if not found and not _OTHER_VERSIONS.search(repository):
         found = re.match(rf"v?({_VERSION})(?![\d?])", tag)
+    if found and not (_OWN_IMAGES.search(repository) or found[1].startswith("0.")):
+        found = None  # A team's own image may have its own numbers.
     serves = re.search(r"vllm-openai[\w-]*$", repository)
     return Image(
         engine, found[1] if found and engine else None, ("vllm", "serve") if serves else ()

@@ -9,8 +9,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from met.findings import Finding
 from met.manifests.commands import add_launch, follow_container, follow_shell_text
-from met.manifests.config import flags_of
+from met.manifests.config import flags_of, typed
 from met.manifests.pods import enter, gpu_names, gpus_of, words_at
 from met.manifests.site import Site
 from met.manifests.values import count, split_words
@@ -19,8 +20,11 @@ from met.manifests.yaml_tables import Table, at, list_at, table_at, text_at
 _VLLM = ("vllm", "serve")
 _REPLICAS = ("replicas", "replicaCount", "minReplicas")
 _SKIPPED = re.compile(r"initContainers?|\w+Probe|lifecycle|metadata|status|workerTemplate|worker")
-# The keys of `vllmConfig` in vLLM's production stack that are not their flag's name in camel case.
-_STACK_FLAGS = {"v0": None, "v1": None, "extraArgs": None, "enableLoRA": "enable-lora"}
+# The keys of `vllmConfig` that vLLM's production stack turns into flags. It passes no other on.
+_STACK_KEYS = re.compile(
+    "enable(ChunkedPrefill|PrefixCaching)|max(ModelLen|NumSeqs|Loras)|dtype|tensorParallelSize"
+    "|pipelineParallelSize|gpuMemoryUtilization|runner|convert"
+)
 _KSERVE_SIZES = {
     "tensor": "tensor-parallel-size",
     "pipeline": "pipeline-parallel-size",
@@ -95,15 +99,14 @@ def _task(node: Table, site: Site) -> None:
 def _production_stack(spec: Table, site: Site) -> None:
     """An entry of `servingEngineSpec.modelSpec`, in vLLM's own Helm chart."""
     site = replace(enter(spec, site, []), gpus=count(at(spec, "requestGPU")))
-    names = {
-        key: re.sub("(?<=[a-z])([A-Z])", r"-\1", key).lower()
-        for key in table_at(spec, "vllmConfig")
-    }
-    names |= _STACK_FLAGS  # type: ignore[arg-type]
-    config = {
-        names[key]: value for key, value in table_at(spec, "vllmConfig").items() if names[key]
-    }
-    config["enable-lora"] = config.get("enable-lora") or at(spec, "enableLoRA")
+    config = {"enable-lora": at(spec, "enableLoRA") if typed(at(spec, "enableLoRA")) else None}
+    for key, value in table_at(spec, "vllmConfig").items():
+        if _STACK_KEYS.fullmatch(key):
+            config[re.sub("([A-Z])", r"-\1", key).lower()] = value
+        elif key not in ("extraArgs", "v0", "v1"):
+            text = f"met does not know what the chart does with vllmConfig.{key}."
+            fix = "Give it in extraArgs, or check what `helm template` prints."
+            site = site.noting(Finding("chart_value_unread", "unknown", text, fix))
     extra = words_at(spec, "vllmConfig.extraArgs", site)
     if "raySpec" in spec:
         extra += ["--distributed-executor-backend", "ray"]

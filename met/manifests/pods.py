@@ -30,6 +30,8 @@ def gpu_names(pod: Any) -> tuple[str, ...]:
                 rule for rule in list_at(term, "matchExpressions") if at(rule, "operator") == "In"
             ]
             labels += [(text_at(rule, "key"), list_at(rule, "values")) for rule in rules]
+    if named := text_at(pod, "metadata.annotations.met/device"):
+        return (named,)
     labels = [(key, values) for key, values in labels if _GPU_LABEL.search(key)]
     # A label for the GPU itself says more than one for the machine.
     exact = [(key, values) for key, values in labels if not re.search("instance-[tf]|gpu$", key)]
@@ -79,7 +81,12 @@ def enter(container: Any, site: Site, volumes: list[Any]) -> Site:
         image=image_of(container) or site.image,
         environment=environment,
         texts=dict(_mounted_texts(container, site, volumes)),
-        mounts={},
+        mounts={
+            text_at(mount, "mountPath"): text_at(volume, "hostPath.path")
+            for mount in list_at(container, "volumeMounts")
+            for volume in volumes
+            if at(volume, "name") == at(mount, "name") and at(volume, "hostPath.path")
+        },
         gpus=gpus_of(container) or site.gpus,
     )
 

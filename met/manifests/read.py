@@ -99,7 +99,7 @@ def sources_at(path: Path) -> Iterator[Source]:
         except MetError:  # What is too large or is not text is no deployment.
             continue
         is_known = _by_name(file.name) or text.startswith("#!")
-        if is_known and (_ENGINE.search(text) or "ConfigMap" in text):
+        if is_known and (_ENGINE.search(text) or re.search("ConfigMap|build:", text)):
             yield Source(file.as_posix(), text, file, is_named=False)
 
 
@@ -126,9 +126,8 @@ def find_launches(
                 load_documents(source.text) if "ConfigMap" in source.text else [], shared
             )
     found: list[tuple[Source, list[Launch], set[Path]]] = []
-    unread = []
     for source in sources:
-        reading = replace(shared, launches=[], opened=set())
+        reading = replace(shared, launches=[], opened=set(), embedded=[])
         folder = source.path.parent if source.path else Path()
         site = Site(reading=reading, file=source.name, folder=folder, environment=dict(given))
         try:
@@ -136,10 +135,12 @@ def find_launches(
                 _follow(
                     source.format or _by_name(source.name.rpartition("/")[2]), source.text, site
                 )
+                for text, place in list(reading.embedded):
+                    _follow("", text, replace(place, environment=dict(given)))
         except MetError as error:
             if source.is_named:
                 raise
-            unread += [error] if _ENGINE.search(source.text) else []
+            shared.faults += [error] if _ENGINE.search(source.text) else []
         found.append((source, _whole_servers(reading.launches), reading.opened))
     # A script or config that a server's file uses was checked there, with its true variables.
     used: set[Path] = set()
@@ -149,7 +150,7 @@ def find_launches(
         if launches and not (used and source.path and source.path.resolve() in used):
             kept[index] = launches
             used |= opened
-    return Found([launch for index in sorted(kept) for launch in kept[index]], unread)
+    return Found([launch for index in sorted(kept) for launch in kept[index]], shared.faults)
 
 
 def _keep_config_maps(documents: list[Any], reading: Reading) -> None:
@@ -205,12 +206,23 @@ def _follow_markdown(text: str, site: Site) -> None:
             fence, language, start = found[1], found[2].lower(), row + 1
         elif found and found[1].startswith(fence) and not found[2]:
             fence, block = "", textwrap.dedent("\n".join(lines[start:row])) + "\n"
-            block = re.sub(r"(?m)^(\$ |> ?)", "", block)  # These are prompts and quotation marks.
+            block = _typed_lines(re.sub(r"(?m)^> ?", "", block))
             if language in _FENCED_FORMATS and _ENGINE.search(block):
                 variables = env_file("\n".join(settings[-200:]), {}) | site.environment
                 placed = replace(site, line=start + 1, environment=variables)
-                _follow(_FENCED_FORMATS[language], block, placed)
+                try:
+                    with placed.blamed():
+                        _follow(_FENCED_FORMATS[language], block, placed)
+                except MetError as error:  # A block with no language may be a log.
+                    site.reading.faults += [error] if _FENCED_FORMATS[language] else []
             settings += re.findall(r"(?m)^(?:export )?\w+=\S+$", block)
+
+
+def _typed_lines(block: str) -> str:
+    """In a transcript, keep the commands after each prompt, and blank the lines of output."""
+    if not re.search(r"(?m)^\$ ", block):
+        return block
+    return re.sub(r"(?m)^(?:\$ ((?:.*\\\n)*.*)|.*)", r"\1", block)
 
 
 def _with_slurm_request(text: str, site: Site) -> Site:

@@ -63,6 +63,7 @@ class _Shell(Expander):
         self.calling: list[str] = []
         self.locals: list[Variables] = []
         self.spoilt_rows: list[int] = []
+        self.redirects: dict[int, list[Node]] = {}  # The key is where their command ends.
 
     def script(self, text: str) -> None:
         rows = enumerate(text.splitlines(keepends=True))
@@ -96,11 +97,14 @@ class _Shell(Expander):
         parts, part = node.named_children, node.child_by_field_name
         match node.type:
             case "command":
-                return self._command(node, [])
+                return self._command(node)
             case "redirected_statement":
-                return self._redirected(node)
+                # The parser gives a whole list the redirections of its last command.
+                self.redirects[parts[0].end_byte] = parts[1:]
+                return self._statement(parts[0])
             case "variable_assignment":
                 self._assign(node)
+                return None if "$(" in source(node) else True
             case "declaration_command":
                 self._declare(node)
             case "unset_command":
@@ -188,14 +192,17 @@ class _Shell(Expander):
         self.variables = _agreed(outcomes or [self.variables], doubts)
         return result
 
-    def _assign(self, node: Node) -> str:
+    def _assign(self, node: Node) -> None:
         target, value = node.child_by_field_name("name"), node.child_by_field_name("value")
         name, indexed, _ = source(target).partition("[")
         old = self.variables.get(name, []) if source(node.child(1)) == "+=" else []
         if indexed:
+            self.variables[re.sub("[\"']", "", source(target))] = [self.value(value)]
             items = [opaque(name)]
         elif value and value.type == "array":
             items = old + self.fields(value.named_children)
+            pairs = filter(None, (re.fullmatch(r"(\[.*?\])=(.*)", item) for item in items))
+            self.variables |= {name + pair[1]: [pair[2]] for pair in pairs}
         else:
             # A command's output goes by the name of the variable that holds it.
             text = GAP.sub(lambda gap: opaque(name) if "$" in gap[1] else gap[0], self.value(value))
@@ -205,7 +212,6 @@ class _Shell(Expander):
         self.variables[name] = items
         if self.exports_all:
             self.exported.add(name)
-        return name
 
     def _declare(self, node: Node) -> None:
         keyword = source(node.child(0))
@@ -218,45 +224,54 @@ class _Shell(Expander):
             if keyword == "export" or "-x" in map(source, node.named_children):
                 self.exported.add(name)
 
-    def _redirected(self, node: Node) -> Truth:
-        body, redirects = node.child_by_field_name("body"), node.children_by_field_name("redirect")
-        if body is None or body.type != "command":
-            return self._all([body]) if body else None
+    def output(self, node: Node) -> str:
+        """`echo` and `cat` of a here-document print what the script itself says."""
+        inner = node.named_children[0] if node.named_child_count == 1 else node
+        if inner.type == "command" and re.match(r"echo [^-]", source(inner)):
+            return " ".join(self.fields(inner.children_by_field_name("argument")))
+        if re.match(r"cat *<<-? *\S+\n", source(inner)):
+            return self._heredoc(inner.named_children[-1]).rstrip("\n")
+        return super().output(node)
+
+    def _write(self, node: Node, redirects: list[Node]) -> None:
+        """Keep the text that a command writes to a file, or hands to a shell or to kubectl."""
         heredoc = next((part for part in redirects if part.type == "heredoc_redirect"), None)
-        redirects += heredoc.children_by_field_name("redirect") if heredoc else []
-        targets = [redirect.children_by_field_name("destination") for redirect in redirects]
-        # The parser takes the words after a redirection's file for more files.
-        later = [word for words in targets for word in words[1:]]
-        program = source(body.child_by_field_name("name"))
-        if heredoc is None and program != "echo":
-            return self._command(body, later)
-        words = self.fields(body.children_by_field_name("argument"))
+        if heredoc is None and not source(node).startswith("echo "):
+            return
+        parts = [node, *redirects, *(heredoc.named_children if heredoc else ())]
+        commands = " ".join(source(part) for part in parts if not part.type.startswith("heredoc"))
+        words = self.fields(node.children_by_field_name("argument"))
         text = self._heredoc(heredoc) if heredoc else " ".join(words) + "\n"
-        files = [
-            (self.value(to[0]), source(by)) for to, by in zip(targets, redirects, strict=True) if to
-        ]
-        if "tee" in (program, *words[:1]):
-            files = [(words[-1], "")] if words else []
-        for path, redirect in files[:1] if program in ("cat", "echo", "tee", "sudo") else ():
-            path = posixpath.normpath(path)
-            earlier = self.site.texts.get(path, "") if redirect.startswith(">>") else ""
-            self.site.texts[path] = within_limit(earlier + text)
-        if heredoc and {program, *words} & {"bash", "sh", "ssh", "sbatch"}:
+        if heredoc and re.search(r"(^| )(bash|sh|ssh|sbatch)\b", commands):
             self.run(["sh", "-c", text], self._site(heredoc, {}, below=1))
-        return self._command(body, later)
+        elif heredoc and re.search(r"(?m)^(apiVersion:|services:|\[Service\])", text):
+            self.reading.embedded.append((text, self._site(heredoc, {}, below=1)))
+        target = next(
+            filter(None, (part.child_by_field_name("destination") for part in parts)), None
+        )
+        tee = re.search(r"\btee +(?:-a +)?(\S+)", commands)
+        if path := tee[1].strip("\"'") if tee else self.value(target):
+            path = posixpath.normpath(path)
+            earlier = self.site.texts.get(path, "") if re.search(">>|tee -a", commands) else ""
+            self.site.texts[path] = within_limit(earlier + text)
 
     def _heredoc(self, node: Node) -> str:
         parts = {child.type: child for child in node.children}
-        body, is_literal = (
-            parts.get("heredoc_body"),
-            re.search(r"['\"\\]", source(parts.get("heredoc_start"))),
-        )
+        body = parts.get("heredoc_body")
+        is_literal = re.search(r"['\"\\]", source(parts.get("heredoc_start")))
         text = source(body) if is_literal else self.value(body)
+        if "<<-" in parts:
+            return re.sub(r"(?m)^\t+", "", text)
         # The parser leaves out the first line's indentation.
-        text = " " * (body.start_point.column if body and "<<-" not in parts else 0) + text
-        return re.sub(r"(?m)^\t+", "", text) if "<<-" in parts else text
+        return " " * (body.start_point.column if body else 0) + text
 
-    def _command(self, node: Node, later: list[Node]) -> Truth:
+    def _command(self, node: Node) -> Truth:
+        redirects = self.redirects.pop(node.end_byte, [])
+        self._write(node, redirects)
+        # The parser takes the words after a redirection's file for more files.
+        later = [
+            word for one in redirects for word in one.children_by_field_name("destination")[1:]
+        ]
         name = node.children_by_field_name("name")
         words = self.fields([*name, *node.children_by_field_name("argument"), *later])
         own = {

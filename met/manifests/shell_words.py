@@ -16,7 +16,6 @@ Truth = bool | None  # None stands for a test that only a run would decide.
 
 # While a word expands, one mark parts its fields, and the other keeps a quoted empty field.
 _BREAK, _KEEP = "\ufdd3", "\ufdd4"
-_EXPANSIONS = ("simple_expansion", "expansion", "command_substitution", "arithmetic_expansion")
 _PARAMETER = re.compile(
     r"\$\{?([#!](?=\w))?(\w+|[@*#?$!-])(?:\[([^]]*)\])?(:?[-=+?]|##?|%%?|//?|,,|\^\^|[^}]?)"
 )
@@ -77,51 +76,63 @@ class Expander:
                 first, last = (count(source(end)) or 0 for end in node.named_children)
                 self.reading.step(max(last - first, 0))
                 return _BREAK.join(map(str, range(first, last + 1)))
-            case kind if kind in _EXPANSIONS:
-                value = self._substitute(node, quoted)
-                return value if quoted else re.sub(r"\s+", _BREAK, value)
+            case "command_substitution":
+                return _split(self.output(node), quoted)
+            case "arithmetic_expansion":
+                self.doubts = []
+                number = self.number(node)
+                gap = "".join(map(opaque, self.doubts or ["$(())"]))
+                return gap if number is None else str(number)
+            case "simple_expansion" | "expansion":
+                return self._parameter(node, quoted)
         return self._between(node, 0, None, quoted, r"\\(.)|\\\n")
 
     def _between(self, node: Node, start: int, end: int | None, quoted: bool, escape: str) -> str:
         """Expand a node's children, and keep the text between them, which the parser may skip."""
         data, text = (node.text or b"")[:end], ""
+
+        def literal(part: bytes) -> str:
+            fields = part.decode() if quoted else re.sub(r"(?<!\\)[ \t]+", _BREAK, part.decode())
+            return re.sub(escape, r"\1", fields)
+
         for child in node.named_children:
             first = child.start_byte - node.start_byte
             if first >= start and not child.type.endswith("_content"):
                 # The parser counts the blanks before an expansion in quotes as part of it.
-                first += len(source(child)) - len(source(child).lstrip()) if quoted else 0
-                literal = re.sub(escape, r"\1", data[start:first].decode())
-                text = within_limit(text + literal + self._expand(child, quoted))
+                if child.type.endswith(("expansion", "substitution")):
+                    first += len(source(child)) - len(source(child).lstrip())
+                text = within_limit(text + literal(data[start:first]) + self._expand(child, quoted))
                 start = child.end_byte - node.start_byte
-        return text + re.sub(escape, r"\1", data[start:].decode())
+        return text + literal(data[start:])
 
-    def _substitute(self, node: Node, quoted: bool) -> str:
+    def output(self, node: Node) -> str:
+        """What `$(...)` prints, which is a gap that goes by its program's name."""
+        program = re.search(r"[\w./-]+", source(node))
+        return opaque(f"$({program[0] if program else ''})")
+
+    def _parameter(self, node: Node, quoted: bool) -> str:
         text = source(node).lstrip()
-        if node.type == "arithmetic_expansion":
-            self.doubts = []
-            number = self.number(node)
-            return "".join(map(opaque, self.doubts or ["$(())"])) if number is None else str(number)
-        found = _PARAMETER.match(text)
-        if node.type == "command_substitution" or not found:
-            program = re.search(r"[\w./-]+", text)
-            return opaque(f"$({program[0] if program else ''})")
+        if not (found := _PARAMETER.match(text)):
+            return opaque("$()")
         prefix, name, index, sign = found.groups()
         items = self._items(name, index)
-        if prefix or name == "#":
-            length = len(self.variables.get("@" if name == "#" else name, ()))
-            return str(length) if name == "#" or (prefix == "#" and index) else opaque(name)
-        value = (" " if "*" in (name, index) else _BREAK).join(items)
+        if name == "#":
+            return str(len(self.variables["@"]))
+        if prefix:
+            is_known = prefix == "#" and index and not gaps(*items)
+            return str(len(items)) if is_known else opaque(name)
+        value = _split((" " if "*" in (name, index) else _BREAK).join(items), quoted)
         if not sign or sign[-1] == "?":
             return value
         start = len(source(node).encode()) - len(text[found.end() :].encode())
         if sign[-1] not in "-=+":
             operand = self._between(node, start, -1, True, r"\\(.)").replace(_KEEP, "")
-            return _edit(value, sign, operand, name)
+            return _split(_edit(" ".join(items), sign, operand, name), quoted)
         if uses_default(sign, value if items else unset(name)) == (sign[-1] == "+"):
             return "" if sign[-1] == "+" else value
         operand = self._between(node, start, -1, quoted, r"\\(\W)")
         if sign[-1] == "=":
-            self.variables[name] = [operand.replace(_KEEP, "")]
+            self.variables[name] = [operand.replace(_KEEP, "").replace(_BREAK, " ")]
         return operand
 
     def _items(self, name: str, index: str | None) -> list[str]:
@@ -130,12 +141,14 @@ class Expander:
         if name.isdecimal():
             items, position = self.variables["@"], (count(name) or 0) - 1
         else:
-            key = (index or "0").strip('"${}')
-            items = self.variables.get(name, [])
-            known = count("".join(self.variables.get(key, [key])))
-            if known is None:
-                return [opaque(name)]
-            position = known
+            key = re.sub(
+                r"\$\{?(\w+)\}?", lambda found: self._items(found[1], None)[0], index or "0"
+            ).strip("\"'")
+            if (element := self.variables.get(f"{name}[{key}]")) is not None:
+                return element
+            if (known := count("".join(self.variables.get(key, [key])))) is None:
+                return ["".join(map(opaque, [name, *gaps(key)]))]
+            items, position = self.variables.get(name, []), known
         return [items[position] if 0 <= position < len(items) else unset(name)]
 
     def number(self, node: Node) -> int | None:
@@ -177,6 +190,10 @@ class Expander:
             self.doubts += gaps(value, pattern)
             return None
         return fnmatchcase(value, pattern)
+
+
+def _split(value: str, quoted: bool) -> str:
+    return value if quoted else re.sub(r"\s+", _BREAK, value)
 
 
 def _edit(value: str, sign: str, operand: str, name: str) -> str:

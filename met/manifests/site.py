@@ -28,6 +28,8 @@ class Reading(Struct):
     launches: list["Launch"] = []
     opened: set[Path] = set()  # Other files that it reads, which are then no servers of their own.
     config_maps: dict[str, dict[str, str]] = {}
+    embedded: list[tuple[str, "Site"]] = []  # Manifests and units that a script holds.
+    faults: list[MetError] = []  # Parts that cannot be read, and do not stop the rest.
     steps: int = 0
 
     def step(self, steps: int = 1) -> None:

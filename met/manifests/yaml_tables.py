@@ -8,7 +8,7 @@ from met.errors import MetError
 from met.files import MAX_NESTING
 
 MAX_NODES = 500_000  # An alias counts as all that it stands for.
-TEMPLATE = re.compile(r"(?<![$'{])\{\{(?![\"{])|\{%")
+TEMPLATE = re.compile(r"(?<![${])\{\{(?![\"{])|\{%")
 _NULLS = ("", "~", "null", "Null", "NULL")
 
 
@@ -58,6 +58,8 @@ def load_documents(text: str, first_line: int = 1) -> list[Any]:
             raise template_error(first_line + text.count("\n", 0, template.start())) from None
         # The library's own message quotes the line, which may hold a secret.
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", "")
+        if "nesting" in problem:
+            raise RecursionError from None
         cause = f"is not valid YAML ({problem or 'it holds a control character'})"
         fix = "mend that line, or the indentation or quote before it"
         raise MetError(cause, line=first_line + (mark.line if mark else 0), fix=fix) from None

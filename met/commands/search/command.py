@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from met.commands import server_options as flags
 from met.commands.estimate.loads import acceptance_of
-from met.commands.output import emit, progress
+from met.commands.output import emit, progress, write
 from met.commands.search.build import Scope, Search
 from met.commands.search.page import search_page
 from met.commands.search.text import search_csv, search_table
@@ -43,6 +43,10 @@ def search(
         int, option("--top", metavar="N", help="Candidates to keep for each device.", panel=SEARCH)
     ] = 3,
     format: Annotated[Literal["table", "json", "csv", "html"], FORMAT] = "table",
+    platform: Annotated[
+        Literal["compose", "kubernetes"] | None,
+        option("--emit", help="Write the winner as a file to deploy, to --out.", panel=SEARCH),
+    ] = None,
     out: OutOption = None,
 ) -> None:
     """Find the cheapest deployment that meets a latency target at the bound.
@@ -64,6 +68,13 @@ def search(
     )
     with progress("Searching") as update:
         document = Search(subject, load, Targets(tpot_ms, ttft_ms), scope).run(update)
+    if platform:
+        from met.commands.search.deployment import deployment_text
+
+        write(deployment_text(platform, document, subject), out)
+        if out is None:  # The file went to stdout, where a report would spoil it.
+            return
+        out = None
     emit(document, format, out, {"table": search_table, "csv": search_csv, "html": search_page})
 
 

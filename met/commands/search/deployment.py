@@ -1,0 +1,52 @@
+"""The winner of a search as a file to deploy."""
+
+import shlex
+from math import ceil
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from met.commands.search.document import SearchDocument
+from met.errors import MetError
+from met.manifests.write import Platform, WorkerPool, write_deployment
+from met.workspace import Subject
+
+_MOST_GPUS_IN_A_MACHINE = 8
+_GPUS_IN_A_TRAY = 4  # An NVL72 rack is one NVLink domain, but each of its trays is a machine.
+
+
+def deployment_text(platform: Platform, document: SearchDocument, subject: Subject) -> str:
+    if not document.candidates:
+        cause = "no deployment meets the targets, so there is none to write"
+        raise MetError(cause, field="--emit", fix="leave it out, to see the nearest one")
+    best = document.candidates[0]
+    pool = worker_pool(subject, document.engine, best.device, best.command, best.gpus)
+    return write_deployment(
+        platform, document.checkpoint, [replace(pool, replicas=best.replicas or 1)]
+    )
+
+
+def worker_pool(
+    subject: Subject, engine: str, device_name: str, line: str, gpus: int
+) -> WorkerPool:
+    """One replica of a launch line, on as few machines as share its GPUs evenly."""
+    registry = subject.workspace.registry
+    device = registry.device(device_name)
+    in_a_machine = device.gpus_per_node
+    in_a_machine = in_a_machine if in_a_machine <= _MOST_GPUS_IN_A_MACHINE else _GPUS_IN_A_TRAY
+    nodes = next(one for one in range(ceil(gpus / in_a_machine), gpus + 1) if gpus % one == 0)
+    path, folder = Path(subject.checkpoint), None
+    if path.exists():
+        folder = (path if path.is_dir() else path.parent).resolve().as_posix()
+        named = (subject.checkpoint, f"./{subject.checkpoint}")
+        line = shlex.join(folder if word in named else word for word in shlex.split(line))
+    return WorkerPool(
+        line=line,
+        engine=engine,
+        device=device.id,
+        vendor=registry.class_of(device).vendor,
+        arch=device.arch,
+        gpus=gpus,
+        nodes=nodes,
+        folder=folder,
+    )
