@@ -11,7 +11,9 @@ from met.tree import STARTER
 
 
 def init(folder: Annotated[Path, typer.Argument(help="Your repository's root.")] = Path()) -> None:
-    """Write a small kernel tree and a CI script. Existing files are never overwritten.
+    """Write a small kernel tree, and a CI script that checks it and your deployments.
+
+    Existing files are never overwritten.
 
     Example: met init
     """

@@ -136,7 +136,9 @@ def add_launch(engine: str, program: tuple[str, ...], words: Sequence[str], site
         return site.reading.given.get(name, unset(name) if found[2] is None else found[2])
 
     # A page writes `...` for the flags that it leaves out.
-    arguments = [opaque("FLAGS") if word == "..." else _LEFT_UNFILLED.sub(fill, word) for word in words]
+    arguments = [
+        opaque("FLAGS") if word == "..." else _LEFT_UNFILLED.sub(fill, word) for word in words
+    ]
     image, known = read_image(site.image), site.environment
     environment = {
         name: opaque(name) if is_secret(name) else without_secrets([value], {})[0]

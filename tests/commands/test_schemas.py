@@ -13,6 +13,7 @@ from tools.schemas import DOCUMENTS, FOLDER, schema_path, schema_text
 MODEL = "Qwen/Qwen3-8B"
 LOAD = "--input-tokens 512 --output-tokens 64"
 EXAMPLES = [
+    ("check", "start.sh --device t4"),
     ("circuit plan", f"{MODEL} --device h100-sxm --tp 2"),
     ("circuit plan", "deepseek-ai/DeepSeek-R1 --device t4"),
     ("circuit estimate", f"{MODEL} --device h100-sxm {LOAD} --concurrency 8 --tpot-ms 30"),
@@ -45,6 +46,7 @@ def inputs(met, tmp_path, monkeypatch):
     for device in ("l40s", "b200"):
         met("plan", MODEL, "--device", device, "--format", "plan", "--out", f"{device}.plan")
     write_checkpoint(tmp_path / "tiny", *seeded("llama"))
+    (tmp_path / "start.sh").write_text(f"vllm serve {MODEL}\nvllm serve $UNSET")
     (tmp_path / "kernel.mlir").write_text(mosaic(start(), wait()))
     (tmp_path / "kernel.cu").write_text('#include "absent.h"\n__global__ void k() {}\n')
     rows = (

@@ -31,6 +31,7 @@ class CheckRequest(Struct, frozen=True):
     device: str | None
     engine: str | None
     env: dict[str, str]
+    allow_empty: bool = False
 
 
 def check_request(request: CheckRequest, workspace: Workspace) -> DeploymentsDocument:
@@ -42,7 +43,7 @@ def check_request(request: CheckRequest, workspace: Workspace) -> DeploymentsDoc
         sources["--command"] = Source("--command", request.command, format="line")
     programs = programs_of(checker.engine(request.engine)) if request.engine else {}
     found = find_launches(list(sources.values()), request.env, programs)
-    if not found.launches:
+    if not (found.launches or request.allow_empty):
         fix = "give a file or a line that runs `vllm serve`, SGLang or `trtllm-serve`"
         names = [*request.paths, *sources]
         nothing = MetError("starts no model server", file=names[0], fix=fix)

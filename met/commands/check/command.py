@@ -49,6 +49,9 @@ def check(
     allow_unknown: Annotated[
         bool, typer.Option("--allow-unknown", help="Exit 0 unless a server will not start.")
     ] = False,
+    allow_empty: Annotated[
+        bool, typer.Option("--allow-empty", help="Take files with no server for no error.")
+    ] = False,
     format: Annotated[Literal["table", "markdown", "json", "github"], FORMAT] = "table",
     out: OutOption = None,
     tree: TreeOption = None,
@@ -64,7 +67,9 @@ def check(
         name, equals, variables[name] = pair.partition("=")
         if not (equals and name):
             raise MetError("is not NAME=VALUE", field="--env", fix="write it as in --env TP=2")
-    request = CheckRequest(tuple(map(str, paths or ())), command, device, engine, variables)
+    request = CheckRequest(
+        tuple(map(str, paths or ())), command, device, engine, variables, allow_empty
+    )
     document = check_request(request, Workspace(open_tree(tree), progress, checkpoints))
     renderers = {"table": check_table, "markdown": check_markdown, "github": check_annotations}
     emit(document, format, out, renderers)

@@ -84,4 +84,4 @@ def _summary(document: DeploymentsDocument) -> str:
     words = {"yes": "will start", "no": "will not start", "unknown": "unknown"}
     parts = [f"{counts[verdict]:,} {word}" for verdict, word in words.items() if verdict in counts]
     parts += [f"{plural(len(document.findings), 'file')} not read"] if document.findings else []
-    return f"{plural(len(document.servers), 'server')}: {', '.join(parts)}"
+    return f"{plural(len(document.servers), 'server')}: {', '.join(parts) or 'nothing to check'}"
