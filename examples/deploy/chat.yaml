@@ -11,14 +11,14 @@ spec:
       labels: {app: chat}
     spec:
       nodeSelector:
-        nvidia.com/gpu.product: NVIDIA-L40S
+        nvidia.com/gpu.product: NVIDIA-L4
       containers:
         - name: engine
           image: vllm/vllm-openai:v0.35.0
           args:
-            - Qwen/Qwen3-32B-FP8
+            - meta-llama/Llama-3.1-8B-Instruct
             - --served-model-name=chat
-            - --max-model-len=40960
+            - --max-model-len=65536
           resources:
             limits:
               nvidia.com/gpu: 1

@@ -159,6 +159,7 @@ class Parser:
         if given.value.startswith("-"):
             cause = f"{given.value.split()[0]} and its value are joined in one argument"
             self._refuse("stray_argument", cause, "Give the flag and the value separately.")
+            self.respelt |= {place: given.value.split(None, 1) for place in given.places}
         elif "" not in self.given:
             self.given[""] = given
         elif given.unset:
@@ -168,6 +169,7 @@ class Parser:
             cause = f"a word after {after or 'the checkpoint'} belongs to no flag"
             fix = "Remove it. A switch takes no value, and JSON needs quotes."
             self._refuse("stray_argument", cause, fix)
+            self.respelt |= {place: [] for place in given.places if given.value.lower() == "true"}
 
     def _store(self, flag: str, given: Given) -> None:
         option, value = self.options.get(flag, Option()), given.value
@@ -181,6 +183,11 @@ class Parser:
             for item in value if is_list else [value]:
                 if finding := self.launch.objection(flag, item) or self._malformed(flag, item):
                     self.findings.append(finding)
+                    if option.choices and given.places and not is_list:
+                        # The nearest choice takes its place, or else the engine's default.
+                        near = closest(str(item), option.choices, 1)
+                        self.respelt |= {place: [] for place in given.places}
+                        self.respelt[given.places[0]] = [flag, *near] if near else []
                     return
         places = self.given[flag].places if flag in self.given else ()
         self.given[flag] = Given(value, places + given.places, given.unset)

@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from met.manifests.values import gaps, opaque
 
 _SECRET = r"(?:token|keys?|apikey|secrets?|password|passwd|pass|credentials?|auth|authorization)"
-_SECRET_NAME = re.compile(rf"(?:^|[_.-]){_SECRET}$|secret|password", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    rf"(?:^|[_.-]){_SECRET}$|secret|password|^--(api(.k\w*)?|hf.t\w*)$", re.IGNORECASE
+)
 _WITHIN_A_VALUE = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{16,}|sk-[\w-]{12,}|gh[pousr]_\w{20,}|nvapi-[\w-]{12,}|AKIA\w{16})"
     r"|(?<=://)[^/@\s]{1,500}(?=@)"

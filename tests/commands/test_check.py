@@ -65,6 +65,7 @@ def test_the_exit_code_follows_the_worst_verdict(met):
         (f"{SMALL} --seed 3 -tp 3", "h100-sxm"),
         (f"{SMALL} --seed 3 --max-model-lenn 4096", "h100-sxm"),
         (f"{SMALL} --seed 3 --attention-backend NONESUCH", "h100-sxm"),
+        (f"{SMALL} '--seed 3' --dtype bf16 --enable-prefix-caching true", "h100-sxm"),
         (f"CUDA_VISIBLE_DEVICES=0 {SMALL} --seed 3 -tp 2", "h100-sxm"),
         (f"docker run vllm/vllm-openai {SMALL} --seed 3", "h100-sxm"),
         (

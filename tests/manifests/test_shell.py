@@ -36,7 +36,8 @@ DECIDED = [
     "M=b; if [ $M = a ]; then T=1; elif [[ $M == b* && -z ${U:-} ]]; then T=2; else T=3; fi\n"
     "vllm serve m $T",
     'N=4; [ "$N" -gt 2 ] && A=big || A=small; (( N > 8 )) && A=huge; vllm serve m $A',
-    'A=(); if [ -n "$UNSET" ]; then A+=(--x); fi; ! [ -z "$UNSET" ] || A+=(--y); vllm serve m "${A[@]}"',
+    'A=(); if [ -n "$UNSET" ]; then A+=(--x); fi\n'
+    '! [ -z "$UNSET" ] || A+=(--y); vllm serve m "${A[@]}"',
     'E=false; A=; if $E; then A=--x; fi; if [ "$E" != "true" ]; then A=--y; fi; vllm serve m $A',
     "S=l; case $S in s|m) T=1;; l) T=2;; *) T=3;; esac; vllm serve m $T",
     'go() { local t=$1; shift; vllm serve "$@" -tp $t; }; t=9; go 2 a --x; go 4 b; vllm serve c $t',

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tools.bench.harness import MET, ROOT, Result, timed
 
+_EXAMPLE_MODEL = "meta-llama/Llama-3.1-8B-Instruct"
 _MODELS = (
     "Qwen/Qwen3-8B",
     "Qwen/Qwen3-32B-FP8",
@@ -18,7 +19,7 @@ _CARDS = ("NVIDIA-L40S", "NVIDIA-H100-80GB-HBM3", "NVIDIA-A100-SXM4-80GB", "NVID
 
 
 def measure() -> Iterator[Result]:
-    plan_s = timed(MET, "plan", "Qwen/Qwen3-32B-FP8", "--device", "l40s", runs=9).seconds
+    plan_s = timed(MET, "plan", _EXAMPLE_MODEL, "--device", "l4", runs=9).seconds
     example = ROOT / "examples/deploy/chat.yaml"
     with tempfile.TemporaryDirectory() as folder:
         write_manifests(Path(folder), example.read_text())
@@ -37,6 +38,6 @@ def write_manifests(folder: Path, example: str) -> None:
     """No two are alike, so that each one has to be planned."""
     choices = product(range(4096, 1 << 16, 4096), ("0.24.0", "0.35.0"), _CARDS, _MODELS)
     for index, (tokens, version, card, model) in enumerate(islice(choices, 200)):
-        text = example.replace("40960", str(tokens)).replace("0.35.0", version)
-        text = text.replace("NVIDIA-L40S", card).replace("Qwen/Qwen3-32B-FP8", model)
+        text = example.replace("65536", str(tokens)).replace("0.35.0", version)
+        text = text.replace("NVIDIA-L4", card).replace(_EXAMPLE_MODEL, model)
         (folder / f"{index:03}.yaml").write_text(text)

@@ -11,6 +11,7 @@ from met.engines.launch import Command, changed_variables, rewrite
 from met.engines.rules import Engine
 from met.engines.settings import Settings
 from met.findings import Finding, verdict_of
+from met.manifests.secrets import without_secrets
 from met.manifests.site import Launch
 from met.manifests.values import assignments, shell_line
 from met.planner.mend import Changes, mend
@@ -21,7 +22,9 @@ def mended_line(
 ) -> tuple[str | None, list[Finding]]:
     """The line if there is one, and a finding if it takes more GPUs than the file gives."""
     respelt = (command.respelt.get(index, [word]) for index, word in enumerate(command.arguments))
-    launch = replace(launch, arguments=tuple(word for words in respelt for word in words))
+    # A flag that was misspelt may only now be seen to hold a secret.
+    masked = without_secrets([word for words in respelt for word in words], {})
+    launch = replace(launch, arguments=tuple(masked))
     command, site = command_of(launch, engine), launch.site
     judged = judge.judge(launch, command, engine.name)
     changes: Changes = {}
