@@ -1,0 +1,1 @@
+"""Generate kernels/cuda/instructions.toml by asking ptxas and nvcc."""
