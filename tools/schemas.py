@@ -12,7 +12,7 @@ from met.commands.device import DeviceDocument, DevicesDocument
 from met.commands.diff import PlanDiff
 from met.commands.estimate.document import EstimateDocument, SweepDocument
 from met.commands.kernels.check import CheckDocument
-from met.commands.kernels.scan import ScanDocument
+from met.commands.kernels.scan_document import ScanDocument
 from met.commands.matrix.command import MatrixDocument
 from met.commands.measure import MeasureDocument
 from met.commands.model.pins import ModelsDocument

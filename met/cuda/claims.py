@@ -13,6 +13,7 @@ from msgspec import Struct
 from met.cuda.assemble import PROBES, Support, instruction_support, ptx_version
 from met.cuda.compiler import INSTALL, Built, Compiler, find_compiler
 from met.cuda.predefined import TOOLKIT
+from met.cuda.preprocess import Build
 from met.errors import MetError
 from met.hardware.check import Contradiction, subject_of
 from met.hardware.device import DeviceClass
@@ -34,7 +35,7 @@ def compile_tree(
     registry: Registry,
     classes: Sequence[DeviceClass],
     sources: dict[Path, str],
-    roots: Sequence[Path],
+    flags: Build,
     progress: Progress,
 ) -> Compiled:
     """`sources` gives each file's name within its tree."""
@@ -58,7 +59,8 @@ def compile_tree(
 
     def build(job: tuple[Path, str]) -> Built:
         source, name = job
-        return compiler.compile(source, archs[name], registry.classes[name].macros, roots[::-1])
+        macros = (*registry.classes[name].macros, *flags.defines)
+        return compiler.compile(source, archs[name], macros, flags.include_dirs)
 
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
     try:
@@ -72,7 +74,12 @@ def compile_tree(
             progress(len(archs) + done, total)
             if built.cubin is None:
                 subject = subject_of(registry, registry.classes[name])
-                problem = f"does not compile for {archs[name]}: {_relative(built.error, roots)}"
+                error = _relative(built.error, flags.include_dirs)
+                # A header that is not found says nothing about the tree's claims.
+                if absent := re.search(r"error: (.+): No such file", error):
+                    cause = f"includes {absent[1]}, which nvcc cannot find"
+                    raise MetError(cause, file=source, fix="give its folder with -I DIR")
+                problem = f"does not compile for {archs[name]}: {error}"
                 fix = "correct the source, or put it behind a guard"
                 findings.append(Contradiction(subject, problem, fix, sources[source]))
     finally:

@@ -33,16 +33,18 @@ class Compiler:
         self, source: Path, arch: str, macros: Iterable[str], include_dirs: Iterable[Path] = ()
     ) -> Built:
         # With -c, nvcc would also build the arch without its suffix, which has no FP4 or wgmma.
-        flags = ["-cubin", "-std=c++17", "-x", "cu", f"-arch={arch}"]
+        flags = ["-cubin", "-std=c++17", "-x", "cu", f"-arch={arch}", "-include", "defines.h"]
         with tempfile.TemporaryDirectory() as scratch:
             # nvcc hands its arguments to a shell, so no name from a tree may be among them.
             for index, folder in enumerate(include_dirs):
                 Path(scratch, f"root{index}").symlink_to(folder.resolve(), target_is_directory=True)
                 flags.append(f"-Iroot{index}")
-            defines = "".join(f"#define {name} 1\n" for name in sorted(macros)).encode()
-            Path(scratch, "unit.cu").write_bytes(
-                defines + b'#include "%s"\n' % bytes(source.resolve())
+            given = (macro.partition("=") for macro in sorted(macros))
+            defines = "".join(
+                f"#define {name} {value if equals else 1}\n" for name, equals, value in given
             )
+            Path(scratch, "defines.h").write_text(defines, encoding="utf-8")
+            Path(scratch, "unit.cu").write_bytes(b'#include "%s"\n' % bytes(source.resolve()))
             return _build([str(self.nvcc), *flags, "unit.cu"], Path(scratch))
 
     def assemble(self, ptx: str, arch: str) -> Built:

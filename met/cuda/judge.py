@@ -1,52 +1,25 @@
 """Judge whether a function does its work on a class, or is empty, returns at once or traps."""
 
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import Literal
 
 from msgspec import Struct, structs
 
-from met.cuda.outline import CudaFunction
+from met.cuda.digest import Body, Function, ParsedFile
+from met.cuda.expression import Evaluated, Unknown
+from met.cuda.predefined import TOOLCHAIN, TOOLKIT
+from met.cuda.shared_memory import Sizer, definitions
 from met.cuda.source import is_name
-from met.cuda.statements import Reading, Statement, forks, readings, spell, statements
+from met.cuda.statements import Statement, forks, spell
+from met.cuda.table import Need, covers, named_needs, table
+from met.cuda.uses import ASM, Uses, call_positions
 from met.hardware.device import DeviceClass
-
-_MMA = r"\bmma\.sync\S*"
-# The PTX of each instruction in the registry. The first match wins, so narrow patterns are first.
-_PATTERNS = {
-    "tcgen05_nvf4": r"\btcgen05\.mma\S*kind::mxf4",
-    "tcgen05_i8": r"\btcgen05\.mma\S*kind::i8",
-    "tcgen05": r"\btcgen05\.",
-    "wgmma": r"\bwgmma\.",
-    "mma_sync_nvf4": _MMA + "kind::mxf4",
-    "mma_sync_mxf8f6f4": _MMA + "kind::mxf8f6f4",
-    "mma_sync_f8f6f4": _MMA + r"\.e(2m1|2m3|3m2)",
-    "mma_sync_e4m3": _MMA + r"\.e(4m3|5m2)",
-    "mma_sync_bf16": _MMA + r"\.bf16",
-    "mma_sync_s4": _MMA + r"m16n8k\S*\.[su]4",
-    "mma_sync_s8": _MMA + r"m16n8k\S*\.[su]8",
-    "mma_sync_s8_m8": _MMA + r"m8n8k16",
-    "mma_sync_f16": _MMA + r"\.f16",
-    "cvt_e2m1": r"\bcvt\.\S*e2m1x",
-    "cvt_e4m3": r"\bcvt\.\S*e(4m3|5m2)x",
-}
-
 
 # `local` only declares a variable, and `opaque` is a macro or call that we cannot see into.
 EffectKind = Literal[
     "work", "local", "idle", "opaque", "return", "trap", "failing call", "bad instruction"
 ]
 
-_TRAPS = (
-    *("__trap", "__brkpt", "__builtin_trap", "abort", "__assert_fail"),
-    *("CUTE_INVALID_CONTROL_PATH", "CUTLASS_NOT_IMPLEMENTED"),
-)
-_IDLE = (
-    *("printf", "static_assert", "assert", "using", "typedef", "case", "default", "_Pragma"),
-    *("__syncthreads", "__syncwarp", "cudaGridDependencySynchronize"),
-    "cudaTriggerProgrammaticLaunchCompletion",
-)
-_ASM = ("asm", "__asm__", "__asm")
 _PURE = ("min", "max", "sizeof", "int", "float")
 _MAX_NOTES = 3
 _MAX_REASON_CHARS = 500
@@ -65,55 +38,126 @@ class Judgement(Struct, frozen=True):
     reason: str = ""
     fails: bool = False  # it traps or cannot be assembled, and so does whatever calls it
     instructions: tuple[str, ...] = ()
+    rejected: bool = False  # the compiler refuses it, whether or not it is ever reached
+    partly: str = ""  # why the compiler refuses some of its variants or overloads
+    shared: frozenset[tuple[str, Evaluated]] = frozenset()  # each variable's name and bytes
+
+
+Memo = dict[Hashable, Judgement]  # by a function, and all else that its judgement rests on
 
 
 class Judge:
     """Judges the functions of one translation unit, following calls by name."""
 
     def __init__(
-        self, device_class: DeviceClass, named: Callable[[str], list[CudaFunction]]
+        self, device_class: DeviceClass, files: list[ParsedFile], missing: str, memo: Memo
     ) -> None:
-        self.device_class, self.named = device_class, named
-        self._judged: dict[int, Judgement] = {}
+        """`missing` names an include that was not found, if there is one."""
+        self.device_class, self.files, self.missing, self._memo = device_class, files, missing, memo
+        self.arch = device_class.arch or ""
+        self._judged: dict[Function, Judgement] = {}
+        self._callees: dict[str, Judgement | None] = {}
+        self._named: dict[str, list[Function]] = {}
+        for file in files:
+            for name, functions in file.callable.items():
+                self._named[name] = self._named.get(name, []) + functions
 
-    def judgement(self, function: CudaFunction) -> Judgement:
-        if id(function) not in self._judged:
-            self._judged[id(function)] = Judgement(True)  # what a recursive call sees
+    def judgement(self, function: Function) -> Judgement:
+        if function not in self._judged:
+            self._judged[function] = Judgement(True)  # what a recursive call sees
             try:
-                self._judged[id(function)] = self._judge(function)
+                self._judged[function] = self._remembered(function)
             except RecursionError:
-                reason = "its calls or blocks nest too deeply"
-                self._judged[id(function)] = Judgement(None, reason)
-        return self._judged[id(function)]
+                self._judged[function] = Judgement(None, "its calls or blocks nest too deeply")
+        return self._judged[function]
 
-    def _judge(self, function: CudaFunction) -> Judgement:
-        if function.context.removed_by:
-            return Judgement(False, f"compiled out by {function.context.removed_by}")
-        judgements = [self._read(reading) for reading in readings(function.body)]
-        judgement = judgements[0]
+    def _remembered(self, function: Function) -> Judgement:
+        if removed_by := function.source.context.removed_by:
+            return Judgement(False, f"compiled out by {removed_by}")
+        callees = tuple(map(self._callee, function.calls))
+        unmet = [need for name, need in function.needs if self._met(name, need) is not True]
+        key = (function, callees, tuple(unmet), self.arch if unmet else "", self.missing)
+        if key not in self._memo:
+            self._memo[key] = self._judge(function)
+        shared = frozenset(self._shared(function)).union(*(c.shared for c in callees if c))
+        judgement = structs.replace(self._memo[key], shared=shared) if shared else self._memo[key]
+        launches = function.source.is_kernel and judgement.available is not False
+        return self._as_kernel(function, judgement) if launches else judgement
+
+    def _judge(self, function: Function) -> Judgement:
+        judgements = [self._read(body) for body in function.bodies]
+        judgement = next((each for each in judgements if each.partly), judgements[0])
         if any(each.available != judgement.available for each in judgements):
             fails = any(each.fails for each in judgements)
-            judgement = Judgement(None, next(forks(function.body)).cause, fails)
-        if function.context.doubt and judgement.available:
-            return Judgement(None, function.context.doubt, False, judgement.instructions)
+            judgement = Judgement(None, next(forks(function.source.body)).cause, fails)
+        if (doubt := function.source.context.doubt) and judgement.available:
+            return Judgement(None, doubt, False, judgement.instructions)
         return judgement
 
-    def _read(self, reading: Reading) -> Judgement:
-        removed = f" by {reading.skipped[0]}" if reading.skipped else ""
-        found = statements(reading)
-        used = tuple(dict.fromkeys(name for each in found for name in self._instructions(each)))
+    def _as_kernel(self, function: Function, judgement: Judgement) -> Judgement:
+        """Check what only a whole kernel can get wrong: its attributes and its shared memory."""
+        for word in function.source.header:
+            if word in named_needs() and self._met(word, named_needs()[word][""]) is False:
+                return Judgement(False, f"uses {word}, which {self.arch} lacks", rejected=True)
+        sizes = [size for _, size in judgement.shared if isinstance(size, int)]
+        limit = table().shared_bytes.get(self.arch, min(table().shared_bytes.values()))
+        if sum(sizes) > limit:
+            words = (
+                f"declares {sum(sizes):,} B of static shared memory, of {limit:,} that nvcc allows"
+            )
+            return Judgement(
+                False if covers(self.arch) else None, words, rejected=covers(self.arch)
+            )
+        unsized = sorted(size.cause for _, size in judgement.shared if isinstance(size, Unknown))
+        doubts = list(filter(None, [judgement.partly, *unsized[:1]]))
+        if not doubts or not judgement.available:
+            return judgement
+        if not function.source.is_template:
+            return structs.replace(judgement, available=None, reason=doubts[0])
+        notes = [judgement.reason, *(doubt for doubt in doubts if doubt not in judgement.reason)]
+        return structs.replace(judgement, reason="; ".join(filter(None, notes)))
+
+    def _shared(self, function: Function) -> Iterator[tuple[str, Evaluated]]:
+        if not function.shared:
+            return
+        scopes = [definitions(function.words), function.file.definitions]
+
+        def look_up(name: str) -> set[str]:
+            if name in function.source.header:  # a template's parameter
+                return set()
+            near = next((scope[name] for scope in scopes if name in scope), None)
+            return near or {text for file in self.files for text in file.definitions.get(name, ())}
+
+        for declaration, by_variant in function.shared:
+            is_outer = declaration in function.source.context.shared
+            for name, size in Sizer(look_up).variables(declaration):
+                if by_variant or isinstance(size, Unknown):
+                    size = Unknown(
+                        f"cannot size the shared memory `{name}` of {function.source.name}"
+                    )
+                # The compiler drops a variable that nothing uses.
+                if function.words.count(name) > (not is_outer):
+                    yield name if is_outer else f"{function.source.name}.{name}", size
+
+    def _read(self, body: Body) -> Judgement:
+        removed = f" by {body.removed_by}" if body.removed_by else ""
+        used = tuple(
+            dict.fromkeys(n for _, uses in body.statements for n in self._instructions(uses))
+        )
         done: dict[EffectKind, str] = {}
         working: set[str] = set()  # the guards under which some work is done
         notes: list[str] = []
-        doubt = ""
+        doubt = partly = ""
         finished_some = False  # some path has done its work and returned
-        for statement in found:
-            effect = self._effect(statement, guarded=bool(removed))
+        for statement, uses in body.statements:
+            effect = self._effect(statement, uses, guarded=bool(removed))
             where = " && ".join(each.text for each in statement.conditions)
-            by_variant = any(each.constexpr for each in statement.conditions)
+            by_variant = statement.by_variant
             under = f" under {statement.guard}" if statement.guard else ""
+            callees = filter(None, map(self._callee, uses.calls))
+            partly = partly or next((callee.partly for callee in callees if callee.partly), "")
             if effect.kind == "return" and not where:
-                cut_short = statement is not found[-1]
+                cut_short = statement is not body.statements[-1][0]
                 if not done.keys() & {"work", "opaque"} and (under or removed or cut_short):
                     emptied = f", left empty{removed}" if removed else ""
                     return Judgement(False, f"returns at once{under or emptied}")
@@ -124,70 +168,117 @@ class Judge:
                 # One thread's trap ends the whole launch.
                 one_thread = all(condition.picks_thread for condition in statement.conditions)
                 reached = not where or (under and one_thread)
-                always = (reached and not finished_some) or effect.kind == "bad instruction"
-                if not by_variant and always and effect.sure:
-                    return Judgement(False, effect.words + under, True, used)
+                rejected = effect.kind == "bad instruction"
+                if not by_variant and ((reached and not finished_some) or rejected) and effect.sure:
+                    return Judgement(False, effect.words + under, True, used, rejected)
                 words = f"where {where or 'no case returns'}, it {effect.words}{under}"
-                if effect.kind == "failing call" and not by_variant:
+                if effect.kind != "trap" and not by_variant:
                     doubt = doubt or (words if effect.sure else effect.words)
                 elif under or effect.kind != "trap":
                     notes.append(words)
+                    partly = partly or (words if rejected else "")
             elif effect.kind == "return" and by_variant and under:
                 notes.append(f"where {where}, it returns early{under}")
-            done[effect.kind] = done.get(effect.kind) or effect.words
-            if effect.kind == "work":
+            kind = "work" if by_variant and not effect.sure else effect.kind
+            done[kind] = done.get(kind) or effect.words
+            if kind == "work":
                 working.add(statement.guard)
             finished_some |= statement.tokens[0] == "return" and "work" in done
         if doubt:
             return Judgement(None, doubt, True, used)
         if "work" in done or ("local" in done and not removed and "idle" not in done):
-            return Judgement(True, "; ".join(list(dict.fromkeys(notes))[:_MAX_NOTES]), False, used)
+            reason = "; ".join(list(dict.fromkeys(notes))[:_MAX_NOTES])
+            return Judgement(True, reason, instructions=used, partly=partly)
         if "opaque" in done:
             return Judgement(None, done["opaque"])
+        if partly:
+            return Judgement(False, partly, True, used, partly=partly)
         nothing = done.get("idle") or "does nothing"
         return Judgement(False, f"left empty{removed}" if removed else nothing)
 
     def _callee(self, name: str) -> Judgement | None:
-        """The judgement of a call, if every device function of that name has the same one."""
-        functions = self.named(name)
-        judgements = [self.judgement(each) for each in functions if not each.context.removed_by]
-        # Old archs get stand-ins for the toolkit's own functions, which newer ones then leave out.
-        if not judgements and functions and not name.startswith(("__", "atomic", "make_")):
-            return Judgement(None, self.judgement(functions[0]).reason, fails=True)
-        if not judgements:
+        if name not in self._named:
             return None
-        if len({(each.available, each.fails) for each in judgements}) > 1:
-            return Judgement(True)
-        shared = [
-            n for n in judgements[0].instructions if all(n in v.instructions for v in judgements)
-        ]
-        return structs.replace(judgements[0], instructions=tuple(shared))
+        if name not in self._callees:
+            self._callees[name] = self._overloads(name)
+        return self._callees[name]
 
-    def _instructions(self, statement: Statement) -> Iterator[str]:
-        yield from _instructions_in(_ptx(statement.tokens))
-        for name in _calls(statement.tokens):
+    def _overloads(self, name: str) -> Judgement | None:
+        """What holds for a call, whichever device function of that name it reaches."""
+        functions = self._named[name]
+        judgements = [self.judgement(f) for f in functions if not f.source.context.removed_by]
+        if not judgements:
+            # Old archs get stand-ins for the toolkit's own functions, which newer ones leave out.
+            # A missing header, too, may define a function that the sources at hand compile out.
+            if self.missing or name.startswith(("__", "atomic", "make_")) or name in named_needs():
+                return None
+            return Judgement(None, self.judgement(functions[0]).reason, fails=True)
+        first = judgements[0]
+        if len({(each.available, each.fails, each.rejected) for each in judgements}) > 1:
+            bad = [j for j in judgements if j.rejected or (j.fails and j.available is None)]
+            partly = f"an overload of {name} may not build: {bad[0].reason}" if bad else ""
+            return Judgement(True, partly=partly[:_MAX_REASON_CHARS])
+        common = [n for n in first.instructions if all(n in j.instructions for j in judgements)]
+        partly = next((each.partly for each in judgements if each.partly), "")
+        return structs.replace(first, instructions=tuple(common), partly=partly)
+
+    def _instructions(self, uses: Uses) -> Iterator[str]:
+        yield from uses.instructions
+        for name in uses.calls:
             yield from callee.instructions if (callee := self._callee(name)) else ()
 
-    def _effect(self, statement: Statement, *, guarded: bool) -> Effect:
-        tokens, device_class = statement.tokens, self.device_class
-        first, ptx = tokens[0], _ptx(tokens)
-        known = device_class.instructions | device_class.emulated
-        for name in _instructions_in(ptx):
-            if known and name not in known:
-                return Effect("bad instruction", f"uses {name}, which {device_class.arch} lacks")
+    def _met(self, name: str, need: Need) -> bool | None:
+        """Whether the arch has what a statement needs. The sources' own function comes first."""
+        if self._callee(name) or self.arch in need.accepted:
+            return True
+        if name and not covers(self.arch) and len(need.accepted) == len(table().shared_bytes):
+            return True  # HIP and older toolkits also have the functions that every arch has.
+        if self.device_class.vendor == "amd" and not name and need.accepted:
+            return False
+        return need.met_on(self.arch)
+
+    def _bad_instruction(self, uses: Uses) -> Effect | None:
+        """The worst of what the compiler refuses in a statement, or may refuse."""
+        answers = {self._met(name, need): need.what for name, need in reversed(uses.needs)}
+        callees = {name: callee for name in uses.calls if (callee := self._callee(name))}
+        has = self.device_class.instructions | self.device_class.emulated
+        lacking = [name for name in uses.instructions if has and name not in has]
+        if False in answers or (None in answers and lacking):
+            words = f"uses {lacking[0] if lacking else answers[False]}, which {self.arch} lacks"
+            return Effect("bad instruction", words)
+        for name, callee in callees.items():
+            if callee.rejected:
+                words = f"calls {name}, which {callee.reason}"
+                return Effect("bad instruction", words[:_MAX_REASON_CHARS])
+        if None in answers:
+            words = f"uses {answers[None]}, which is not in the table of {TOOLKIT} for {self.arch}"
+            return Effect("bad instruction", words, sure=False)
+        if self.missing and (unseen := [name for name in uses.foreign if name not in callees]):
+            words = f"calls {unseen[0]}, which may be in the missing include {self.missing}"
+            return Effect("bad instruction", words, sure=False)
+        return None
+
+    def _effect(self, statement: Statement, uses: Uses, *, guarded: bool) -> Effect:
+        tokens, first = statement.tokens, statement.tokens[0]
         refuted = first.lower().endswith("assert") and _is_false(tokens[2:4])
-        if first in _TRAPS or refuted or ptx.strip(" ;") in ("trap", "brkpt"):
+        if first in TOOLCHAIN.traps or refuted or uses.opcodes in (("trap",), ("brkpt",)):
             return Effect("trap", "traps")
-        calls = {name: self._callee(name) for name in _calls(tokens)}
+        bad = self._bad_instruction(uses)
+        if bad and bad.sure:
+            return bad
+        calls = {name: self._callee(name) for name in uses.calls}
         for name, callee in calls.items():
             if callee and callee.fails:
                 sure = callee.available is False
                 words = f"calls {name}{', which' if sure else ':'} {callee.reason}"
                 return Effect("failing call", words[:_MAX_REASON_CHARS], sure)
+        if bad:
+            return bad
         if first == "return":
             constant = guarded and not calls and not any(map(_is_variable, tokens[1:]))
             return Effect("return" if len(tokens) == 1 or constant else "work")
-        if first in _IDLE or tokens[:3] == ["(", "void", ")"] or "griddepcontrol" in ptx:
+        waits = uses.opcodes and all(each.startswith("griddepcontrol") for each in uses.opcodes)
+        if first in TOOLCHAIN.idle or tokens[:3] == ["(", "void", ")"] or (waits and first in ASM):
             return Effect("idle")
         if callee := calls.get(name := _sole_call(tokens)):
             if callee.available is None:
@@ -217,7 +308,7 @@ def _is_variable(token: str) -> bool:
 
 
 def _is_declaration(tokens: list[str]) -> bool:
-    if "++" in tokens or "--" in tokens or tokens[0] in _ASM:
+    if "++" in tokens or "--" in tokens or tokens[0] in ASM:
         return False
     end = next((i for i, token in enumerate(tokens) if token in ("=", "[", "{", "(")), len(tokens))
     head = [token for token in tokens[:end] if token not in ("*", "&")]
@@ -225,44 +316,10 @@ def _is_declaration(tokens: list[str]) -> bool:
     return typed and (is_name(head[-2]) or head[-2] in (">", ">>", ","))
 
 
-def _instructions_in(ptx: str) -> list[str]:
-    """The registry's instructions that a piece of inline PTX uses."""
-    opcodes = re.findall(r"\b(?:w?g?mma|tcgen05|cvt)\.[\w.:]{1,200}", ptx)
-    named = (
-        next((name for name, pattern in _PATTERNS.items() if re.match(pattern, opcode)), "")
-        for opcode in opcodes
-    )
-    return [name for name in dict.fromkeys(named) if name]
-
-
-def _ptx(tokens: list[str]) -> str:
-    """The template of an `asm` statement."""
-    if tokens[0] not in _ASM:
-        return ""
-    end = next((i for i, token in enumerate(tokens) if token in (":", "::")), len(tokens))
-    text = "".join(token[1:-1] for token in tokens[:end] if token.startswith('"'))
-    return text.replace("\\n", " ").replace("\\t", " ")
-
-
-def _calls(tokens: list[str]) -> Iterator[str]:
-    """The names that a statement calls, with template arguments or without."""
-    opened: list[str] = []
-    name = ""
-    for token in tokens:
-        if token == "(" and name:
-            yield name
-        elif token == "<":
-            opened.append(name)
-        elif token in (">", ">>") and len(opened) >= len(token):
-            name = opened[-len(token)]
-            del opened[-len(token) :]
-            continue
-        name = token if is_name(token) else ""
-
-
 def _sole_call(tokens: list[str]) -> str:
     """The name called by a statement that is one call, and stores no result."""
     if tokens[-1] != ")" or "(" not in tokens:
         return ""
     head = tokens[: tokens.index("(") + 1]
-    return "" if any(token.endswith("=") for token in head) else next(_calls(head), "")
+    stores = any(token.endswith("=") for token in head)
+    return "" if stores else next((head[at] for at in call_positions(head)), "")

@@ -11,6 +11,7 @@ from met.cuda.source import Directive
 MAX_USE_TOKENS = 50_000
 MAX_UNIT_TOKENS = 2_000_000
 MAX_DEPTH = 60
+_EXPANSIONS_KEPT = 8  # of one piece of text
 
 Token = str | int
 
@@ -21,6 +22,13 @@ class Macro(Struct, frozen=True):
     variadic: bool = False
     doubt: str = ""  # why the macro may have another value
     surely_defined: bool = True
+
+
+class Expansion(Struct, frozen=True):
+    consulted: set[str]  # every word that would have changed it by being a macro
+    macros: dict[str, Macro]  # those that were
+    tokens: list[Token]
+    spent: int
 
 
 class TooLargeError(Exception):
@@ -57,6 +65,7 @@ class Macros:
         self.table = table
         self._journal: list[tuple[str, Macro | None]] = []
         self._use_left, self._unit_left = 0, MAX_UNIT_TOKENS
+        self._consulted: set[str] = set()
 
     def assign(self, name: str, macro: Macro | None) -> None:
         self._journal.append((name, self.table.pop(name, None)))
@@ -73,6 +82,25 @@ class Macros:
             changes.setdefault(name, self.table.pop(name, None))
             if before is not None:
                 self.table[name] = before
+
+    def expand_again(self, tokens: list[Token], earlier: list[Expansion]) -> list[Token]:
+        """Expand running text, or return an earlier expansion of it if the same macros hold."""
+        for expansion in earlier:
+            affordable = expansion.spent <= max(self._unit_left, 0)
+            if affordable and self._among(expansion.consulted) == expansion.macros:
+                self._unit_left -= expansion.spent
+                return expansion.tokens
+        self._consulted = {token for token in tokens if isinstance(token, str)}
+        before, done = self._unit_left, self.expand_code(tokens)
+        if self._unit_left > 0:  # otherwise the unit's limit may have cut it short
+            macros = self._among(self._consulted)
+            earlier.insert(0, Expansion(self._consulted, macros, done, before - self._unit_left))
+            del earlier[_EXPANSIONS_KEPT:]
+        self._consulted = set()
+        return done
+
+    def _among(self, names: set[str]) -> dict[str, Macro]:
+        return {name: self.table[name] for name in self.table.keys() & names}
 
     def expand_code(self, tokens: Sequence[Token]) -> list[Token]:
         """Expand running text. A use that passes a limit is left as it was written."""
@@ -123,6 +151,7 @@ class Macros:
             else:
                 body = self._substitute(macro, arguments, active, depth + 1, cautious=cautious)
                 active.add(token)
+                self._consulted.update(body)
                 stack += (_End(token), *reversed(body))
         return done
 

@@ -20,6 +20,8 @@ class Enclosure(Struct, frozen=True):
     owner: str = ""  # the class that we are inside
     removed_by: str = ""  # the guard that compiles this code out
     doubt: str = ""  # why it may not be compiled at all
+    templated: bool = False  # the class that we are inside is a template
+    shared: tuple[str, ...] = ()  # the declarations of shared memory outside any function
 
 
 class CudaFunction(Struct, frozen=True):
@@ -27,8 +29,15 @@ class CudaFunction(Struct, frozen=True):
     line: int
     is_kernel: bool
     guarded: bool  # whether an #if encloses it
+    header: list[str]
     body: list[CodeItem]
     context: Enclosure
+
+    @property
+    def is_template(self) -> bool:
+        return self.context.templated or (
+            "template" in self.header and self.header[1:3] != ["<", ">"]
+        )
 
     @property
     def qualified(self) -> tuple[str, ...]:
@@ -68,6 +77,8 @@ def outline(items: list[CodeItem], context: Enclosure = Enclosure()) -> list[Cud
         elif item == ";" or (item == "}" and not brackets):
             if item == "}" and len(contexts) > 1:
                 contexts.pop()
+            elif "__shared__" in header:
+                contexts[-1] = structs.replace(context, shared=(*context.shared, " ".join(header)))
             header, lines, brackets = [], [], 0
         else:
             brackets = max(brackets + (item in _OPEN) - (item in _CLOSE), 0)
@@ -171,7 +182,8 @@ def _scope(header: list[str], context: Enclosure) -> Enclosure | None:
     if rest[-1:] == ["("]:
         return None
     name = next((each for each in reversed(rest) if is_name(each) and each != "final"), "")
-    return structs.replace(context, scope=(*context.scope, name), owner=name)
+    templated = context.templated or "template" in tokens
+    return structs.replace(context, scope=(*context.scope, name), owner=name, templated=templated)
 
 
 def _is_member_initialiser(header: list[str]) -> bool:
@@ -214,6 +226,5 @@ def _function(
         return []
     name, index = plain[0] if plain else candidates[-1]
     name = "operator()" if name == "operator" else name
-    return [
-        CudaFunction(name, lines[index], any(map(_marks_kernel, header)), guarded, body, context)
-    ]
+    is_kernel = any(map(_marks_kernel, header))
+    return [CudaFunction(name, lines[index], is_kernel, guarded, header, body, context)]

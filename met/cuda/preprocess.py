@@ -1,14 +1,14 @@
 """Preprocess a source for one class, keeping what a guard removed and what stays in doubt."""
 
-from collections.abc import Iterable
+from collections import defaultdict
 from os.path import isfile
 from pathlib import Path
 
 from msgspec import Struct, structs
 
 from met.cuda.expression import Evaluated, Unknown, evaluate
-from met.cuda.macros import Macro, Macros, TooLargeError, parse_define
-from met.cuda.predefined import SETTLED_PREFIXES, TOOLCHAIN_PREFIXES, is_toolchain_header
+from met.cuda.macros import Expansion, Macro, Macros, TooLargeError, parse_define
+from met.cuda.predefined import TOOLCHAIN, is_toolchain_header
 from met.cuda.source import (
     Code,
     Conditional,
@@ -58,6 +58,15 @@ class Missing(Struct, frozen=True, order=True):
     angled: bool
 
 
+class Build(Struct, frozen=True):
+    """What a build adds to the class's own macros: nvcc's -D, -U, -I and -include."""
+
+    defines: tuple[str, ...] = ()
+    undefines: tuple[str, ...] = ()  # the macros that the build is known not to set
+    include_dirs: tuple[Path, ...] = ()
+    forced_includes: tuple[str, ...] = ()
+
+
 class Unit(Struct):
     """One translation unit. Each file has its own items; an `#include` splices nothing."""
 
@@ -68,38 +77,44 @@ class Unit(Struct):
 
 
 class Sources:
-    """Finds and reads files, each once."""
+    """Finds and reads files, each once, and keeps the work that other units and archs can use."""
 
-    def __init__(self, root: Path, include_dirs: Iterable[Path] = ()) -> None:
-        self.root, self.include_dirs = root.resolve(), [each.resolve() for each in include_dirs]
+    def __init__(self, root: Path) -> None:
+        self.root = root.resolve()
+        self.expansions: defaultdict[int, list[Expansion]] = defaultdict(list)  # by a node's id
+        self._versions: defaultdict[Path, list[list[CodeItem]]] = defaultdict(list)
         self._nodes: dict[Path, list[SourceNode]] = {}
-        self._found: dict[tuple[Path, str], Path | None] = {}
+        self._found: dict[tuple[Path, str, tuple[Path, ...]], Path | None] = {}
 
     def read(self, path: Path) -> list[SourceNode]:
         if path not in self._nodes:
             self._nodes[path] = read_source(path)
         return self._nodes[path]
 
-    def find(self, name: str, folder: Path) -> Path | None:
-        if (folder, name) not in self._found:
+    def interned(self, path: Path, items: list[CodeItem]) -> list[CodeItem]:
+        """The first list that was equal to this one, so that its id can stand for its contents."""
+        versions = self._versions[path]
+        if (known := next((version for version in versions if version == items), None)) is None:
+            versions.append(known := items)
+        return known
+
+    def find(self, name: str, folder: Path, include_dirs: tuple[Path, ...]) -> Path | None:
+        if (key := (folder, name, include_dirs)) not in self._found:
             above = [
                 directory
                 for parent in (folder, *folder.parents)[:_ANCESTORS]
                 if "/" in name or parent.is_relative_to(self.root)
                 for directory in (parent, parent / "include")
             ]
-            places = (directory / name for directory in (folder, *self.include_dirs, *above))
+            places = (directory / name for directory in (folder, *include_dirs, *above))
             # Unlike Path.is_file, this is false for a name that the system refuses.
             files = filter(isfile, places)
-            self._found[folder, name] = next((file.resolve() for file in files), None)
-        return self._found[folder, name]
+            self._found[key] = next((file.resolve() for file in files), None)
+        return self._found[key]
 
 
-def preprocess(
-    path: Path, sources: Sources, defined: dict[str, str], undefined: Iterable[str] = ()
-) -> Unit:
-    """`undefined` names the macros that the build is known not to set."""
-    run = _Preprocessor(sources, defined, undefined)
+def preprocess(path: Path, sources: Sources, defined: dict[str, str], build: Build) -> Unit:
+    run = _Preprocessor(sources, defined, build)
     try:
         run.file(path)
     except RecursionError:
@@ -110,34 +125,40 @@ def preprocess(
 
 
 class _Preprocessor:
-    def __init__(self, sources: Sources, defined: dict[str, str], undefined: Iterable[str]) -> None:
+    def __init__(self, sources: Sources, defined: dict[str, str], build: Build) -> None:
+        self.build = build
         self.sources, self.unit, self.macros = sources, Unit(), Macros({})
         self.stack: list[Path] = []
         self.includes = 0
         self.skipping = False
         self.doubt = ""  # why the code being read may not be compiled
         # Names that the build or the sources at hand decide, in any branch; no other header does.
-        self.settled = set(undefined)
+        self.settled = set(build.undefines)
         self.assumed: dict[str, None] = {}  # names taken as unset in the condition being read
+        given = (define.partition("=") for define in build.defines)
+        defined = defined | {head: body if equals else "1" for head, equals, body in given}
         for head, body in defined.items():
-            text = f"#define {head} {body}"
-            self.directive(Directive("define", tokenise(text)[2:], 0, text), [])
+            if head not in build.undefines:
+                self.directive(_command_line(f"#define {head} {body}"), [])
 
     def file(self, path: Path) -> None:
         nodes = self.sources.read(path)
         items: list[CodeItem] = []
         self.stack.append(path)
+        for name in self.build.forced_includes if len(self.stack) == 1 else ():
+            self.include(_command_line(f'#include "{name}"'), [])
         guard = _include_guard(nodes)
         once = self.macros.table.get(guard[0] if guard else f"#{path}")
         if once is None or not once.surely_defined:
             self.walk(guard[1] if guard else nodes, items)
-            self.unit.files[path] = [Fork(self.doubt, [items, []])] if self.doubt else items
+            items = [Fork(self.doubt, [items, []])] if self.doubt else items
+            self.unit.files[path] = self.sources.interned(path, items)
         self.stack.pop()
 
     def walk(self, nodes: list[SourceNode], items: list[CodeItem]) -> None:
         for node in nodes:
             if isinstance(node, Code):
-                items += self.macros.expand_code(node.tokens)
+                items += self.macros.expand_again(node.tokens, self.sources.expansions[id(node)])
             elif isinstance(node, Conditional):
                 self.conditional(node.branches, items)
             else:
@@ -170,7 +191,7 @@ class _Preprocessor:
         name, angled = "".join(tokens).strip('"<>'), tokens[:1] == ["<"]
         if angled and is_toolchain_header(name, angled=True):
             return name, angled, None
-        return name, angled, self.sources.find(name, self.stack[-1].parent)
+        return name, angled, self.sources.find(name, self.stack[-1].parent, self.build.include_dirs)
 
     def include(self, directive: Directive, items: list[CodeItem]) -> None:
         name, angled, path = self.header(directive.tokens)
@@ -283,7 +304,7 @@ class _Preprocessor:
         if macro := self.macros.table.get(name):
             cause = macro.doubt.removeprefix("cannot tell ")
             return Unknown(f"{name} hangs on {cause}"[:400]) if macro.doubt else 0
-        if name in self.settled or name.startswith(SETTLED_PREFIXES):
+        if name in self.settled or name.startswith(TOOLCHAIN.settled_prefixes):
             return 0
         if self.unit.missing:
             # The project's own headers, in quotes, are the likeliest place.
@@ -293,10 +314,15 @@ class _Preprocessor:
                 f"{name} may be set by the build or in the missing include {first.name} "
                 f"({first.file.name}:{first.line}){more}"
             )
-        if name.startswith(TOOLCHAIN_PREFIXES):
+        if name.startswith(TOOLCHAIN.toolchain_prefixes):
             return Unknown(f"{name} is up to the compiler or its headers")
         self.assumed[name] = None
         return 0
+
+
+def _command_line(text: str) -> Directive:
+    _, name, *tokens = tokenise(text)
+    return Directive(name, tokens, 0, text)
 
 
 def _include_guard(nodes: list[SourceNode]) -> tuple[str, list[SourceNode]] | None:

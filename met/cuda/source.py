@@ -44,8 +44,8 @@ class Conditional(Struct, frozen=True):
 SourceNode = Code | Directive | Conditional
 
 
-def is_name(token: object) -> bool:
-    return isinstance(token, str) and token.isidentifier()
+def is_name(token: str) -> bool:
+    return token.isidentifier()
 
 
 def tokenise(text: str) -> list[str]:

@@ -30,6 +30,10 @@ class Statement(Struct, frozen=True):
     conditions: tuple[PathCondition, ...]
     guard: str  # the innermost #if around it, within the body
 
+    @property
+    def by_variant(self) -> bool:
+        return any(condition.constexpr for condition in self.conditions)
+
 
 class Reading(Struct):
     """A body with one branch of each fork chosen."""

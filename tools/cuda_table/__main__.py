@@ -24,7 +24,9 @@ def capability(arch: str) -> int:
     return int(arch[3:].rstrip("af"))
 
 
-def ask_each(ask: Ask, compiler: Compiler, archs: list[str], texts: list[str]) -> dict[str, set[str]]:
+def ask_each(
+    ask: Ask, compiler: Compiler, archs: list[str], texts: list[str]
+) -> dict[str, set[str]]:
     """The archs that accept each text. Answers are kept, so a rerun asks only about new texts."""
     version = subprocess.check_output([compiler.nvcc, "--version"])
     accepting = defaultdict(set)
@@ -85,7 +87,9 @@ def ptx_rows(
     accepting = ask_each(ptx.accepted, compiler, archs, list(real))
     # The scanner counts operands and cannot see their kinds, so forms that differ only there must
     # have the same targets. Those that do not are left out, and so are unknown.
-    keyed = {form: (form.text.split()[0], _count(form.operands)) for form in forms if form.text in real}
+    keyed = {
+        form: (form.text.split()[0], _count(form.operands)) for form in forms if form.text in real
+    }
     answers = defaultdict(set)
     for form, key in keyed.items():
         answers[key].add(frozenset(accepting[form.text]))
@@ -98,7 +102,9 @@ def ptx_rows(
     rows = defaultdict(set)
     for (_, count, some), members in groups.items():
         for (opcode,), *slots in ptx.merged(members):
-            spelled = ("|".join(filter(None, words)) + ("" if all(words) else "?") for words in slots)
+            spelled = (
+                "|".join(filter(None, words)) + ("" if all(words) else "?") for words in slots
+            )
             qualifiers = " ".join(slot for slot in spelled if slot != "?")
             rows[opcode].add(f"{qualifiers} / {count} / {spell(set(some))}".strip())
     return rows

@@ -17,7 +17,9 @@ template <class T> __device__ __forceinline__ void operator,(T v, Sink s) { *(T*
 template <class T> __device__ __forceinline__ T& any(char* p) { return *(T*)p; }
 """
 _TYPE_WORDS = ("int", "char", "short", "long", "float", "double", "unsigned", "void")
-_FRAGMENT = "fragment<matrix_a, {}, row_major> a; load_matrix_sync(a, ({}*)p, 16); (a.x[0], Sink{{p}})"
+_FRAGMENT = (
+    "fragment<matrix_a, {}, row_major> a; load_matrix_sync(a, ({}*)p, 16); (a.x[0], Sink{{p}})"
+)
 # Templates and members, which the headers' declarations do not say how to call. A second word in
 # a key is the type of an argument.
 BY_HAND = {
@@ -41,6 +43,7 @@ BY_HAND = {
     "__mbarrier_arrive": "__shared__ __mbarrier_t s; *p = __mbarrier_arrive(&s)",
     "__mbarrier_test_wait": "__shared__ __mbarrier_t s; *p = __mbarrier_test_wait(&s, *p)",
     "__mbarrier_try_wait": "__shared__ __mbarrier_t s; *p = __mbarrier_try_wait(&s, *p, 1)",
+    "__cluster_dims__": '} extern "C" __global__ void __cluster_dims__(2) clustered() {',
     "__builtin_assume": "__builtin_assume(*p)",
     "__builtin_assume_aligned": "(__builtin_assume_aligned(p, 16), Sink{p})",
     "__builtin_expect": "*p = __builtin_expect(*p, 1)",
@@ -104,14 +107,18 @@ def built(compiler: Compiler, arch: str, bodies: list[str]) -> set[str]:
     kept = dict(enumerate(bodies, 1))
     while True:
         kernels = (
-            f'extern "C" __global__ void k{line}(char* p) {{ {kept[line]}; }}' if line in kept else ""
+            f'extern "C" __global__ void k{line}(char* p) {{ {kept[line]}; }}'
+            if line in kept
+            else ""
             for line in range(1, len(bodies) + 1)
         )
         flags = ("-ptx", f"-arch={arch}", "-Xcudafe", "--error_limit=100000")
         ptx, errors = _nvcc(compiler, head + "\n".join(kernels), *flags)
         if ptx:
             break
-        refused = {int(line) for line in re.findall(r"(?:in\.cu\(|at line )(\d+)(?:\)| of in)", errors)}
+        refused = {
+            int(line) for line in re.findall(r"(?:in\.cu\(|at line )(\d+)(?:\)| of in)", errors)
+        }
         if not refused & kept.keys():
             raise RuntimeError(f"nvcc names no line for {arch}: {errors[-1000:]}")
         kept = {line: body for line, body in kept.items() if line not in refused}

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 from msgspec import Struct, structs
 
+from met.commands.kernels.build_options import DefineOption, IncludeOption, build_of
 from met.commands.output import emit, progress
 from met.commands.shared import OutOption, TableFormat, TreeOption, open_tree
 from met.cuda.claims import compile_tree
@@ -44,6 +45,8 @@ def check(
         bool,
         typer.Option("--compile", help="Also compile for every NVIDIA class. Needs nvcc, no GPU."),
     ] = False,
+    include: IncludeOption = None,
+    define: DefineOption = None,
     tree: TreeOption = None,
     format: TableFormat = "table",
     out: OutOption = None,
@@ -52,15 +55,16 @@ def check(
 
     Example: met kernels check --compile
     """
-    opened = open_tree(tree)
+    opened, build = open_tree(tree), build_of(define, None, include)
+    build = structs.replace(build, include_dirs=(*opened.roots[::-1], *build.include_dirs))
     with progress("Checking") as update:
-        document = _document(opened, compile_too, update)
+        document = _document(opened, build, compile_too, update)
     emit(document, format, out, {"table": _text, "csv": _csv})
     if not document.ok:
         raise typer.Exit(1)
 
 
-def _document(tree: Tree, compile_too: bool, update: Progress) -> CheckDocument:
+def _document(tree: Tree, build: Build, compile_too: bool, update: Progress) -> CheckDocument:
     """Bad input raises an error. A contradiction between well-formed files is a finding."""
     try:
         registry = load_registry(tree)
@@ -76,7 +80,7 @@ def _document(tree: Tree, compile_too: bool, update: Progress) -> CheckDocument:
     scans: Scans = {}
     for done, source in enumerate(sources):
         update(done, len(sources))
-        scans |= {(source, each.id): _scan_strictly(source, each, tree) for each in classes}
+        scans |= {(source, each.id): _scan_strictly(source, each, build) for each in classes}
     findings += unreachable
     findings += _unguarded(tree, registry, scans)
     for rule, owner in rules:
@@ -85,7 +89,7 @@ def _document(tree: Tree, compile_too: bool, update: Progress) -> CheckDocument:
     if not compile_too:
         return CheckDocument(not findings, tuple(dict.fromkeys(findings)), checked)
     named = {source: _within(tree, source) for source in sources}
-    built = compile_tree(registry, classes, named, tree.roots, update)
+    built = compile_tree(registry, classes, named, build, update)
     checked["compiled classes"] = len(built.instructions)
     distinct = tuple(dict.fromkeys([*findings, *built.findings]))
     return CheckDocument(not distinct, distinct, checked, built.instructions, built.notes)
@@ -159,13 +163,13 @@ def _about(tree: Tree, rule: Rule, problem: str, fix: str, subject: str = "") ->
     return Contradiction(subject or f"rule {rule.id}", problem, fix, file, rule.place.line)
 
 
-def _scan_strictly(source: Path, device_class: DeviceClass, tree: Tree) -> dict[str, Kernel]:
-    result = scan(source, device_class, Build(include_dirs=tree.roots[::-1]))
+def _scan_strictly(source: Path, device_class: DeviceClass, build: Build) -> dict[str, Kernel]:
+    result = scan(source, device_class, build)
     # A header in angle brackets is a library's, which the tree is not expected to hold.
     for header in result.missing:
         if not header.angled:
             cause = f"there is no include {header.name!r}"
-            fix = "add that header to the tree, or mend its name"
+            fix = "give its folder with -I DIR, add it to the tree, or mend its name"
             raise MetError(cause, file=header.file, line=header.line, fix=fix)
     return {each.name: each for each in result.kernels}
 
@@ -177,7 +181,9 @@ def _unguarded(tree: Tree, registry: Registry, scans: Scans) -> Iterator[Contrad
         assembles = device_class.instructions | device_class.emulated
         for kernel in kernels.values():
             lacking = [each for each in kernel.instructions if each not in assembles]
-            if kernel.kind == "kernel" and kernel.available is False and lacking:
+            # An #error is a guard of a kind, which the build is meant to steer clear of.
+            rejected = kernel.status == "error" and "#error" not in kernel.reason
+            if kernel.kind == "kernel" and rejected:
                 guards = [
                     each.id for each in registry.guards.values() if each.instruction in lacking
                 ]
