@@ -1,5 +1,6 @@
-"""Real CUDA sources with real guards, downloaded once into .cache/ for tests and benchmarks."""
+"""Real CUDA sources and wheels, downloaded once into .cache/ for tests and benchmarks."""
 
+import os
 import subprocess
 import sys
 import tarfile
@@ -19,8 +20,29 @@ def vllm_csrc() -> Path:
 
 
 def flashinfer_data() -> Path:
-    folders = ("flashinfer/data/csrc/nv_internal/", "flashinfer/data/include/")
+    folders = ("flashinfer/data/csrc/", "flashinfer/data/include/")
     return _unpacked("flashinfer-python==0.6.12", "--only-binary", folders) / "flashinfer/data"
+
+
+def tvm_ffi_include() -> Path:
+    """The headers that FlashInfer's .cu files include."""
+    return _unpacked("apache-tvm-ffi==0.1.9", "--only-binary", ("tvm_ffi/include/",)) / "tvm_ffi/include"
+
+
+def cuobjdump() -> Path:
+    folder = _unpacked("nvidia-cuda-cuobjdump==13.5.76", "--only-binary", ("nvidia/cu13/bin/",))
+    (program := folder / "nvidia/cu13/bin/cuobjdump").chmod(0o755)
+    return program
+
+
+def gpu_wheels() -> list[Path]:
+    """vLLM's wheel and a CUDA build of torch, or the wheels in MET_WHEELS, separated as in PATH."""
+    if given := os.environ.get("MET_WHEELS"):
+        return [Path(name) for name in given.split(os.pathsep)]
+    folder = CACHE / "wheels"
+    command = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--only-binary=:all:"]
+    subprocess.run([*command, "-d", folder, "vllm==0.24.0", "torch==2.14.1"], check=True)
+    return sorted(folder.glob("*.whl"))
 
 
 def _unpacked(requirement: str, kind: str, folders: tuple[str, ...]) -> Path:

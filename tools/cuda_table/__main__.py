@@ -9,19 +9,14 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
+from met.cuda.archs import capability, in_order
 from met.cuda.assemble import PROBES, assembles
 from met.cuda.compiler import Compiler, find_compiler
 from met.files import KERNELS, write_text
 from tools.cuda_table import intrinsics, ptx
 
 CACHE = Path(__file__).resolve().parents[2] / ".cache" / "cuda-table"
-# Every form is accepted by one of these, or by no target at all.
-_WIDEST = ("sm_90a", "sm_100a", "sm_103a", "sm_120a")
 Ask = Callable[[Compiler, str, list[str]], set[str]]
-
-
-def capability(arch: str) -> int:
-    return int(arch[3:].rstrip("af"))
 
 
 def ask_each(
@@ -46,7 +41,7 @@ def ask_each(
 def main() -> None:
     compiler = find_compiler()
     usage = subprocess.check_output([compiler.ptxas, "--help"], text=True)
-    archs = sorted(set(re.findall(r"'(sm_\w+)'", usage)), key=lambda arch: (capability(arch), arch))
+    archs = list(in_order(re.findall(r"'(sm_\w+)'", usage)))
 
     def spell(some: set[str]) -> str:
         first = min(map(capability, some))
@@ -81,15 +76,13 @@ def ptx_rows(
     compiler: Compiler, archs: list[str], spell: Callable[[set[str]], str]
 ) -> dict[str, set[str]]:
     forms = list(ptx.forms())
-    real = ask_each(ptx.accepted, compiler, list(_WIDEST), [form.text for form in forms])
+    real = ask_each(ptx.accepted, compiler, list(ptx.WIDEST), [form.text for form in forms])
     if barren := {form.line for form in forms} - {f.line for f in forms if f.text in real}:
         sys.exit(f"no target accepts these lines of ptx_forms.txt: {sorted(barren)}")
     accepting = ask_each(ptx.accepted, compiler, archs, list(real))
     # The scanner counts operands and cannot see their kinds, so forms that differ only there must
     # have the same targets. Those that do not are left out, and so are unknown.
-    keyed = {
-        form: (form.text.split()[0], _count(form.operands)) for form in forms if form.text in real
-    }
+    keyed = {form: form.key for form in forms if form.text in real}
     answers = defaultdict(set)
     for form, key in keyed.items():
         answers[key].add(frozenset(accepting[form.text]))
@@ -108,10 +101,6 @@ def ptx_rows(
             qualifiers = " ".join(slot for slot in spelled if slot != "?")
             rows[opcode].add(f"{qualifiers} / {count} / {spell(set(some))}".strip())
     return rows
-
-
-def _count(operands: str) -> int:
-    return re.sub(r"\[.*?\]|\{.*?\}", "", operands).count(",") + 1 if operands else 0
 
 
 def names(compiler: Compiler, archs: list[str]) -> dict[str, set[str]]:

@@ -7,7 +7,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 
 from met.cuda.compiler import Compiler
@@ -22,6 +22,8 @@ reserved_smem_offset_cap total_smem_size aggr_smem_size dynamic_smem_size curren
 """
 _TYPE = re.compile(r"(?:[bsuf]|bf|tf)(\d+)(?:x(2))?|u?e(\d)m(\d)(?:x(\d))?|pred")
 _BY_BITS = {1: "p", 8: "c", 16: "h", 32: "r", 64: "l", 128: "q"}
+# Every form is accepted by one of these, or by no target at all.
+WIDEST = ("sm_90a", "sm_100a", "sm_103a", "sm_120a")
 _BATCH = 5_000
 
 
@@ -36,11 +38,18 @@ class Form:
     operands: str
 
     @property
+    def key(self) -> tuple[str, int]:
+        """What the scanner sees of it: the opcode with its qualifiers, and how many operands."""
+        commas = re.sub(r"\[.*?\]|\{.*?\}", "", self.operands).count(",")
+        return self.text.split()[0], commas + bool(self.operands)
+
+    @property
     def text(self) -> str:
         return f"{'.'.join(filter(None, self.slots))} {self.operands};"
 
 
-def forms() -> Iterator[Form]:
+def forms(every: int = 1) -> Iterator[Form]:
+    """`every` thins out the forms of each line."""
     lists: dict[str, list[str]] = {}
 
     def choices(slot: str) -> list[str]:
@@ -57,7 +66,8 @@ def forms() -> Iterator[Form]:
         elif line and not line.startswith("#"):
             head, _, tail = line.partition(" :")
             parts = [part.split("/") for part in re.split("[<>]", tail.strip())]
-            for slots, operands in product(product(*map(choices, head.split())), product(*parts)):
+            pairs = product(product(*map(choices, head.split())), product(*parts))
+            for slots, operands in islice(pairs, 0, None, every):
                 yield Form(number, slots, _operands("".join(operands), slots))
 
 
