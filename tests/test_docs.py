@@ -39,6 +39,7 @@ def run(text, folder):
 @pytest.fixture
 def folder(tmp_path):
     (tmp_path / "work").mkdir()
+    (tmp_path / "work/examples").symlink_to(ROOT / "examples")
     (tmp_path / "shared").symlink_to(SHARED)
     return tmp_path / "work"
 

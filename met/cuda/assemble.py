@@ -5,6 +5,7 @@ import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Literal
 
 from met.cuda.compiler import Compiler
@@ -33,7 +34,7 @@ class PtxProbe:
     sass: str  # a pattern for the hardware instruction
 
 
-_FILE = KERNELS / "cuda" / "probes.toml"
+_FILE = Path(__file__).with_name("probes.toml")
 PROBES = {
     name: tuple(PtxProbe(**form) for form in forms)
     for name, forms in tomllib.loads(_FILE.read_text(encoding="utf-8")).items()

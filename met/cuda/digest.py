@@ -42,6 +42,10 @@ class Function:
         return list(dict.fromkeys(name for uses in self.uses for name in uses.calls))
 
     @cached_property
+    def foreign(self) -> list[str]:
+        return list(dict.fromkeys(name for uses in self.uses for name in uses.foreign))
+
+    @cached_property
     def needs(self) -> list[tuple[str, Need]]:
         return list(dict.fromkeys(need for uses in self.uses for need in uses.needs))
 

@@ -50,11 +50,13 @@ class Judge:
     """Judges the functions of one translation unit, following calls by name."""
 
     def __init__(
-        self, device_class: DeviceClass, files: list[ParsedFile], missing: str, memo: Memo
+        self, device_class: DeviceClass, files: list[ParsedFile], missing: list[str], memo: Memo
     ) -> None:
-        """`missing` names an include that was not found, if there is one."""
+        """`missing` names the includes that were not found, the likeliest to matter first."""
         self.device_class, self.files, self.missing, self._memo = device_class, files, missing, memo
         self.arch = device_class.arch or ""
+        unportable = (name for name in missing if not name.startswith(TOOLCHAIN.portable_headers))
+        self._unseen_header = next(unportable, "")
         self._judged: dict[Function, Judgement] = {}
         self._callees: dict[str, Judgement | None] = {}
         self._named: dict[str, list[Function]] = {}
@@ -76,7 +78,8 @@ class Judge:
             return Judgement(False, f"compiled out by {removed_by}")
         callees = tuple(map(self._callee, function.calls))
         unmet = [need for name, need in function.needs if self._met(name, need) is not True]
-        key = (function, callees, tuple(unmet), self.arch if unmet else "", self.missing)
+        unseen = tuple(map(self._unseen, function.foreign))
+        key = (function, callees, tuple(unmet), self.arch if unmet else "", unseen)
         if key not in self._memo:
             self._memo[key] = self._judge(function)
         shared = frozenset(self._shared(function)).union(*(c.shared for c in callees if c))
@@ -253,10 +256,17 @@ class Judge:
         if None in answers:
             words = f"uses {answers[None]}, which is not in the table of {TOOLKIT} for {self.arch}"
             return Effect("bad instruction", words, sure=False)
-        if self.missing and (unseen := [name for name in uses.foreign if name not in callees]):
-            words = f"calls {unseen[0]}, which may be in the missing include {self.missing}"
+        if words := next(filter(None, map(self._unseen, uses.foreign)), ""):
             return Effect("bad instruction", words, sure=False)
         return None
+
+    def _unseen(self, name: str) -> str:
+        """Say so if a call may lead into a missing header, which could hold any instruction."""
+        if not self._unseen_header or self._callee(name):
+            return ""
+        if any(name in file.definitions for file in self.files):
+            return ""
+        return f"calls {name}, which may be in the missing include {self._unseen_header}"
 
     def _effect(self, statement: Statement, uses: Uses, *, guarded: bool) -> Effect:
         tokens, first = statement.tokens, statement.tokens[0]

@@ -16,6 +16,7 @@ class _Toolchain(Struct, frozen=True):
     settled_prefixes: tuple[str, ...]
     toolchain_prefixes: tuple[str, ...]
     standard_headers: tuple[str, ...]
+    portable_headers: tuple[str, ...]
     traps: frozenset[str]
     idle: frozenset[str]
     keywords: frozenset[str]

@@ -137,7 +137,7 @@ class _Scanner:
             if id(items) not in self.parsed:
                 self.parsed[id(items)] = ParsedFile(items)
         files = {path: self.parsed[id(items)] for path, items in unit.files.items()}
-        missing = min(unit.missing, key=lambda each: each.angled).name if unit.missing else ""
+        missing = [header.name for header in sorted(unit.missing, key=lambda each: each.angled)]
         judge = Judge(device_class, list(files.values()), missing, self.memo)
         for path, file in files.items():
             for name, is_kernel, versions in file.rows:
@@ -151,7 +151,7 @@ class _Scanner:
                         name=name,
                         file=relative_name(path, self.root),
                         available=judgement.available,
-                        reason=judgement.reason or "compiled in",
+                        reason=judgement.reason or judgement.partly or "compiled in",
                         line=shown.source.line,
                         kind="kernel" if is_kernel else "function",
                         instructions=judgement.instructions,

@@ -11,6 +11,7 @@ _DEFINITIONS = [
     re.compile(pattern)
     for pattern in (
         r"\bconst(?:expr)? (?:[\w:]+ ){1,5}?(?P<name>\w+) = (?P<text>[^;]{1,400}) ;",
+        r"\bconstexpr (?:[\w:]+ ){1,5}?(?P<name>\w+) (?P<text>\() ",  # a function, with no value
         r"\busing (?P<name>\w+) = (?P<text>[^;]{1,400}) ;",
         r"\btypedef (?P<text>[^;{]{1,400}) (?P<name>\w+) ;",
         r"\bstruct (?P<name>\w+) (?P<text>\{ [^{}()]{1,4000}\})",

@@ -11,7 +11,8 @@ from met.cuda.table import Need, instruction_need, named_needs
 
 ASM = ("asm", "__asm__", "__asm")
 _BUILT_IN = TOOLCHAIN.keywords | TOOLCHAIN.traps | TOOLCHAIN.idle
-_NOT_TYPES = ("const", "volatile", "__restrict__", "__restrict", "*", "&")
+_NOT_TYPES = ("const", "volatile", "__restrict__", "__restrict", "*", "&", "&&")
+_NOT_DECLARING = ("return", "else", "do", "case")
 # What may stand before an opcode: braces, a label and a predicate.
 _PREFIX = re.compile(r"(?:[\s{}]|[\w$%=]++\s*+:(?!:)|@!?\s*[\w$%]+)*+")
 _BRACKETED = re.compile(r"\[[^][]*\]|\{[^{}]*\}")
@@ -26,10 +27,18 @@ class Uses(Struct, frozen=True):
 
 
 def variable_types(tokens: list[str]) -> dict[str, str]:
-    """The word before each name, which is its type where that is a declaration."""
-    words = [token for token in tokens if token not in _NOT_TYPES]
-    pairs = zip(words, words[1:], strict=False)  # noqa: RUF007
-    return {name: kind for kind, name in pairs if is_name(name) and (is_name(kind) or kind == ">")}
+    """The type of each name that the tokens seem to declare. The first mention counts."""
+    types: dict[str, str] = {}
+    kind = ""
+    for at, token in enumerate(tokens):
+        if token in _NOT_TYPES:
+            continue
+        # `Tile tile(1)` declares a variable, but `scale * load(1)` calls a function.
+        called = tokens[at + 1 : at + 2] == ["("] and tokens[at - 1] in ("*", "&", "&&", ">")
+        if kind and is_name(token) and not called:
+            types.setdefault(token, kind)
+        kind = token if token == ">" or (is_name(token) and token not in _NOT_DECLARING) else ""
+    return types
 
 
 def uses_of(tokens: list[str], types: dict[str, str]) -> Uses:
@@ -57,8 +66,8 @@ def uses_of(tokens: list[str], types: dict[str, str]) -> Uses:
         wraps_ptx = before[-1:] == ["::"] and before[0] in TOOLCHAIN.ptx_namespaces
         if name.startswith("__") or wraps_ptx:
             needs.append((name, Need(name)))
-        elif name[0].islower() and not name.endswith("_t"):  # the others are types, by custom
-            foreign.append(name)
+        elif name[0].islower() and not name.endswith("_t") and before[-1:] != [">"]:
+            foreign.append(name)  # The others are types, by custom, or variables being declared.
     calls = tuple(dict.fromkeys(tokens[at] for at in positions))
     instructions = tuple(filter(None, map(_registry_name, opcodes)))
     return Uses(calls, tuple(opcodes), instructions, tuple(needs), tuple(foreign))
@@ -94,7 +103,8 @@ def _overloads(tokens: list[str], at: int, types: dict[str, str]) -> Iterator[Ne
             # The first word is a cast, a constructor or a variable; a member has another type.
             variable = "" if "." in words else types.get(words[0], "")
             named = (words[0].removeprefix("make_"), variable, words[-1] if closing == ">" else "")
-            yield from (kinds[kind] for kind in named if kind and kind in kinds)
+            spellings = (prefix + kind for kind in named if kind for prefix in ("", "__"))
+            yield from (kinds[kind] for kind in spellings if kind in kinds)
             words = []
         elif token in (".", "->"):
             words.append(".")

@@ -36,7 +36,7 @@ def test_every_device_and_arch_is_answered(met, source):
     flags = ("--device", "t4", "--device", "l4", "--device", "sm_90", "--arch", "8.6,sm_100f")
     outcome = met(*SCAN, *flags, "--format", "json")
     assert answers(outcome) == {"t4": False, "l4": True, "sm_90": True, "sm_86": False, "sm_100f": True}
-    assert "q.cu: sum_warp on t4: uses __reduce_add_sync" in met(*SCAN, *flags).out
+    assert "q.cu: sum_warp on t4: line 15: uses __reduce_add_sync" in met(*SCAN, *flags).out
     assert met(*SCAN, "--arch", "hopper").refused("--arch", "not an arch")
     assert met(*SCAN).refused("--device", "--arch")
 

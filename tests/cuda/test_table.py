@@ -50,6 +50,11 @@ CASES = [
     ),
     (kernel("atomicAdd(&out[1], *out);", parameters="float2* __restrict__ out"), "sm_89", "sm_90"),
     (kernel("for (int i = 0; i < __reduce_max_sync(~0u, (int)*p); ++i) p[i] = 1;"), "sm_75", "sm_80"),
+    (
+        kernel("*p = f(*p);", "__device__ int f(int x) { return x * __reduce_or_sync(~0u, 1u); }"),
+        "sm_75",
+        "sm_80",
+    ),
     ("__global__ void __cluster_dims__(2) k(float* p) { *p = 1; }", "sm_89", "sm_90"),
     *(
         (kernel(f"{inside} s[0].x = *p; __syncthreads(); *p = s[(int)*p].x;", before), "sm_90", "sm_90a")

@@ -12,6 +12,7 @@ _HEADERS = "cuda_fp16 cuda_bf16 cuda_fp8 cuda_fp6 cuda_fp4 cuComplex"
 _LIBRARIES = "mma cooperative_groups cuda_pipeline_primitives cuda_awbarrier_primitives"
 _SUPPORT = """
 namespace cg = cooperative_groups; using namespace nvcuda::wmma;
+extern "C" __device__ unsigned __nvvm_get_smem_pointer(void*);
 struct Sink { char* p; };
 template <class T> __device__ __forceinline__ void operator,(T v, Sink s) { *(T*)s.p = v; }
 template <class T> __device__ __forceinline__ T& any(char* p) { return *(T*)p; }
@@ -44,6 +45,10 @@ BY_HAND = {
     "__mbarrier_test_wait": "__shared__ __mbarrier_t s; *p = __mbarrier_test_wait(&s, *p)",
     "__mbarrier_try_wait": "__shared__ __mbarrier_t s; *p = __mbarrier_try_wait(&s, *p, 1)",
     "__cluster_dims__": '} extern "C" __global__ void __cluster_dims__(2) clustered() {',
+    "__nvvm_get_smem_pointer": "__shared__ int s; *p = __nvvm_get_smem_pointer(&s)",
+    "__builtin_memset": "__builtin_memset(p, 0, 4)",
+    "__builtin_bit_cast": "*p = __builtin_bit_cast(int, 1.f)",
+    "__builtin_nanf": '(__builtin_nanf(""), Sink{p})',
     "__builtin_assume": "__builtin_assume(*p)",
     "__builtin_assume_aligned": "(__builtin_assume_aligned(p, 16), Sink{p})",
     "__builtin_expect": "*p = __builtin_expect(*p, 1)",

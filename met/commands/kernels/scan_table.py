@@ -39,10 +39,10 @@ def table_of(document: ScanDocument) -> ScanTable:
 
     for kernel in document.kernels:
         subject, target = f"{kernel.file}: {kernel.name}", kernel.device or kernel.arch
-        put(subject, target, kernel.status, f"{kernel.reason} ({kernel.file}:{kernel.line})")
+        put(subject, target, kernel.status, f"line {kernel.line}: {kernel.reason}")
         # A guard that falls back to slower code leaves the kernel available, so these rows tell.
         for instruction in kernel.instructions if kernel.available else ():
-            reason = f"it uses {instruction} ({kernel.file}:{kernel.line})"
+            reason = f"line {kernel.line}: uses {instruction}"
             put(f"{subject} uses {instruction}", target, "yes", reason)
     for row in document.binaries:
         # A wheel's name holds its version, which is no part of the answer.
@@ -95,7 +95,7 @@ def changes_between(before: ScanTable, after: ScanTable) -> tuple[Change, ...]:
         subject, target = key
         user = (subject.partition(" uses ")[0], target)
         gone = (
-            f"it no longer does: {after.reasons[user]}" if user in after.reasons else "it is gone"
+            f"it no longer does; {after.reasons[user]}" if user in after.reasons else "it is gone"
         )
         reason = (
             after.reasons.get(key, gone) if target in after.targets else "it was not scanned for"
