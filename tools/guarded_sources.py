@@ -26,7 +26,10 @@ def flashinfer_data() -> Path:
 
 def tvm_ffi_include() -> Path:
     """The headers that FlashInfer's .cu files include."""
-    return _unpacked("apache-tvm-ffi==0.1.9", "--only-binary", ("tvm_ffi/include/",)) / "tvm_ffi/include"
+    return (
+        _unpacked("apache-tvm-ffi==0.1.9", "--only-binary", ("tvm_ffi/include/",))
+        / "tvm_ffi/include"
+    )
 
 
 def cuobjdump() -> Path:

@@ -310,7 +310,7 @@ def _is_false(tokens: list[str]) -> bool:
     if len(tokens) < 2:
         return False
     negated_text = tokens[0] == "!" and tokens[1].startswith('"')
-    return negated_text or (tokens[0] in ("0", "false") and tokens[1] in (")", "&&", ","))
+    return negated_text or (tokens[0] in ("0", "false") and tokens[1] in (")", "&&", "and", ","))
 
 
 def _is_variable(token: str) -> bool:

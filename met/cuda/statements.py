@@ -139,8 +139,8 @@ class _Splitter:
         elif (word := self.peek()) in ("for", "while", "switch"):
             self.at += 1
             start, inside = self.at, self.group()
-            if word == "while" and "(" in inside:
-                self.add(start, conditions)
+            if "(" in inside:  # With its keyword, the head of a `for` or a `switch` is no work.
+                self.add(start if word == "while" else start - 1, conditions)
             if word == "switch" and conditions is not None:
                 conditions = (*conditions, PathCondition(f"a case of {spell(inside)}", False))
             self.statement(conditions)

@@ -5,6 +5,7 @@ import pytest
 
 from met.cuda.compiler import find_compiler
 from met.errors import MetError
+from met.hardware.device import DeviceClass
 from met.tree import BUILT_IN
 
 FP4_KERNEL = """__global__ void fp4(float* d, unsigned a) {
@@ -140,10 +141,11 @@ def test_the_compiler_catches_a_removed_guard_and_a_class_that_lies(check, tmp_p
         'schema = 1\ninstructions = ["wgmma", "mma_sync_nvf4"]\nundefines = ["MET_NO_FP4_MMA"]\n'
     )
     files = {"hopper/HARDWARE.toml": hopper, "$(a) b.cu": GUARDED}
-    assert check(files).code == 0  # the files agree with each other, so only ptxas can tell
+    assert "fp4 is not guarded" in check(files).out  # the table knows better than the class
     outcome = check(files, "--compile", "--format", "json")
     assert outcome.code == 1
     assert [(it["subject"][:8], it["file"]) for it in outcome.json["findings"]] == [
+        ("h100-sxm", "$(a) b.cu"),
         ("h100-sxm", "hopper/HARDWARE.toml"),
         ("h100-sxm", "$(a) b.cu"),
     ]
@@ -151,6 +153,18 @@ def test_the_compiler_catches_a_removed_guard_and_a_class_that_lies(check, tmp_p
     assert "with no nvdisasm" in outcome.json["notes"][0]
     assert "does not compile for sm_90a: ptxas: " in outcome.out
     assert str(tmp_path) not in outcome.out
+
+
+def test_the_compiler_takes_includes_and_macros(check, tmp_path, monkeypatch):
+    needs_nvcc()
+    monkeypatch.setattr("met.cuda.claims.instruction_support", lambda *_: {})
+    monkeypatch.setattr(DeviceClass, "nvcc_builds", property(lambda self: self.id == "hopper"))
+    (tmp_path / "include/torch").mkdir(parents=True)
+    (tmp_path / "include/torch/all.h").write_text("constexpr int kOne = ONE;\n")
+    files = {"a.cu": "#include <torch/all.h>\n__global__ void k(int* p) { *p = kOne; }"}
+    assert check(files, "--compile").refused("a.cu", "torch/all.h", "-I DIR")
+    assert check(files, "--compile", "-I", tmp_path / "include").code == 1
+    assert check(files, "--compile", "-I", tmp_path / "include", "-D", "ONE=1").code == 0
 
 
 def test_a_reference_kernel_without_its_fp4_guard_does_not_compile(registry, tmp_path):

@@ -35,7 +35,13 @@ def answers(outcome, name="quantise_fp8"):
 def test_every_device_and_arch_is_answered(met, source):
     flags = ("--device", "t4", "--device", "l4", "--device", "sm_90", "--arch", "8.6,sm_100f")
     outcome = met(*SCAN, *flags, "--format", "json")
-    assert answers(outcome) == {"t4": False, "l4": True, "sm_90": True, "sm_86": False, "sm_100f": True}
+    assert answers(outcome) == {
+        "t4": False,
+        "l4": True,
+        "sm_90": True,
+        "sm_86": False,
+        "sm_100f": True,
+    }
     assert "q.cu: sum_warp on t4: line 15: uses __reduce_add_sync" in met(*SCAN, *flags).out
     assert met(*SCAN, "--arch", "hopper").refused("--arch", "not an arch")
     assert met(*SCAN).refused("--device", "--arch")
@@ -95,7 +101,9 @@ def test_the_script_from_init_fails_once_a_guard_breaks(met, source):
     def script():
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         command = ["sh", "ci/met-check.sh"]
-        return subprocess.run(command, env=os.environ | {"PATH": path}, capture_output=True, text=True)
+        return subprocess.run(
+            command, env=os.environ | {"PATH": path}, capture_output=True, text=True
+        )
 
     assert met("init").code == met("circuit", "matrix").code == script().returncode == 0
     source.write_text(SOURCE.replace(">= 890", ">= 800"))

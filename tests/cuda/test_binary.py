@@ -41,7 +41,9 @@ def built(nvcc, tmp_path_factory):
 @pytest.fixture
 def scan(met):
     def run(path, *flags):
-        return met("kernels", "scan", path, "--format", "json", *(flags or ("--device", "h100-sxm")))
+        return met(
+            "kernels", "scan", path, "--format", "json", *(flags or ("--device", "h100-sxm"))
+        )
 
     return run
 

@@ -79,12 +79,10 @@ def test_cutlass_wrappers_trap_outside_their_range(vllm, on, class_id, working):
 def test_kernels_with_a_split_signature_are_empty_below_blackwell(flashinfer, on):
     path = flashinfer / "csrc/nv_internal/tensorrt_llm/kernels/quantization.cuh"
     hopper, b200 = on(path, "hopper"), on(path, "b200")
-    for name in (
-        "quantize_with_block_size",
-        "quantize_with_block_size_tma",
-        "cvt_fp16_to_fp4_expert",
-    ):
+    for name in ("quantize_with_block_size", "cvt_fp16_to_fp4_expert"):
         assert (hopper[name].available, b200[name].available) == (False, True)
+    with_cutlass = "quantize_with_block_size_tma"  # It calls into headers that are not at hand.
+    assert (hopper[with_cutlass].available, b200[with_cutlass].available) == (False, None)
     assert hopper["perTokenQuantization"].available is True
 
 

@@ -49,7 +49,11 @@ CASES = [
         "sm_80",
     ),
     (kernel("atomicAdd(&out[1], *out);", parameters="float2* __restrict__ out"), "sm_89", "sm_90"),
-    (kernel("for (int i = 0; i < __reduce_max_sync(~0u, (int)*p); ++i) p[i] = 1;"), "sm_75", "sm_80"),
+    (
+        kernel("for (int i = 0; i < __reduce_max_sync(~0u, (int)*p); ++i) p[i] = 1;"),
+        "sm_75",
+        "sm_80",
+    ),
     (
         kernel("*p = f(*p);", "__device__ int f(int x) { return x * __reduce_or_sync(~0u, 1u); }"),
         "sm_75",
@@ -57,7 +61,11 @@ CASES = [
     ),
     ("__global__ void __cluster_dims__(2) k(float* p) { *p = 1; }", "sm_89", "sm_90"),
     *(
-        (kernel(f"{inside} s[0].x = *p; __syncthreads(); *p = s[(int)*p].x;", before), "sm_90", "sm_90a")
+        (
+            kernel(f"{inside} s[0].x = *p; __syncthreads(); *p = s[(int)*p].x;", before),
+            "sm_90",
+            "sm_90a",
+        )
         for inside, before in [
             ("__shared__ __align__(16) float2 s[kRows * kColumns];", ROWS),
             ("__shared__ Tile s[2];", "struct Tile { float x, rest[8192]; };"),
@@ -85,8 +93,14 @@ def test_the_scan_agrees_with_nvcc(on, nvcc, tmp_path, text, refusing, building)
         kernel("cuda::ptx::fence_proxy_async(); *p = 1;"),
         kernel("cute::cluster_sync(); *p = 1;", "#include <cute/tensor.hpp>"),
         kernel("__shared__ Theirs s[4]; *p = s[0].x;"),
-        kernel("f(p);", f"__device__ void f(int* p) {{ *p = 1; }} __device__ void f(float* p) {{ {COPY} }}"),
-        kernel("f<1>(p);", f"template <int N> __device__ void f(float* p) {{ *p = 1; if constexpr (N) {COPY} }}"),
+        kernel(
+            "f(p);",
+            f"__device__ void f(int* p) {{ *p = 1; }} __device__ void f(float* p) {{ {COPY} }}",
+        ),
+        kernel(
+            "f<1>(p);",
+            f"template <int N> __device__ void f(float* p) {{ *p = 1; if constexpr (N) {COPY} }}",
+        ),
     ],
 )
 def test_what_the_table_or_the_sources_do_not_settle_is_unknown(on, text):

@@ -1,4 +1,4 @@
-"""`met kernels scan` against nvcc on its table and on FlashInfer, and against cuobjdump on wheels."""
+"""`met kernels scan` against nvcc on its table and FlashInfer, and against cuobjdump on wheels."""
 
 import re
 import subprocess
@@ -59,7 +59,9 @@ def flashinfer_row(compiler: Compiler, registry: Registry) -> str:
     tally = Counter()
     for name, arch in ((name, arch) for name in SAMPLE for arch in SAMPLE_ARCHS):
         source, build = data / "csrc" / name, Build(_DEFINES, (), folders)
-        rows = [r for r in scan(source, class_for(registry, arch), build).kernels if r.kind == "kernel"]
+        rows = [
+            r for r in scan(source, class_for(registry, arch), build).kernels if r.kind == "kernel"
+        ]
         entries = _entries(compiler, source, arch, build)
         if entries is None:
             tally["refused files"] += 1
@@ -67,18 +69,27 @@ def flashinfer_row(compiler: Compiler, registry: Registry) -> str:
             continue
         for row in rows:
             mangled = f"{len(row.name)}{row.name}"
-            if works := [ok for entry, ok in entries.items() if mangled in entry or entry == row.name]:
+            if works := [
+                ok for entry, ok in entries.items() if mangled in entry or entry == row.name
+            ]:
                 agrees = {"yes": all(works), "partly": any(works)}.get(row.status, not any(works))
-                kind = "unknown" if row.available is None else "right" if agrees else f"false {row.available}"
+                kind = (
+                    "unknown"
+                    if row.available is None
+                    else "right"
+                    if agrees
+                    else f"false {row.available}"
+                )
                 tally[kind] += 1
                 if kind != "right":
                     print(name, arch, row, works, file=sys.stderr)
     verdicts = sum(tally[kind] for kind in ("right", "unknown", "false True", "false False"))
     return (
         f"{len(SAMPLE)} files of FlashInfer 0.6.12 on {', '.join(SAMPLE_ARCHS)}: each kernel that "
-        f"they instantiate, by whether its PTX assembles and writes anything | Of {verdicts} answers, "
-        f"{tally['right']} are right, {tally['unknown']} unknown, {tally['false True']} a false yes "
-        f"and {tally['false False']} a false no. C++ errors stop {tally['refused files']} builds, "
+        "they instantiate, by whether its PTX assembles and writes anything | "
+        f"Of {verdicts} answers, {tally['right']} are right, {tally['unknown']} unknown, "
+        f"{tally['false True']} a false yes and {tally['false False']} a false no. "
+        f"C++ errors stop {tally['refused files']} builds, "
         f"and the scan sees nothing amiss in {tally['missed files']} of those"
     )
 
@@ -90,8 +101,9 @@ def _entries(compiler: Compiler, source: Path, arch: str, build: Build) -> dict[
         flags = [*(f"-D{name}" for name in build.defines), *(f"-I{d}" for d in build.include_dirs)]
         command = [compiler.nvcc, "-w", "-std=c++17", "--expt-relaxed-constexpr", f"-arch={arch}"]
         cache.parent.mkdir(exist_ok=True)
-        if subprocess.run([*command, *flags, "-ptx", source, "-o", cache], check=False).returncode:
-            return None
+        subprocess.run([*command, *flags, "-ptx", source, "-o", cache], check=False)
+    if not cache.exists():
+        return None
     text = cache.read_text()
     refused, entries = ptx.complaints(compiler, text, arch), {}
     for found in re.finditer(r"(?ms)\.entry (\w+)\(.*?(?=\.entry|\Z)", text):
@@ -112,7 +124,9 @@ def wheels_row() -> str:
             for name in (name for name in archive.namelist() if re.search(r"\.so[.\d]*$", name)):
                 with tempfile.TemporaryDirectory() as scratch:
                     command = [guarded_sources.cuobjdump(), archive.extract(name, scratch)]
-                    dump = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+                    dump = subprocess.run(
+                        command, capture_output=True, text=True, check=False
+                    ).stdout
                 listed = re.findall(r"Fatbin (elf|ptx) code:\s+=+\s+arch = (\w+)", dump)
                 files += bool(listed)
                 wrong += ours.get(name, set()) != {(kind == "ptx", arch) for kind, arch in listed}

@@ -63,10 +63,10 @@ BY_HAND = {
     },
 }
 # These types are called like functions.
-_TYPES = """__half __half2 __nv_bfloat16 __nv_bfloat162 __nv_fp8_e4m3 __nv_fp8_e5m2 __nv_fp8_e8m0
-__nv_fp8x2_e4m3 __nv_fp8x2_e5m2 __nv_fp8x4_e4m3 __nv_fp8x4_e5m2 __nv_fp4_e2m1 __nv_fp4x2_e2m1
-__nv_fp4x4_e2m1 __half_raw __half2_raw __nv_bfloat16_raw __nv_bfloat162_raw __nv_fp8_storage_t
-__nv_fp8x2_storage_t half half2 nv_bfloat16 nv_bfloat162 float2 float4 int2 int4 uint2 uint4 dim3"""
+_TYPES = (
+    r"\b(?:__nv_(?:fp|bfloat)\w+|__half2?(?:_raw)?|half2?|nv_bfloat162?"
+    r"|(?:float|u?int)[234]|dim3)\b"
+)
 
 
 def _nvcc(compiler: Compiler, source: str, *flags: str) -> tuple[str, str]:
@@ -86,7 +86,7 @@ def probes(compiler: Compiler) -> list[tuple[str, str]]:
     text, _ = _nvcc(compiler, _includes(_HEADERS), "-E", "-arch=sm_100")
     text = re.sub(r"__attribute__ ?\(\(device\)\)|__location__\(device\)", " @ ", text)
     text = re.sub(r"(?m)^#.*|__attribute__ ?\(\((?:[^()]|\([^()]*\))*\)\)", " ", text)
-    found = {(name, f"using T = {name}"): None for name in _TYPES.split()}
+    found = {(name, f"using T = {name}"): None for name in re.findall(_TYPES, text)}
     for name, listed in re.findall(r"@[\w\s*&@]*?[\s*&](\w+)\s*\(([^()]*)\)", text):
         types = [_type_of(each) for each in listed.split(",") if each.strip() not in ("", "void")]
         if name.startswith(("__", "atomic", "cudaGridDep", "cudaTrigger", "h2")):

@@ -31,15 +31,20 @@ def instructions(compiler: Compiler, every: int = 1) -> list[str]:
 
 def compare(compiler: Compiler, device_class: DeviceClass, texts: list[str]) -> Outcome:
     arch = device_class.arch
+    blocks = (f"{{ {ptx.REGISTERS} {text} end: }}" for text in texts)
     source = "".join(
-        f'extern "C" __global__ void k{index}() {{ asm volatile("{{ {ptx.REGISTERS} {text} end: }}"); }}\n'
-        for index, text in enumerate(texts)
+        f'extern "C" __global__ void k{index}() {{ asm volatile("{block}"); }}\n'
+        for index, block in enumerate(blocks)
     )
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "all.cu").write_text(source)
         answers = [row.available for row in scan(Path(scratch, "all.cu"), device_class).kernels]
-        subprocess.run([compiler.nvcc, "-ptx", f"-arch={arch}", "all.cu"], cwd=scratch, check=True)
-        head, *kernels = re.split(r"(?m)^(?=\.visible \.entry)", Path(scratch, "all.ptx").read_text())
+        # For an `a` target, nvcc has ptxas check the PTX too. It leaves the file all the same.
+        command = [compiler.nvcc, "-ptx", f"-arch={arch}", "all.cu"]
+        subprocess.run(command, cwd=scratch, capture_output=True, check=False)
+        head, *kernels = re.split(
+            r"(?m)^(?=\.visible \.entry)", Path(scratch, "all.ptx").read_text()
+        )
     # Each kernel goes on one line, so that the line of an error names it.
     lines = [" ".join(re.sub("//.*", "", text).split()) for text in (head, *kernels)]
     refused: set[int] = set()

@@ -12,7 +12,15 @@ from met.hardware.registry import load_registry
 from met.tree import Tree
 
 TABLE = "ci/kernel-scan.txt"
-_NOT_OURS = ("build", "dist", "third_party", "3rdparty", "external", "node_modules", "site-packages")
+_NOT_OURS = (
+    "build",
+    "dist",
+    "third_party",
+    "3rdparty",
+    "external",
+    "node_modules",
+    "site-packages",
+)
 
 
 def wire_scan(folder: Path) -> str:
@@ -22,7 +30,9 @@ def wire_scan(folder: Path) -> str:
     classes = load_registry(Tree()).classes.values()
     archs = ",".join(in_order(each.arch for each in classes if each.arch and each.nvcc_builds))
     table = folder / TABLE
-    command = shlex.join(["met", "kernels", "scan", *(f"./{path}" for path in paths), "--arch", archs])
+    command = shlex.join(
+        ["met", "kernels", "scan", *(f"./{path}" for path in paths), "--arch", archs]
+    )
     if table.exists() or table.is_symlink():
         say(f"kept  {table}, which exists")
     else:
@@ -36,7 +46,7 @@ def wire_scan(folder: Path) -> str:
 
 def _cuda_paths(folder: Path) -> list[str]:
     """The files and folders at the top that are or hold the team's own CUDA sources."""
-    found = set()
+    found: set[str] = set()
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if name not in _NOT_OURS and name[0] != "."]
         sources = (Path(parent, name) for name in files if name.lower().endswith((".cu", ".cuh")))
