@@ -9,13 +9,14 @@ from msgspec.structs import replace
 from met.calibrate.kernel_batch import ROW_BASES, BatchPricer, RowPrices
 from met.calibrate.kernel_fit import TimedRows, fit_table, timed_rows
 from met.calibrate.kernel_trials import family_residuals, family_trials, run_trials
-from met.calibrate.outcomes import Fitted, Prediction, Score, score_of, scores_by_device
+from met.calibrate.outcomes import Fitted, Notes, Prediction, Score, score_of, scores_by_device
 from met.cost import calibration
 from met.cost.conformal import conformal_bound
 from met.cost.fixed import Overflow
 from met.cost.kernel_library import KernelLibrary
 from met.cost.kernel_pricer import KernelPricer
 from met.cost.kernel_tables import TABLES
+from met.engines.load import list_engines
 from met.hardware.registry import load_registry
 from met.measurements import kernel_rows
 from met.measurements.kernel_rows import TIME_COLUMN, KernelBatch, RefusedRows, table_of
@@ -27,8 +28,9 @@ _OVERFLOW = "it would take more than 39 hours, the longest time that can be pric
 
 
 class KernelTables:
-    def __init__(self, tree: Tree, alpha: float, progress: Progress) -> None:
-        self._alpha, self._progress = alpha, progress
+    def __init__(self, tree: Tree, alpha: float, progress: Progress, notes: Notes) -> None:
+        self._alpha, self._progress, self._notes = alpha, progress, notes
+        self._engines = {name.partition("@")[0] for name in list_engines(tree)}
         self._registry = load_registry(tree)
         self._library = KernelLibrary.of_tree(tree, self._registry)
 
@@ -52,7 +54,10 @@ class KernelTables:
     def score(self, sheets: list[Sheet]) -> Iterator[Score]:
         for sheet in sheets:
             name, measured_ns = table_of(sheet).name, kernel_rows.kernel_times_ns(sheet)
-            batches, _, prices = self._price(sheet)
+            batches, refusals, prices = self._price(sheet)
+            self._notes.skipped(
+                [sheet.error(int(one.rows[0]), one.column, one.cause, one.fix) for one in refusals]
+            )
             devices = kernel_rows.label_rows(batches, len(sheet), lambda batch: batch.device.id)
             times_ns = np.array([measured_ns, prices.estimate_ns, prices.upper_ns])
             yield from scores_by_device(times_ns, name, TIME_COLUMN, devices)
@@ -61,14 +66,14 @@ class KernelTables:
         """Each file to write in `folder`, with its text."""
         parts: dict[str, list[tuple[KernelBatch, Floats]]] = {}
         for sheet in sheets:
-            batches = kernel_rows.timed_batches(sheet, self._registry)
+            batches = kernel_rows.timed_batches(sheet, self._registry, self._engines)
             parts.setdefault(table_of(sheet).name, []).extend(batches)
         for index, name in enumerate(sorted(parts)):
             yield self._fit_table(timed_rows(TABLES[name], parts[name]), folder, index, len(parts))
 
     def _price(self, sheet: Sheet) -> tuple[list[KernelBatch], list[RefusedRows], RowPrices]:
         table = table_of(sheet)
-        batches, refusals = kernel_rows.batches_of(sheet, table, self._registry)
+        batches, refusals = kernel_rows.batches_of(sheet, table, self._registry, self._engines)
         pricer = BatchPricer(self._library, self._alpha)
         prices, done = RowPrices.blank(len(sheet)), 0
         for batch in batches:

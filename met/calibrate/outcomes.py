@@ -1,9 +1,30 @@
 """What predicting, scoring and fitting a table of any kind give."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from msgspec import Struct
 
+from met.errors import MetError
 from met.measurements.timings import Column, Floats, Sheet
+
+_MOST_NAMED = 10
+
+
+class Notes(Struct):
+    """What the user should know beside the result."""
+
+    texts: list[str] = []
+
+    def skipped(self, errors: Sequence[MetError]) -> None:
+        for error in errors[:_MOST_NAMED]:
+            self.texts.append(
+                f"Skipped {error.file}, {error.field}: {error.cause}. Fix: {error.fix}"
+            )
+        if (rest := len(errors) - _MOST_NAMED) > 0:
+            self.texts.append(
+                f"Skipped {rest:,} more; `met cost predict` gives every row's reason."
+            )
 
 
 class Prediction(Struct, frozen=True):
@@ -47,9 +68,10 @@ def score_of(times: Floats, table: str = "", device: str = "all", quantity: str 
             "median_error": np.quantile(np.abs(ratios - 1), 0.5),
             "p90_error": np.quantile(np.abs(ratios - 1), 0.9),
             "median_ratio": np.median(ratios),
-            "coverage": np.mean(measured <= upper),
-            "median_margin": np.median(upper / estimate) - 1,
         }
+    if len(ratios) and np.isfinite(upper).all():
+        figures["coverage"] = np.mean(measured <= upper)
+        figures["median_margin"] = np.median(upper / estimate) - 1
     rounded = {name: round(float(figure), 4) for name, figure in figures.items()}
     rows, priced = times.shape[1], len(ratios)
     return Score(table=table, device=device, quantity=quantity, rows=rows, priced=priced, **rounded)

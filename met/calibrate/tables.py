@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from met.calibrate.kernel_tables import KernelTables
-from met.calibrate.outcomes import Fitted, Prediction, Score
+from met.calibrate.outcomes import Fitted, Notes, Prediction, Score
 from met.calibrate.serving_tables import ServingTables
 from met.cost.conformal import check_alpha
 from met.errors import MetError
@@ -23,6 +23,7 @@ class Calibrator(Struct, frozen=True):
     alpha: float
     checkpoints: Path | None  # a folder of configs, for tables that name models
     progress: Progress
+    notes: Notes
 
     def __post_init__(self) -> None:
         check_alpha(self.alpha)
@@ -55,9 +56,14 @@ class Calibrator(Struct, frozen=True):
             sheets.setdefault(_holds_runs(sheet), []).append(sheet)
         for holds_runs, group in sheets.items():
             if holds_runs:
-                yield ServingTables(self.tree, self.alpha, self.progress, self.checkpoints), group
+                yield (
+                    ServingTables(
+                        self.tree, self.alpha, self.progress, self.checkpoints, self.notes
+                    ),
+                    group,
+                )
             else:
-                yield KernelTables(self.tree, self.alpha, self.progress), group
+                yield KernelTables(self.tree, self.alpha, self.progress, self.notes), group
 
 
 def _holds_runs(sheet: Sheet) -> bool:

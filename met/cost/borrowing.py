@@ -50,6 +50,10 @@ def sources_for(
 ) -> list[FittedCurves]:
     """The call's own series, the best attested first; else one blend of the nearest."""
     call, key = query.call, key_of(table, query.call)
+    if query.planned:
+        series = [
+            one for one in series if one.team or [one.device, one.kernel] not in _RULES["untuned"]
+        ]
     own = [
         timed
         for timed in series

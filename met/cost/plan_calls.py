@@ -29,6 +29,7 @@ class Ceiling(Struct, frozen=True):
     bound_by: Bottleneck
     flops: int
     traffic_bytes: int
+    compute_share: float = 0.0  # This passes smoothly from 0 to 1 as arithmetic outweighs bytes.
 
 
 def ceiling(site: Site, step: Step, device: Device) -> Ceiling:
@@ -41,7 +42,8 @@ def ceiling(site: Site, step: Step, device: Device) -> Ceiling:
     memory_ns = traffic / roofline.dram_gb_per_s
     compute_ns = flops / (1e3 * roofline.tflops(_multiplied_in(site))) if flops else 0.0
     bound_by: Bottleneck = "compute" if compute_ns > memory_ns else "memory"
-    return Ceiling(ceil(max(memory_ns, compute_ns)), bound_by, flops, traffic)
+    share = compute_ns * compute_ns / (compute_ns * compute_ns + memory_ns * memory_ns or 1)
+    return Ceiling(ceil(max(memory_ns, compute_ns)), bound_by, flops, traffic, share)
 
 
 def _multiplied_in(site: Site) -> str:

@@ -21,8 +21,12 @@ class PricedSite(Struct, frozen=True):
     site: Site
     ceiling: Ceiling
     calls: tuple[KernelCall, ...]
-    estimate_ns: int  # This is never below the ceiling's time.
+    timed_ns: int  # The timings give this, for routing that is skewed.
     basis: Basis
+
+    @property
+    def estimate_ns(self) -> int:
+        return max(self.timed_ns, self.ceiling.time_ns)
 
 
 class PricedPlan(Struct, frozen=True):
@@ -62,9 +66,9 @@ def price_site(site: Site, step: Step, pricer: KernelPricer) -> PricedSite:
     least = ceiling(site, step, pricer.device)
     calls = calls_of(site, step, pricer.device, least) if site.choice.kernel else []
     prices = [pricer.price(call) for call in calls]
-    estimate_ns = max(sum([price.estimate_ns for price in prices]), least.time_ns)
+    timed_ns = sum([price.estimate_ns for price in prices])
     basis = prices[0].basis if prices else "roofline"
-    return PricedSite(site, least, tuple(calls), estimate_ns, basis)
+    return PricedSite(site, least, tuple(calls), timed_ns, basis)
 
 
 def timed_host_ns(priced: PricedSite, pricer: KernelPricer) -> int:

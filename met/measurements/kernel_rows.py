@@ -1,6 +1,6 @@
 """Turn a sheet of kernel timings into batches: rows that differ only in their sizes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from met.cost.kernel_call import ROUTINGS, KernelCall
 from met.cost.kernel_tables import TABLES, KernelTable
 from met.cost.table_formats import FORMATS
-from met.errors import MetError, suggest
+from met.errors import MetError, closest, suggest
 from met.hardware.device import Device
 from met.hardware.registry import Registry
 from met.measurements.timings import Column, Floats, Indices, Sheet, column_of
@@ -115,7 +115,7 @@ def label_rows(
 
 
 def batches_of(
-    sheet: Sheet, table: KernelTable, registry: Registry
+    sheet: Sheet, table: KernelTable, registry: Registry, engines: Collection[str] = ()
 ) -> tuple[list[KernelBatch], list[RefusedRows]]:
     sizes, refusals = _read_sizes(sheet, table)
     usable = np.ones(len(sheet), bool)
@@ -130,6 +130,11 @@ def batches_of(
         cells = {name: sheet.text(rows[0], name) for name in names}
         label = cells.pop("kernel", "")
         engine = cells.pop("engine", "").lower().partition("@")[0]
+        # An engine that met does not know borrows its timings, unless it is a known one misspelt.
+        if engine and engine not in engines and closest(engine, engines):
+            cause = f"{engine[:40]!r} is not a known engine"
+            refusals.append(RefusedRows(rows, "engine", cause, suggest(engine, engines)))
+            continue
         fields: dict[str, Any] = {name: values[rows] for name, values in sizes.items()}
         try:
             for name, cell in cells.items():
@@ -145,10 +150,12 @@ def batches_of(
     return batches, refusals
 
 
-def timed_batches(sheet: Sheet, registry: Registry) -> list[tuple[KernelBatch, Floats]]:
+def timed_batches(
+    sheet: Sheet, registry: Registry, engines: Collection[str] = ()
+) -> list[tuple[KernelBatch, Floats]]:
     """Each batch with its times in nanoseconds. A row that cannot be fitted is an error."""
     table, times_ns = table_of(sheet), kernel_times_ns(sheet)
-    batches, refusals = batches_of(sheet, table, registry)
+    batches, refusals = batches_of(sheet, table, registry, engines)
     if len(rows := continued_rows(sheet, table)):
         cause = "only whole prompts and single new tokens can be fitted"
         refusals.append(RefusedRows(rows, "kv_tokens", cause, "remove the rows with a prefix"))

@@ -1,11 +1,15 @@
-"""Rebuild the server of a measured run, and price its steps."""
+"""Rebuild the service of a measured run, and simulate it under that run's load."""
 
+import shlex
+from contextlib import suppress
 from functools import cache
 from itertools import product
+from math import fsum, nan
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from met.checkpoint.model import Model
 from met.checkpoint.pins import find_pin, is_id, read_pin
@@ -13,87 +17,148 @@ from met.circuit.build import build_circuit, has_experts
 from met.circuit.layout import Layout
 from met.circuit.overrides import cache_format, with_weights
 from met.circuit.schemes import modules
+from met.cost.kernel_call import Basis
 from met.cost.table_formats import RUN_FORMATS
+from met.engines.launch import read_arguments
+from met.engines.rules import Engine
 from met.engines.settings import Settings
 from met.errors import MetError
-from met.formats import parse_format
+from met.formats import ceil_div, parse_format
 from met.hardware.device import Device
 from met.loader.files import from_path
 from met.loader.instances import apply_recipe
-from met.measurements.serving_rows import Measurement, RunLabels
+from met.measurements.serving_rows import TIME_COLUMNS, Measurement, RunLabels, Workers
 from met.planner.deployment import Deployment, load
 from met.planner.plan import KernelChooser
 from met.planner.planner import KV_SPELLINGS
 from met.planner.sharding import layout_of
 from met.progress import silent
-from met.serving.closed_form import SteadyState
+from met.serving.calibration import ServingCalibration
+from met.serving.estimator import Estimator
 from met.serving.load import Load
-from met.serving.server import Server, ServingEstimate
+from met.serving.metrics import Metrics, to_ms
+from met.serving.run import Run
+from met.serving.server import Server
+from met.serving.simulator import simulate
+from met.serving.site_groups import SharedSites
+from met.serving.traces import read_trace
 from met.workspace import Workspace
 
 _FOUR_BITS = ("nvfp4", "mxfp4", "int4")
-# Assumed: whoever benchmarks a large batch captures graphs for it, every 16 rows up to 2,048.
+# Assumed: a recipe captures graphs for its whole batch, every 16 rows up to 2,048.
 _GRAPH_STEP_ROWS, _MOST_GRAPH_ROWS = 16, 2048
+# A closed loop of more requests than this is simulated for a few waves, which stand for the rest.
+_MOST_REQUESTS, _WAVES, _LARGE_CLIENTS, _LARGE_WAVES = 640, 5, 1024, 3
+_LEAST_STEP_TOKENS = 2048
+_SPARE_TOKENS = 64
+_USUAL_BATCH = 256  # Every engine runs this many sequences without being asked to.
+
+
+class Replayed(Struct, frozen=True):
+    """What met estimates for a run. Both tables are keyed by the columns of measured times."""
+
+    replay: "Replay"
+    times_ms: dict[str, float]
+    uppers_ms: dict[str, float]
+    basis: Basis
+    bound_level: float
 
 
 class Replay(Struct, frozen=True):
-    """A measured run, its priced steps, and what today's calibration estimates for it."""
+    """A measured run, with the servers and the load that stand for it."""
 
     run: Measurement
+    load: Load
     server: Server
-    state: SteadyState
-    estimate: ServingEstimate
+    prefill: Server | None
+
+    @property
+    def estimator(self) -> Estimator:
+        waves = _LARGE_WAVES if self.load.concurrency > _LARGE_CLIENTS else _WAVES
+        return Estimator(
+            self.server,
+            self.prefill,
+            workers=self.run.workers.count if self.prefill else 1,
+            prefill_workers=self.run.prefill.count if self.run.prefill else 1,
+            most_waves=waves if self.load.requests > _MOST_REQUESTS else None,
+        )
+
+    def simulate(self, *, logs_steps: bool = False) -> Run:
+        service, waves = self.estimator.service(self.load), self.estimator.most_waves
+        return simulate(service, self.load, most_waves=waves, logs_steps=logs_steps)
+
+    def estimate(self) -> Replayed:
+        outcome = self.estimator.outcome(self.load)
+        times_ms, uppers_ms = self.times_ms(outcome.metrics), {}
+        for percentile, suffix in ((None, "_ms"), (99, "_p99_ms")):
+            pairs = zip(
+                outcome.metrics.at_ms(percentile), outcome.uppers_ms(percentile), strict=True
+            )
+            for name, (time_ms, upper_ms) in zip(("tpot", "ttft"), pairs, strict=True):
+                scale = times_ms[name + suffix] / (time_ms or 1)
+                uppers_ms[name + suffix] = (upper_ms or nan) * scale
+        return Replayed(self, times_ms, uppers_ms, outcome.basis, outcome.bound_level)
+
+    def times_ms(self, metrics: Metrics) -> dict[str, float]:
+        """Each of `TIME_COLUMNS`, by the statistic that the measured run reports."""
+        statistic, spreads, times = self.run.statistic, asdict(metrics.latency), {}
+        usual = "p50" if statistic in ("median", "gap") else "mean"
+        for column in TIME_COLUMNS:
+            spread = spreads[column.replace("_p99", "")]
+            times[column] = getattr(spread, "p99" if "_p99" in column else usual)
+        if statistic == "gap":
+            times["tpot_ms"] = metrics.latency.itl_ms.p50
+        if statistic == "rate" and metrics.tpot_ns:
+            times["tpot_ms"] = to_ms(len(metrics.tpot_ns) / fsum(1 / ns for ns in metrics.tpot_ns))
+        return times
 
 
 class Replayer:
     def __init__(self, workspace: Workspace, checkpoints: Path | None) -> None:
         self._workspace, self._checkpoints = workspace, checkpoints
-        self._model = cache(self._read_model)
-        self._server = cache(lambda *key: workspace.server(self._deployment(*key)))
-        self._priced = cache(self._price)
+        self._model, self._deployment = cache(self._read_model), cache(self._deploy)
+        self._engine = cache(lambda name: next(workspace.engines(name)))
+        self._sites: SharedSites = {}
 
-    def replay(self, run: Measurement) -> Replay:
-        return Replay(run, *self._priced(run.labels, run.settings, run.load))
+    def replay(self, run: Measurement, calibration: ServingCalibration | None = None) -> Replay:
+        """The servers use the workspace's calibration, unless another is given."""
+        clients, workspace = _recorded_load(run) if run.replay_file else run.load, self._workspace
 
-    def _price(
-        self, labels: RunLabels, settings: Settings, clients: Load
-    ) -> tuple[Server, SteadyState, ServingEstimate]:
-        """The run took place, so the engine's refusals and memory defaults do not bar it."""
-        server = self._server(labels, settings)
-        running, limit = server.closed_form.max_running_requests(clients)
-        if server.deployment.memory.concurrency(clients.tokens) < 1:
-            running = clients.concurrency
-        state = server.closed_form.steady_state(clients, running)
-        estimate = server.timed(clients, state, limit)
-        if not estimate.runs:
+        def server(workers: Workers) -> Server:
+            deployment = self._deployment(run.labels, _with_recipe_limits(run, workers))
+            deployment = _with_room(deployment, clients, workers.cache_tokens)
+            pricer = workspace.pricer(deployment)
+            return Server(deployment, pricer, calibration or workspace.serving, self._sites)
+
+        return Replay(
+            run, clients, server(run.workers), server(run.prefill) if run.prefill else None
+        )
+
+    def _deploy(self, labels: RunLabels, workers: Workers) -> Deployment:
+        """The run took place, so the engine's refusals do not bar it."""
+        workspace, given = self._workspace, workers.settings
+        # The device does not change the model, so it stays out of the model's cache key.
+        model = self._model(replace(labels, device=""), given.precision, given.weights)
+        device = workspace.registry.device(labels.device)
+        catalog = workspace.catalogs.of(given.engine, model, device)
+        settings = Settings(
+            **_flag_values(self._engine(given.engine), workers.flags) | given.given()
+        )
+        layout = _layout(workers, settings, model)
+        kv_formats = _likely_kv_formats(labels, settings, model, device)
+        for kv_format, backends in product(kv_formats, _likely_backends(workers, settings, device)):
+            chooser = KernelChooser(build_circuit(model, layout, kv_format), catalog, backends)
+            # A backend's name is checked only if a column gives it, as flags may be any release's.
+            with suppress(*([MetError] if workers.flags else [])):
+                if (deployment := load(chooser, workspace.overhead)).runs:
+                    break
+        else:
             cause = f"{settings.engine} has no kernel for some op of this model on this device"
             raise MetError(cause, fix="see which with `met plan`")
-        return server, state, estimate
-
-    def _deployment(self, labels: RunLabels, settings: Settings) -> Deployment:
-        # The device and the layout do not change the model, so they stay out of its cache key.
-        formats = replace(labels, device="", moe_tp=0, moe_ep=0)
-        model = self._model(formats, settings.precision, settings.weights)
-        workspace = self._workspace
-        device = workspace.registry.device(labels.device)
-        catalog = workspace.catalogs.of(settings.engine, model, device)
-        layout = _layout(labels, settings, model)
-        kv_formats = _likely_kv_formats(labels, settings, model, device)
-        backends = _likely_moe_backends(settings, model, device)
-        for kv_format, backend in product(kv_formats, backends):
-            circuit = build_circuit(model, layout, kv_format)
-            tuned = replace(settings, moe_backend=backend)
-            deployment = load(KernelChooser(circuit, catalog, tuned), workspace.overhead)
-            if deployment.runs:
-                break
-        memory = deployment.memory
-        if memory.fullest.weights_bytes > device.memory_bytes:
+        if deployment.memory.fullest.weights_bytes > device.memory_bytes:
             cause = "the weights alone do not fit on these GPUs"
             raise MetError(cause, fix="give the run's own tp, pp and precision")
-        if sizes := memory.limits.graph_rows:
-            sizes += tuple(range(sizes[-1], _MOST_GRAPH_ROWS + 1, _GRAPH_STEP_ROWS))[1:]
-        limits = replace(memory.limits, graph_rows=sizes)
-        return replace(deployment, memory=replace(memory, limits=limits))
+        return _with_recipe_graphs(deployment) if workers.recipe else deployment
 
     def _read_model(self, labels: RunLabels, precision: str, weights: str | None) -> Model:
         model = self._find(labels)
@@ -103,6 +168,9 @@ class Replayer:
 
     def _find(self, labels: RunLabels) -> Model:
         """Look in folders and pins alone: a table never sends us to the network."""
+        for name in filter(None, [labels.checkpoint]):
+            with suppress(MetError):
+                return self._find(replace(labels, model=name, checkpoint=""))
         name = labels.model
         folders = [Path(name)] if is_id(name) or Path(name).is_absolute() else []
         if self._checkpoints and is_id(name):
@@ -119,14 +187,87 @@ class Replayer:
         raise MetError(f"there is no config for {name[:200]!r}", field="model", fix=fix)
 
 
-def _layout(labels: RunLabels, settings: Settings, model: Model) -> Layout:
+def _flag_values(engine: Engine, flags: str) -> dict[str, Any]:
+    """The settings that a run's flags give. Those that met does not model are passed over."""
+    if flags.startswith("-"):
+        try:
+            return read_arguments(engine, shlex.split(flags)).settings
+        except ValueError as error:
+            raise MetError(str(error), field="server_flags", fix="close its quotes") from None
+    config: dict[str, Any] = {}
+    for key, _, value in (pair.strip().partition("=") for pair in flags.split(";") if "=" in pair):
+        *tables, name = key.split(".", 1)
+        table = config.setdefault(tables[0], {}) if tables else config
+        if isinstance(table, dict):
+            table[name] = {"True": True, "False": False}.get(value, value)
+    arguments = [*engine.launch.config[:1], "flags.yaml"]
+    return read_arguments(engine, arguments, config=config).settings if config else {}
+
+
+def _recorded_load(run: Measurement) -> Load:
+    """A replay's requests. Its file need not say which of them share the row's prefix."""
+    traffic, given = read_trace(run.replay_file or Path())[0], run.load
+    if given.prefix_tokens and not traffic.block_ids:
+        prefixes = [index % given.prefix_groups for index in range(len(traffic))]
+        offsets = range(len(traffic) + 1)
+        traffic = replace(
+            traffic, block_tokens=given.prefix_tokens, block_ids=prefixes, block_offsets=offsets
+        )
+    return Load.of_traffic(
+        traffic, alpha=given.alpha, replicas=given.replicas, concurrency=given.concurrency
+    )
+
+
+def _with_recipe_limits(run: Measurement, workers: Workers) -> Workers:
+    """A recipe whose flags were not recorded is taken to make room for all of its clients."""
+    if not workers.recipe or workers.flags:
+        return replace(workers, count=1)
+    batch = ceil_div(run.load.concurrency, workers.count * workers.settings.dp)
+    assumed: dict[str, Any] = {
+        "enable_prefix_caching": False,
+        "max_num_seqs": batch if batch > _USUAL_BATCH else None,
+    }
+    # NVIDIA's runs look as if a step held one prompt beside the batch, which keeps clients apart.
+    if run.source == "nvidia":
+        assumed["max_num_batched_tokens"] = max(run.load.input_tokens, _LEAST_STEP_TOKENS) + batch
+    return replace(workers, count=1, settings=Settings(**assumed | workers.settings.given()))
+
+
+def _with_room(deployment: Deployment, clients: Load, logged_tokens: int) -> Deployment:
+    """The run took place, so its longest request fitted, whatever the plan says."""
+    memory, tokens = deployment.memory, clients.longest_tokens
+    stages = []
+    for stage in memory.stages:
+        request_bytes = stage.pool.request_bytes(2 * tokens, 1) // 2
+        if logged_tokens:
+            stage = replace(stage, cache_bytes=request_bytes * logged_tokens // tokens)
+        if stage.usable_bytes < stage.pool.request_bytes(tokens + _SPARE_TOKENS, tokens):
+            room_bytes = stage.pool.request_bytes(tokens + _SPARE_TOKENS, tokens)
+            stage = replace(stage, cache_bytes=room_bytes * (clients.concurrency + 2))
+        stages.append(stage)
+    limits = replace(memory.limits, max_model_len=tokens)
+    return replace(deployment, memory=replace(memory, limits=limits, stages=tuple(stages)))
+
+
+def _with_recipe_graphs(deployment: Deployment) -> Deployment:
+    memory = deployment.memory
+    if sizes := memory.limits.graph_rows:
+        sizes += tuple(range(sizes[-1], _MOST_GRAPH_ROWS + 1, _GRAPH_STEP_ROWS))[1:]
+    return replace(
+        deployment,
+        settings=replace(deployment.settings, max_cudagraph_capture_size=_MOST_GRAPH_ROWS),
+        memory=replace(memory, limits=replace(memory.limits, graph_rows=sizes)),
+    )
+
+
+def _layout(workers: Workers, settings: Settings, model: Model) -> Layout:
     """The flags' layout, unless the run says how its experts were split."""
     layout = layout_of(model, settings)
-    if not has_experts(model) or max(labels.moe_tp, labels.moe_ep) <= 1:
+    if not has_experts(model) or max(workers.moe_tp, workers.moe_ep) <= 1:
         return layout
     gpus = layout.tp * layout.dp
-    moe_ep = labels.moe_ep or max(gpus // labels.moe_tp, 1)
-    moe_tp = labels.moe_tp or max(gpus // moe_ep, 1)
+    moe_ep = workers.moe_ep or max(gpus // workers.moe_tp, 1)
+    moe_tp = workers.moe_tp or max(gpus // moe_ep, 1)
     if moe_tp * moe_ep != gpus:
         cause = f"moe_tp x moe_ep is {moe_tp * moe_ep}, and tp x attention_dp is {gpus}"
         raise MetError(cause, fix="split the experts over the same GPUs as attention")
@@ -143,8 +284,15 @@ def _as_labelled(model: Model, labels: RunLabels) -> Model:
         return model
     if "fp8/block128" in wanted.values():
         wanted = {role: wanted[role].replace("fp8/tensor", "fp8/block128") for role in wanted}
-    if routed and "dense" in wanted and parse_format(wanted["dense"]).element in _FOUR_BITS:
-        wanted["dense"] = "bf16"  # assumed: 4-bit checkpoints quantise only their experts
+    # Assumed: community INT4 checkpoints quantise every layer, and other 4-bit ones only experts.
+    whole = labels.checkpoint and labels.gemm_quant.startswith("int4")
+    if (
+        routed
+        and not whole
+        and "dense" in wanted
+        and parse_format(wanted["dense"]).element in _FOUR_BITS
+    ):
+        wanted["dense"] = "bf16"
     stored: dict[str, set[str]] = {}
     for _, _, module in modules(model):
         element = parse_format(module.scheme.weight).element if module.scheme else "bf16"
@@ -160,12 +308,18 @@ def _as_labelled(model: Model, labels: RunLabels) -> Model:
     return with_weights(model, changed) if changed else model
 
 
-def _likely_moe_backends(settings: Settings, model: Model, device: Device) -> list[str | None]:
-    """TensorRT-LLM's recipes for Blackwell swap its default experts for its low-latency ones."""
-    tuned = settings.engine.startswith("trtllm") and device.mma_family == "tcgen05"
-    if tuned and has_experts(model) and settings.dp == 1 and not settings.moe_backend:
-        return ["trtllm", None]
-    return [settings.moe_backend]
+def _likely_backends(workers: Workers, settings: Settings, device: Device) -> list[Settings]:
+    """The likeliest comes first. An engine may pass over a forced backend that has no kernel."""
+    given = workers.settings
+    unforced = replace(settings, linear_backend=given.linear_backend)
+    choices = [settings, unforced, replace(unforced, moe_backend=given.moe_backend)]
+    # TensorRT-LLM's recipes for Blackwell swap its default experts for its low-latency ones.
+    swaps = (
+        workers.recipe and settings.engine.startswith("trtllm") and device.mma_family == "tcgen05"
+    )
+    if swaps and settings.dp == 1 and not settings.moe_backend:
+        choices.insert(0, replace(settings, moe_backend="trtllm"))
+    return list(dict.fromkeys(choices))
 
 
 def _likely_kv_formats(

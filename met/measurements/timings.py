@@ -69,7 +69,9 @@ class Sheet(Struct, frozen=True):
         column = self.columns[name]
         return np.array([self.number(text) for text in column.values], float)[column.codes]
 
-    def times(self, name: str, unit: str, shortest: float, longest: float) -> Floats:
+    def times(
+        self, name: str, unit: str, shortest: float, longest: float, *, blanks: bool = False
+    ) -> Floats:
         """A column of measured times. A time outside the range is taken to be in another unit."""
         self.require([name])
         column, times = self.columns[name], self.numbers(name)
@@ -78,7 +80,8 @@ class Sheet(Struct, frozen=True):
             cause = "the column has both commas and points, so either could mark thousands"
             fix = "write times with no thousands mark"
             raise self.error(int(commas.argmax()), name, cause, fix)
-        for row in np.flatnonzero(~((times > 0) & (times < np.inf)))[:1].tolist():
+        excused = np.array([blanks and not text.strip() for text in column.values])[column.codes]
+        for row in np.flatnonzero(~((times > 0) & (times < np.inf) | excused))[:1].tolist():
             cell = column.cell(row)
             cause = f"{cell[:40]!r} is not a positive number" if cell.strip() else "is empty"
             fix = "give a time above zero, with no unit or thousands mark, or remove the row"

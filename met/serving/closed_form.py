@@ -27,6 +27,7 @@ _PREFILL_LAUNCHES_WAITED = 1.75
 _STEPS_HELD = 30
 # Replies this long are assumed to end at scattered times, as no shorter ones of varying length ran.
 _WAVES_END_TOKENS = 1024
+_IN_WAVE = 0.25  # After the first wave, about this share of the clients still arrive together.
 
 
 class SteadyState(Struct, frozen=True, kw_only=True):
@@ -186,8 +187,9 @@ def latency(state: SteadyState, fit: ServingFit, rounded: Callable[[Any], Any] =
     # Short replies differ little in length, so their clients still reach the frontend in waves.
     waves = most(state.equal_lengths, 1 - least(state.output_tokens / _WAVES_END_TOKENS, 1.0))
     busy, launch_ns = others / state.running, launching_ns(state.chunk, fit)
-    frontend_us = fit.request_us + fit.token_us * state.input_tokens + fit.client_us * others
-    frontend_us = frontend_us + waves * (busy * fit.wave_us + fit.wave_client_us * others)
+    # The frontend takes requests in turn, so each waits for half of those in its wave.
+    ahead = others / 2 * most(waves * _IN_WAVE, 1 / REQUESTS_PER_CLIENT)
+    frontend_us = fit.request_us + (fit.client_us + fit.token_us * state.input_tokens) * (1 + ahead)
     wave_ahead_ns = state.equal_lengths * most(chunk_ns - launch_ns, 0.0)
     behind_ns = busy * (_PREFILL_LAUNCHES_WAITED * launch_ns + wave_ahead_ns)
     # The first request of each client waits for half of the others' first prompts.

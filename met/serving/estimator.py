@@ -11,6 +11,7 @@ from math import fsum
 from msgspec.structs import replace
 
 from met.circuit.step import Batch
+from met.cost.conformal import Bound
 from met.cost.fixed import ONE
 from met.cost.kernel_call import BASES, Basis
 from met.errors import MetError
@@ -18,6 +19,7 @@ from met.findings import Finding, texts_of
 from met.formats import ceil_div
 from met.hardware.topology import Topology
 from met.progress import Progress, silent
+from met.serving.bounds import Regime
 from met.serving.calibration import Quantity
 from met.serving.capacity import highest_rate, peak_requests_per_s
 from met.serving.estimate import AtPercentile, FirstTokenTime, ServingEstimate, TokenTime
@@ -47,17 +49,19 @@ class Estimator:
         *,
         workers: int = 1,
         prefill_workers: int = 1,
+        most_waves: int | None = None,
         progress: Progress = silent,
     ) -> None:
         self.server, self.prefill, self.progress = server, prefill, progress
         self.workers, self.prefill_workers = workers, prefill_workers
+        self.most_waves = most_waves
         self.gpus = workers * server.deployment.circuit.layout.gpus
         self.gpus += prefill_workers * prefill.deployment.circuit.layout.gpus if prefill else 0
         self._peaks: dict[tuple[Load, int], float] = {}
 
     def service(self, load: Load) -> Service:
-        service = self.server.service(load)
-        service = replace(service, pool=replace(service.pool, workers=self.workers))
+        service = (self.prefill or self.server).service(load)
+        service = replace(service, pool=replace(self.server.pool(load), workers=self.workers))
         if not self.prefill:
             return service
         senders, receivers = (
@@ -107,7 +111,9 @@ class Outcome:
     def __init__(self, estimator: Estimator, load: Load, targets: Targets) -> None:
         self._estimator, self._load, self._targets = estimator, load, targets
         self._server, self._service = estimator.server, estimator.service(load)
-        self.run: Run = simulate(self._service, load, progress=estimator.progress)
+        self.run: Run = simulate(
+            self._service, load, most_waves=estimator.most_waves, progress=estimator.progress
+        )
         if len(self.run.rejected) == load.requests:
             cause = f"is {self._service.pool.max_model_len:,}, and every request is longer"
             raise MetError(cause, field="--max-model-len", fix="raise it, or leave it out")
@@ -123,7 +129,7 @@ class Outcome:
             server.bounds.evidence(server.outside(load), self._decode.cost.basis, chunk.cost.basis)
             for server in (self._server, prefiller)
         ]
-        self._basis: Basis = max((basis for basis, _ in found), key=BASES.index)
+        self.basis: Basis = max((basis for basis, _ in found), key=BASES.index)
         self._widenings = dict.fromkeys(finding for _, findings in found for finding in findings)
 
     @property
@@ -131,6 +137,10 @@ class Outcome:
         """This is quicker than `estimate`, where the times miss even without their bounds."""
         times_ms = self.metrics.at_ms(self._targets.percentile)
         return self._targets.overshoot(*times_ms) <= 1 and self.estimate.meets(self._targets)
+
+    @property
+    def bound_level(self) -> float:
+        return min(self._bound(name).level for name in _MEANS)
 
     @cached_property
     def estimate(self) -> ServingEstimate:
@@ -141,18 +151,15 @@ class Outcome:
             )
         (tpot_ms, ttft_ms), (tpot_upper_ms, ttft_upper_ms) = (
             metrics.at_ms(None),
-            self._uppers_ms(None),
+            self.uppers_ms(None),
         )
         at_percentile = None
         if percentile := targets.percentile:
-            times_ms, uppers_ms = metrics.at_ms(percentile), self._uppers_ms(percentile)
+            times_ms, uppers_ms = metrics.at_ms(percentile), self.uppers_ms(percentile)
             at_percentile = AtPercentile(
                 percentile, times_ms[1], uppers_ms[1], times_ms[0], uppers_ms[0]
             )
         in_flight = round(metrics.requests_per_s * metrics.latency.e2e_ms.mean / 1e3)
-        levels = (
-            self._server.bounds.margin(name, self._basis, load.alpha).level for name in _MEANS
-        )
         findings = (*self._widenings, *self._findings())
         return ServingEstimate(
             concurrency=load.concurrency or max(in_flight, 1),
@@ -166,8 +173,8 @@ class Outcome:
             requests_per_s=_rate(metrics.requests_per_s),
             fits=True,
             runs=True,
-            basis=self._basis,
-            bound_level=min(levels),
+            basis=self.basis,
+            bound_level=self.bound_level,
             running=min(run.most_running, load.concurrency or load.requests),
             limited_by=self._limit,
             tpot_parts_ms=self._token_time(tpot_ms),
@@ -222,13 +229,21 @@ class Outcome:
         service = replace(service, pool=service.pool.slowed(factor), prefill=prefill)
         return Metrics(simulate(service, self._load, progress=self._estimator.progress), self._load)
 
+    def _bound(self, quantity: str) -> Bound:
+        return self._server.bounds.margin(quantity, self.basis, self._load.alpha, self.regime)
+
+    @property
+    def regime(self) -> Regime:
+        if self._estimator.prefill:
+            return "pools"
+        return "queued" if self._limit else "steady"
+
     def _margin(self, quantity: str) -> float | None:
         if quantity not in self._server.calibration.residuals:
             return None
-        bound = self._server.bounds.margin(quantity, self._basis, self._load.alpha)
-        return bound.residual / ONE
+        return self._bound(quantity).residual / ONE
 
-    def _uppers_ms(self, percentile: float | None) -> list[float | None]:
+    def uppers_ms(self, percentile: float | None) -> list[float | None]:
         """The bounds on TPOT and TTFT. A percentile has its own margins, and never the means'."""
         margins = [self._margin(f"{name}_tail" if percentile else name) for name in _MEANS]
         times_ms, slowest_ms = (
@@ -312,7 +327,7 @@ class Outcome:
                 f"the context; the longest has {longest:,} tokens. The times are of the others."
             )
             yield Finding("requests_rejected", "info", text, setting="max_model_len")
-        if self._targets.percentile and None in self._uppers_ms(self._targets.percentile):
+        if self._targets.percentile and None in self.uppers_ms(self._targets.percentile):
             text = (
                 "No bound is calibrated for a percentile, so its targets are judged with no margin."
             )

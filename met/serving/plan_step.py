@@ -16,12 +16,15 @@ from met.findings import Finding
 from met.planner.deployment import Deployment
 from met.serving.bounds import ErrorBounds
 from met.serving.calibration import ServingCalibration
+from met.serving.platforms import overlaps_steps, platform_of, replays_pieces
 from met.serving.step_cost import (
     cost_of,
     fetched_bytes,
     host_calls_ns,
     kind_times_ns,
+    logits_ns,
     sampling_ns,
+    scheduling_ns,
     send_ns,
 )
 from met.timeline.scheduler import time_step
@@ -52,27 +55,33 @@ def time_plan(
     ideal = _items(priced, deployment, lambda site: site.ceiling.time_ns)
     if not plan.runs:
         return StepTime(time_step(ideal), "roofline", ideal)
-    fit = calibration.coefficients(pricer.engine, pricer.device.card)
-    calls = cost_of((each.site.block.count, each) for each in priced.sites).host_calls
-    call_ns = 0 if priced.graph else host_calls_ns(calls, fit) / calls
+    fit = calibration.coefficients(platform_of(deployment))
+    piecewise = replays_pieces(deployment, plan.mode, plan.step.rows)
+    eager, sequences = not (priced.graph or piecewise), plan.step.sequences
 
     def duration_ns(site: PricedSite) -> int:
-        kinds_ns = kind_times_ns(cost_of([(1, site)]), fit, not priced.graph)
+        kinds_ns = kind_times_ns(cost_of([(1, site)]), fit, eager)
         return max(sum(map(int, kinds_ns)), site.ceiling.time_ns)
 
     def launch_ns(site: PricedSite) -> int:
         timed_ns = timed_host_ns(site, pricer) if deployment.settings.enforce_eager else 0
-        return int(call_ns * cost_of([(1, site)]).host_calls) + timed_ns
+        return int(host_calls_ns(cost_of([(1, site)]), fit, eager, piecewise)) + timed_ns
 
     items = _items(priced, deployment, duration_ns, launch_ns)
     last = tuple(item.name for item in items if isinstance(item, Task))[-1:]
-    sample_ns = int(sampling_ns(plan.step.sequences, fit))
+    hidden_ns = scheduling_ns(sequences, fit, eager)
+    sample_ns = int(sampling_ns(sequences, fit, logits_ns(deployment)))
+    if not overlaps_steps(deployment):
+        sample_ns += int(scheduling_ns(sequences, fit))
+        hidden_ns -= scheduling_ns(sequences, fit)
+    # The host prepares the next step while the GPU runs this one.
+    items.append(Task("prepare the next step", LAUNCH, int(hidden_ns)))
     items.append(Task("sample and schedule", LAUNCH, sample_ns, last))
     estimate_ns = time_step(items)
 
     bounds = ErrorBounds(deployment, pricer, calibration)
     context_tokens = max(batch.context_tokens for batch in plan.step.batches)
-    outside = bounds.outside(context_tokens, prefix=False, drafts=plan.mode in ("verify", "draft"))
+    outside = bounds.outside(context_tokens, drafts=plan.mode in ("verify", "draft"))
     basis, findings = bounds.evidence(outside, priced.basis)
     bound = bounds.margin("ttft" if plan.mode == "prefill" else "tpot", basis, DEFAULT_ALPHA)
     upper_ns = scale_ns(estimate_ns, bound.residual)

@@ -9,10 +9,9 @@ from msgspec.structs import replace
 
 from met.checkpoint.model import Model
 from met.circuit.build import has_experts
-from met.cost.fixed import ONE
 from met.engines.settings import Settings
 from met.hardware.device import Device
-from met.serving.bounds import GUESSES, WIDENING
+from met.serving.bounds import GUESSES
 from met.serving.estimate import ServingEstimate
 from met.serving.load import Load, Targets
 from met.serving.server import Server
@@ -134,7 +133,7 @@ def _search_server(server: Server, load: Load, targets: Targets, shortlist: Shor
             return
         ceiling = _SLACK * (known.tokens_per_s_per_gpu or 0) * counts[high] / counts[low]
         # A larger batch may spend less of its time in guessed kernels, and so lose their widening.
-        widened = WIDENING / ONE if known.basis in GUESSES else 1
+        widened = server.bounds.widening(known.basis, load.alpha)
         holds = (
             may_hold
             and targets.overshoot(known.tpot_upper_ms, known.ttft_upper_ms) <= _SLACK * widened

@@ -17,10 +17,11 @@ from met.serving.calibration import Quantity, ServingCalibration
 from met.serving.closed_form import BatchLimit, ClosedForm, Latency, SteadyState, latency
 from met.serving.estimate import FirstTokenTime, ServingEstimate, TokenTime
 from met.serving.load import Load
+from met.serving.platforms import overlaps_steps
 from met.serving.service import Frontend, Pool, Service
 from met.serving.site_groups import SharedSites
 from met.serving.step_cost import StepCost, kind_times_ns
-from met.serving.step_timer import StepShape, StepTimer, step_ns
+from met.serving.step_timer import StepShape, StepTimer, sharing_prefixes, step_ns
 
 LIMIT_WORDS: dict[BatchLimit, str] = {
     "cache": "the cache holds",
@@ -65,16 +66,21 @@ class Server:
         deployment, settings = self.deployment, self.deployment.settings
         limits, layout = deployment.memory.limits, deployment.circuit.layout
         depth = deployment.circuit.model.depth
+        whole_step_ns = self.step_ns if self._draft_timer else self.timer.time_ns
+
+        def sharing_step_ns(shape: StepShape) -> int:
+            return whole_step_ns(sharing_prefixes(shape, load.prefix_tokens, load.prefix_groups))
+
         keeps_prefixes = settings.enable_prefix_caching is not False
         return Pool(
-            step_ns=self.step_ns if self._draft_timer else self.timer.time_ns,
+            step_ns=sharing_step_ns if keeps_prefixes and load.prefix_tokens else whole_step_ns,
             cache=CacheLayout.of(deployment.memory, load.longest_tokens, keeps_prefixes),
             max_model_len=limits.max_model_len,
             max_num_seqs=limits.max_num_seqs,
             max_num_batched_tokens=limits.max_num_batched_tokens,
             policy=deployment.catalog.scheduler,
             chunks_prefill=settings.enable_chunked_prefill is not False,
-            overlaps_steps=settings.async_scheduling is not False,
+            overlaps_steps=overlaps_steps(deployment),
             ranks=layout.dp,
             lockstep=layout.dp > 1 and layout.moe_tp * layout.moe_ep > 1,
             stages=layout.pp,
@@ -186,7 +192,6 @@ class Server:
     def outside(self, load: Load) -> tuple[str, ...]:
         return self.bounds.outside(
             max(load.input_tokens, load.output_tokens),
-            prefix=load.prefix_tokens > 0,
             drafts=self.deployment.settings.draft_tokens > 0,
         )
 

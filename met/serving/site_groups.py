@@ -20,7 +20,6 @@ from met.serving.step_cost import ATTENTION_OPS, StepCost, cost_of
 
 # Small sites only move bytes. Routed ones follow the rows of all the ranks that share experts.
 GroupName = Literal["head", "small", "dense", "routed", "attention"]
-_FAR_ROWS = 4096  # Any two points give a straight line, and far ones lose least to rounding.
 
 
 class SiteGroup:
@@ -29,27 +28,14 @@ class SiteGroup:
     ) -> None:
         self._blocks, self._deployment, self._pricer = blocks, deployment, pricer
         self.on = cache(self._on)
-        self.on_rows = cache(self._on_rows)
 
     @cached_property
     def timed_host_ns(self) -> int:
         sites = self._priced("decode", Batch(1, 1, 1))
         return sum(count * timed_host_ns(site, self._pricer) for count, site in sites)
 
-    def on_line(self, rows: int) -> StepCost:
-        """For sites that only move bytes, whose time is a straight line in the rows."""
-        one, many = (self.on("multi_seq", Batch(each, 1, 1)) for each in (1, 1 + _FAR_ROWS))
-        return _between(one, many, (rows - 1) / _FAR_ROWS)
-
     def _on(self, mode: Mode, batch: Batch) -> StepCost:
         return cost_of(self._priced(mode, batch))
-
-    def _on_rows(self, mode: Mode, rows: int) -> StepCost:
-        below = 1 << (rows.bit_length() - 1)
-        cost = self.on("decode" if mode == "multi_seq" and below == 1 else mode, Batch(below, 1, 1))
-        if rows == below:
-            return cost
-        return _between(cost, self.on(mode, Batch(2 * below, 1, 1)), rows / below - 1)
 
     def _priced(self, mode: Mode, batch: Batch) -> list[tuple[int, PricedSite]]:
         step = Step((batch,), every_logit=True)
@@ -73,10 +59,6 @@ def group_sites(
         blocks = circuit.of("head") if name == "head" else _only(body, name)
         groups[name] = shared.setdefault((choices, blocks), SiteGroup(blocks, deployment, pricer))
     return groups
-
-
-def _between(first: StepCost, second: StepCost, share: float) -> StepCost:
-    return StepCost._make([a + (b - a) * share for a, b in zip(first, second, strict=True)])
 
 
 def _group_of(node: Node) -> GroupName:

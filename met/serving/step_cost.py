@@ -3,25 +3,25 @@
 The functions that take a `ServingFit` take numbers or, in the fit, arrays of them.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from math import ceil
-from typing import Any, NamedTuple
+from typing import Any
 
 from met.circuit import ops
 from met.circuit.graph import Block
 from met.circuit.step import Step
-from met.cost.kernel_call import Basis
+from met.cost.kernel_call import BASES, Basis
 from met.cost.plan_pricing import PricedSite, weakest_basis
+from met.cost.table_formats import FORMATS
 from met.hardware.topology import Topology
 from met.planner.deployment import Deployment
 from met.planner.memory import Stage
-from met.planner.plan import Site
 from met.serving.calibration import ServingFit
 
 _READS_CACHE = (ops.Attend, ops.AttendLatent, ops.AttendCompressed, ops.Index)
 ATTENTION_OPS = (*_READS_CACHE, ops.DeltaRule, ops.Scan, ops.Conv)
-# Without a graph, an op costs the host as much as launching this many plain kernels, and so does
-# the step itself. These counts were fitted by hand to the serving runs.
+# Without a graph, an op costs the host as much as launching this many plain kernels. These counts
+# were fitted by hand to the serving runs.
 _HOST_CALLS: dict[type, int] = {
     ops.Add: 0,
     ops.Moe: 21,
@@ -30,95 +30,118 @@ _HOST_CALLS: dict[type, int] = {
     ops.DeltaRule: 51,
     ops.Scan: 51,
 }
-_STEP_HOST_CALLS = 500
+# The factors of `ServingFit` that make up linear layers, experts, attention, the other kernels
+# and communication.
+_KINDS = (
+    ("linear", "linear_compute", "static", "static_compute", "unpacked", "unpacked_compute"),
+    ("experts", "experts_crowded", "experts_compute"),
+    ("attention", "attention_compute", "recurrent"),
+    ("other", "other_bytes"),
+    ("communication", "communication_bytes"),
+)
+FACTORS = tuple(name for kind in _KINDS for name in kind)
+_COUNTS = ("kernels", "host_calls", "attention_layers", "missing")
+# A cost holds the kernels' time under each factor, its floor, its time by basis, and some counts.
+_FIELDS = (*FACTORS, *(f"{name} floor" for name in FACTORS), *BASES, *_COUNTS)
+_INDEX = {name: index for index, name in enumerate(_FIELDS)}
+# A roofline takes routing to be even. Real routing is assumed to touch at least this share of that.
+_LEAST_TOUCHED = 0.4
 
 
-class StepCost(NamedTuple):
+class StepCost(tuple[Any, ...]):
     """Every field adds up over sites, so steps can be summed and interpolated."""
 
-    # The time of each kind's kernels, as the timing tables price them.
-    linear_ns: float = 0.0
-    static_ns: float = 0.0  # These are the linear layers whose input has a fixed scale.
-    experts_ns: float = 0.0
-    attention_ns: float = 0.0
-    other_ns: float = 0.0
-    communication_ns: float = 0.0
-    # The rooflines of the same kernels.
-    linear_floor_ns: float = 0.0
-    static_floor_ns: float = 0.0
-    experts_floor_ns: float = 0.0
-    attention_floor_ns: float = 0.0
-    other_floor_ns: float = 0.0
-    communication_floor_ns: float = 0.0
-    # The kernels' time again, split by its basis.
-    measured_ns: float = 0.0
-    borrowed_ns: float = 0.0
-    extrapolated_ns: float = 0.0
-    roofline_ns: float = 0.0
-    kernels: float = 0.0
-    host_calls: float = 0.0
-    missing: float = 0.0  # This counts the sites that have no kernel.
+    def of(self, field: str) -> Any:
+        return self[_INDEX[field]]
+
+    @property
+    def missing(self) -> bool:
+        """Whether some site has no kernel."""
+        return bool(self.of("missing"))
 
     @property
     def basis(self) -> Basis:
-        return weakest_basis(
-            self.measured_ns, self.borrowed_ns, self.extrapolated_ns, self.roofline_ns
-        )
+        return weakest_basis(*map(self.of, BASES))
+
+
+NO_COST = StepCost([0.0] * len(_FIELDS))
 
 
 def cost_of(sites: Iterable[tuple[int, PricedSite]]) -> StepCost:
     """Sum some sites, each given with the number of times that it runs."""
-    sums = dict.fromkeys(StepCost._fields, 0)
+    sums = dict.fromkeys(_FIELDS, 0.0)
     for count, priced in sites:
-        kind, calls = _kind_of(priced.site), _HOST_CALLS.get(type(priced.site.node.op), 1)
-        sums[f"{kind}_ns"] += count * priced.estimate_ns
-        sums[f"{kind}_floor_ns"] += count * priced.ceiling.time_ns
-        sums[f"{priced.basis}_ns"] += count * priced.estimate_ns
+        op, calls = priced.site.node.op, _HOST_CALLS.get(type(priced.site.node.op), 1)
+        time_ns = priced.timed_ns if isinstance(op, ops.Moe) else priced.estimate_ns
+        floor_ns = min(priced.ceiling.time_ns, time_ns)
+        for name, share in _shares(priced):
+            least = _LEAST_TOUCHED if name == "experts_crowded" else 1
+            sums[name] += count * share * time_ns
+            sums[f"{name} floor"] += count * share * least * floor_ns
+        sums[priced.basis] += count * time_ns
         sums["kernels"] += count if calls else 0
         sums["host_calls"] += count * calls
+        sums["attention_layers"] += count * isinstance(op, ATTENTION_OPS) * (1 + calls // 16)
         sums["missing"] += priced.site.choice.kernel is None
-    return StepCost._make(sums.values())
+    return StepCost(sums.values())
 
 
-def kind_times_ns(cost: StepCost, fit: ServingFit, eager: Any) -> tuple[Any, ...]:
+def kind_times_ns(cost: Sequence[Any], fit: ServingFit, eager: Any) -> list[Any]:
     """The time of linear layers, experts, attention, the other kernels and communication."""
-    gaps_ns = 1e3 * fit.gap_us * (1 + eager) * cost.kernels  # A graph is assumed to halve them.
-    return (
-        _scaled(fit.linear, cost.linear_ns, cost.linear_floor_ns)
-        + _scaled(fit.static, cost.static_ns, cost.static_floor_ns),
-        _scaled(fit.experts, cost.experts_ns, cost.experts_floor_ns),
-        _scaled(fit.attention, cost.attention_ns, cost.attention_floor_ns),
-        _scaled(fit.other, cost.other_ns, cost.other_floor_ns) + gaps_ns,
-        _scaled(fit.communication, cost.communication_ns, cost.communication_floor_ns),
-    )
+    # A graph is assumed to halve the gaps between kernels.
+    times = [0.0, 0.0, 0.0, 1e3 * fit.gap_us * (1 + eager) * cost[_INDEX["kernels"]], 0.0]
+    for kind, names in enumerate(_KINDS):
+        for name in names:
+            factor, index = getattr(fit, name), _INDEX[name]
+            # A factor below 1 moves a time toward its floor, and never past it.
+            floor_ns = (factor < 1) * (1 - factor) * cost[index + len(FACTORS)]
+            times[kind] = times[kind] + factor * cost[index] + floor_ns
+    return times
 
 
-def host_calls_ns(host_calls: Any, fit: ServingFit) -> Any:
-    """The host's time to launch a step that no graph replays."""
-    return 1e3 * fit.launch_us * (_STEP_HOST_CALLS + host_calls)
+def host_calls_ns(cost: StepCost, fit: ServingFit, eager: Any, piecewise: Any) -> Any:
+    """The host's time to launch a step. Piecewise graphs replay all but its attention."""
+    calls_us = eager * fit.launch_us * cost.of("host_calls")
+    return 1e3 * (calls_us + piecewise * fit.piece_us * cost.of("attention_layers"))
 
 
-def sampling_ns(sequences: Any, fit: ServingFit) -> Any:
-    """Sampling and scheduling that the GPU's work does not hide."""
-    return 1e3 * (fit.step_us + fit.sequence_us * sequences)
+def scheduling_ns(sequences: Any, fit: ServingFit, eager: Any = 0) -> Any:
+    """The host's work to prepare a step, which overlapped scheduling hides behind the last."""
+    return 1e3 * (fit.schedule_us + fit.schedule_sequence_us * sequences + eager * fit.eager_us)
 
 
-def _scaled(factor: Any, time_ns: Any, floor_ns: Any) -> Any:
-    """A factor below 1 moves a time toward its roofline, and never past it."""
-    return factor * time_ns + (factor < 1) * (1 - factor) * floor_ns
+def sampling_ns(sequences: Any, fit: ServingFit, logits_ns: Any) -> Any:
+    """The sampler, and the host's work that nothing hides."""
+    return 1e3 * (fit.step_us + fit.sequence_us * sequences) + fit.sampling * logits_ns * sequences
 
 
-def _kind_of(site: Site) -> str:
-    op, scheme = site.node.op, site.node.scheme
+def logits_ns(deployment: Deployment) -> float:
+    """The time of one pass over a sequence's logits, in FP32."""
+    return 4 * deployment.circuit.model.vocab / deployment.device.dram_gb_per_s
+
+
+def _shares(priced: PricedSite) -> list[tuple[str, float]]:
+    """The factors that apply to a site. Each regime has its own."""
+    site, op, ceiling = priced.site, priced.site.node.op, priced.ceiling
+    if isinstance(op, ops.DeltaRule | ops.Scan | ops.Conv):
+        return [("recurrent", 1.0)]
+    if not isinstance(op, (ops.Linear, ops.Moe, *ATTENTION_OPS)):
+        name = "communication" if isinstance(op, ops.Collective) else "other"
+        moving = min(1.4 * ceiling.time_ns / (priced.estimate_ns or 1), 1.0)
+        return [(name, 1 - moving), (f"{name}_bytes", moving)]
+    name, computing = "attention", ceiling.compute_share
+    if isinstance(op, ops.Moe):
+        load = priced.calls[0].tokens * op.router.topk / op.router.experts if priced.calls else 0
+        crowded = (1 - computing) * load / (load + 0.5)
+        alone = 1 - computing - crowded
+        return [("experts", alone), ("experts_crowded", crowded), ("experts_compute", computing)]
     if isinstance(op, ops.Linear):
+        scheme = site.node.scheme
         rounds = site.choice.activation_format.startswith(("fp8/tensor", "nvfp4"))
         fixed_scale = scheme and (scheme.static or scheme.activation.startswith("nvfp4"))
-        return "static" if rounds and fixed_scale else "linear"
-    if isinstance(op, ops.Moe):
-        return "experts"
-    if isinstance(op, ops.Collective):
-        return "communication"
-    return "attention" if isinstance(op, ATTENTION_OPS) else "other"
+        name = "static" if rounds and fixed_scale else "linear"
+        name = "unpacked" if priced.calls and FORMATS[priced.calls[0].format].unpacked else name
+    return [(name, 1 - computing), (f"{name}_compute", computing)]
 
 
 def transfers_ns(deployment: Deployment, step: Step) -> tuple[int, int]:

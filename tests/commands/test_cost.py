@@ -230,3 +230,15 @@ def test_a_refit_reproduces_a_shipped_file(shared):
     from tools.calibration.kernels import table_text
 
     assert table_text("collectives") == (BUILT_IN / "calibration/collectives.json").read_text()
+
+
+def test_a_misspelt_engine_is_not_priced_and_its_row_is_named(met, tmp_path):
+    path = tmp_path / "gemm.csv"
+    rows = [f"h100-sxm,{engine},bf16,16,4096,4096,15.2" for engine in ("vllm", "vlm", "tgi")]
+    path.write_text("\n".join(["device,engine,format,m,n,k,latency_us", *rows]))
+    _, known, misspelt, other = met("cost", "predict", path).out.splitlines()
+    assert "did you mean vllm?" in misspelt
+    assert ("measured" in known, "borrowed" in other) == (True, True)
+    scored = met("cost", "score", path, "--format", "json").json
+    assert scored["scores"][0]["priced"] == 2
+    assert "row 2, engine" in scored["notes"][0]

@@ -74,7 +74,7 @@ def test_predict_gives_the_figures_of_estimate_and_a_reason_for_the_rest(met, ta
 
 
 def test_checkpoints_holds_the_models_that_are_not_pinned(met, table, shared):
-    path = table(ROW.replace("Qwen3-8B", "Qwen3-14B"))
+    path = table(ROW.replace("Qwen/Qwen3-8B", "codellama/CodeLlama-34b-Instruct-hf"))
     assert predicted(met, path)[0]["reason"]
     assert predicted(met, path, "--checkpoints", shared / "checkpoints")[0]["reason"] == ""
 
@@ -91,7 +91,7 @@ def test_score_skips_flagged_runs(met, table, estimate):
     assert (score["rows"], score["median_error"], score["coverage"]) == (1, 0.5, 0)
 
 
-@pytest.mark.parametrize("time", ["0", "-3", "fast", "", "0.001"])
+@pytest.mark.parametrize("time", ["0", "-3", "fast", "0.001"])
 def test_a_bad_time_is_reported_with_its_row(met, table, time):
     path = table(ROW, ROW.replace(",9,", f",{time},"))
     assert met("cost", "score", path).refused("row 2, tpot_ms")
@@ -197,7 +197,7 @@ def test_a_later_fit_keeps_the_devices_that_it_does_not_time(met, table, team):
     for row in (ROW, ROW.replace("h100-sxm", "rtx-4090")):
         assert met("cost", "fit", table(row), "--out", team).code == 0
     engines = json.loads((team / "calibration" / "serving.json").read_text())["engines"]
-    assert list(engines) == ["vllm on h100-sxm", "vllm on rtx-4090"]
+    assert {"vllm on h100-sxm", "vllm on rtx-4090"} < engines.keys()
 
 
 @pytest.mark.parametrize(
@@ -206,7 +206,7 @@ def test_a_later_fit_keeps_the_devices_that_it_does_not_time(met, table, team):
         ({"residuals": {"tpot": {"team": [1, 3, 2]}}}, "not sorted"),
         ({"residuals": {"tpot": {"team": []}}}, "no residuals"),
         ({"engines": {"vllm": {"linear": -1}}}, "linear"),
-        ({"schema": 2}, "schema"),
+        ({"schema": 3}, "schema"),
     ],
 )
 def test_a_broken_calibration_is_refused(met, table, estimate, team, change, words):
@@ -215,3 +215,88 @@ def test_a_broken_calibration_is_refused(met, table, estimate, team, change, wor
     assert estimate("--tree", team).code == 0
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     assert estimate("--tree", team).refused("serving.json", words)
+
+
+@pytest.mark.parametrize("command", ["score", "fit"])
+def test_a_row_that_cannot_be_priced_is_named_and_the_rest_are_used(met, table, team, command):
+    path = table(ROW, ROW.replace("Qwen3-8B", "Qwen3-8B."), ROW.replace(",9,80", ",9,"))
+    flags = ("--out", team) if command == "fit" else ()
+    outcome = met("cost", command, path, *flags, "--format", "json")
+    blank, skipped = outcome.json["notes"]
+    assert "ttft_ms is blank in 1 of 3 rows, from row 3" in blank
+    assert "row 2, model" in skipped
+    assert "Qwen3-8B." in outcome.err
+    used = outcome.json["fits"][0]["rows"] if flags else outcome.json["scores"][0]["priced"]
+    assert used == 2
+    assert met("cost", command, table(ROW), *flags, "--format", "json").json["notes"] == []
+
+
+def test_three_slow_runs_settle_their_own_model_and_only_nudge_another(met, table, estimate, team):
+    rows = [
+        ROW.replace("8,9,80", f"{one['concurrency']},{2 * one['tpot_ms']},{2 * one['ttft_ms']}")
+        for one in estimate(concurrency="1,4,8").json["points"]
+    ]
+    fitted = met("cost", "fit", table(*rows), "--out", team, "--format", "json").json
+    assert "2 times as long" in fitted["notes"][0]
+    own_ms = estimate("--tree", team).json["tpot_ms"]
+    assert own_ms == pytest.approx(2 * estimate().json["tpot_ms"], rel=0.05)
+    load = ("--input-tokens", 512, "--output-tokens", 64, "--concurrency", 2, "--format", "json")
+    other = ("estimate", "Qwen/Qwen3-32B-FP8", "--device", "h100-sxm", *load)
+    ours, theirs = met(*other).json, met(*other, "--tree", team).json
+    assert 1.05 < theirs["tpot_ms"] / ours["tpot_ms"] < 1.3
+    assert theirs["basis"] != "measured"
+    assert theirs["tpot_upper_ms"] > 1.9 * ours["tpot_ms"]  # It may well be as slow as theirs.
+
+
+def test_a_fit_before_init_says_why_it_has_no_effect(met, table, estimate, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    before_ms = estimate().json["tpot_ms"]
+    path = table(ROW.replace(",9,", ",20,"))
+    assert "no effect yet" in met("cost", "fit", path, "--out", "kernels/calibration").err
+    assert met("init").code == 0
+    assert estimate().json["tpot_ms"] > 1.5 * before_ms
+    assert "no effect" not in met("cost", "fit", path, "--out", "kernels/calibration").err
+
+
+def test_an_open_load_needs_no_concurrency_and_gets_percentiles(met, table):
+    header = "model,device,engine,input_tokens,output_tokens,load,request_rate,num_prompts"
+    rows = [f"Qwen/Qwen3-8B,h100-sxm,vllm,500.5,64,poisson,{rate},60" for rate in (1, 30, "")]
+    slow, fast, refused = predicted(met, table(*rows, header=header))
+    assert float(slow["estimate_ttft_p99_ms"]) < float(fast["estimate_ttft_p99_ms"])
+    assert float(fast["estimate_e2e_ms"]) < float(fast["estimate_e2e_p99_ms"])
+    assert refused["reason"].startswith("request_rate: is missing")
+
+
+def test_a_replay_is_read_from_beside_its_table(met, table, tmp_path):
+    header = "model,device,engine,input_tokens,output_tokens,load,replay_file"
+    for name, gap_s in (("apart", 10), ("together", 0.001)):
+        lines = [f"{index * gap_s},4000,8" for index in range(6)]
+        text = "\n".join(["arrival_s,input_tokens,output_tokens", *lines])
+        (tmp_path / f"{name}.csv").write_text(text)
+    names = ("apart", "together", "gone")
+    rows = [f"Qwen/Qwen3-8B,h100-sxm,vllm,4000,8,replay,{name}.csv" for name in names]
+    apart, together, gone = predicted(met, table(*rows, header=header))
+    assert float(together["estimate_ttft_ms"]) > 2 * float(apart["estimate_ttft_ms"])
+    assert gone["reason"]
+
+
+def test_separate_pools_keep_prompts_out_of_the_decoding_steps(met, table):
+    header = "model,device,engine,input_tokens,output_tokens,concurrency,prefill_workers"
+    header += ",decode_workers,decode_flags"
+    cells = ("", "", ""), (1, 1, ""), (1, 1, "max-num-seqs=2; enforce-eager=False")
+    rows = [f"Qwen/Qwen3-8B,h100-sxm,vllm,4000,32,8,{','.join(map(str, row))}" for row in cells]
+    plain, pooled, limited = predicted(met, table(*rows, header=header))
+    assert float(pooled["estimate_tpot_ms"]) < 0.5 * float(plain["estimate_tpot_ms"])
+    assert limited["estimate_e2e_ms"] != pooled["estimate_e2e_ms"]
+
+
+def test_a_runs_flags_and_release_are_read(met, table, estimate):
+    cells = (",,", "--enforce-eager,,", ",0.8.5,", ",,2025-04-30", "--tp '2,,")
+    header = f"{HEADER},server_flags,engine_version,date"
+    plain, eager, old, dated, bad = predicted(
+        met, table(*(f"{ROW},{c}" for c in cells), header=header)
+    )
+    assert float(eager["estimate_tpot_ms"]) == estimate("--enforce-eager").json["tpot_ms"]
+    assert old["estimate_tpot_ms"] == dated["estimate_tpot_ms"]
+    assert float(old["estimate_tpot_ms"]) > float(plain["estimate_tpot_ms"])
+    assert bad["reason"].startswith("server_flags")

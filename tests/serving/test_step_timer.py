@@ -37,8 +37,9 @@ def test_32_ragged_sequences_cost_what_one_batch_of_32_does(timer):
     batch = serve("Qwen/Qwen3-8B").decode_only(Load(1000, 46, concurrency=32))
     assert ragged_ns / 1e6 == pytest.approx(batch.time_ms, rel=0.001)
     alone, together = (timer.parts(StepShape(each, each * 1024)).cost for each in (1, 32))
-    assert together.kernels == alone.kernels
-    assert together.attention_ns < 32 * alone.attention_ns / 2  # control: a launch for each
+    assert together.of("kernels") == alone.of("kernels")
+    # Control: each sequence has a launch of its own.
+    assert together.of("attention") < 32 * alone.of("attention") / 2
 
 
 def test_prompts_cost_the_same_listed_one_by_one_or_as_a_batch(timer):
@@ -50,7 +51,7 @@ def test_prompts_cost_the_same_listed_one_by_one_or_as_a_batch(timer):
 def test_a_long_prompt_keeps_its_attention_beside_a_short_one(timer):
     def attention_ns(*lengths):
         chunks = tuple(Batch(1, each, each) for each in lengths)
-        return timer.parts(StepShape(chunks=chunks)).cost.attention_ns
+        return timer.parts(StepShape(chunks=chunks)).cost.of("attention_compute")
 
     assert attention_ns(8000, 8) == pytest.approx(attention_ns(8000), rel=0.2)
     assert attention_ns(4004, 4004) < 0.7 * attention_ns(8000)  # control: the same rows

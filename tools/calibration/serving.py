@@ -1,27 +1,42 @@
-"""Fit each engine's serving coefficients on the unflagged runs of ../shared."""
+"""Fit the serving coefficients on every serving table of ../shared, through the simulator.
 
+Each round simulates the runs and fits on that linearisation. The residuals come from simulating
+each run once more, with the coefficients of a fit that saw no run of its model.
+"""
+
+import sys
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
+from random import Random
 
 import numpy as np
+from msgspec.structs import astuple, replace
 
+from met.calibrate.outcomes import Notes
 from met.calibrate.serving_model import (
-    QUANTITIES,
-    StackedRuns,
-    fit_engines,
-    left_out_ns,
+    NAMES,
+    PooledFit,
+    coverage_of,
+    measured_runs,
     residuals_of,
-    stack_runs,
 )
-from met.calibrate.serving_tables import coverage_of, measured_rows
+from met.calibrate.serving_tables import measured_rows
 from met.cost.conformal import DEFAULT_ALPHA
+from met.cost.kernel_call import BASES
+from met.cost.kernel_model import STORED_OCTAVE
 from met.measurements.replay import Replay, Replayer
-from met.measurements.serving_rows import SERVING_COLUMNS, measurement_of
+from met.measurements.serving_rows import (
+    SERVING_COLUMNS,
+    TIME_COLUMNS,
+    Measurement,
+    measurement_of,
+)
 from met.measurements.timings import column_of, read_sheet
 from met.serving.calibration import (
     FILE,
     SCHEMA,
-    SHARED,
+    Coverage,
     ServingCalibration,
     ServingFit,
     calibration_text,
@@ -29,59 +44,170 @@ from met.serving.calibration import (
 from met.tree import Tree
 from met.workspace import Workspace
 from tools.bench import harness
+from tools.calibration._levels import LEVELS
 
-SOURCE = (
-    "Fitted on the serving runs of aiconfigurator-core 0.12.0, copyright NVIDIA Corporation & "
-    "Affiliates, Apache License 2.0, most of them first published by SemiAnalysis InferenceX"
-)
-PRIORS = {SHARED: ServingFit()}
+SOURCE = "Fitted on public serving runs from 17 sources, which CREDITS.md names"
+TABLES = ("serving", "field_runs", "traffic_runs", "pool_runs")
+# Each bounded quantity, with the column of measured times that gives its residuals.
+COLUMNS = {
+    "tpot": "tpot_ms",
+    "ttft": "ttft_ms",
+    "tpot_tail": "tpot_p99_ms",
+    "ttft_tail": "ttft_p99_ms",
+}
+RUNS_PER_SETUP = 7  # The two large tables repeat set-ups, so this many of each are drawn.
+_LIGHT_RUNS, _LIGHT_CLIENTS = 3, 512  # The first round has this many, with at most these clients.
+_LEFT_OUT_ROUNDS = 4
+_FEWEST_SETUPS = 19  # A pool with fewer has a 90% bound that rests on its single worst set-up.
+_START = ServingCalibration(SCHEMA, "serving", SOURCE, Coverage((), 1), {}, {"tpot": {}})
+
+
+@dataclass(frozen=True)
+class Row:
+    part: str  # This is its table, or for the field's runs `steady` or `other`.
+    run: Measurement
 
 
 @dataclass(frozen=True)
 class Study:
-    replays: list[Replay]
-    runs: StackedRuns
-    folds: dict[str, np.ndarray]  # each way of leaving runs out
+    """Arrays have the runs along their last axis, and times have `TIME_COLUMNS` before it."""
 
-    @property
-    def everything(self) -> np.ndarray:
-        return np.ones(len(self.replays), bool)
+    calibration: ServingCalibration
+    labels: dict[str, np.ndarray]  # The part, model, source, device, class, engine, basis, regime.
+    setups: np.ndarray
+    measured_ms: np.ndarray
+    left_out_ms: dict[str, np.ndarray]  # These are by what the fit left out.
+
+
+def all_rows() -> list[Row]:
+    rows = []
+    for table in TABLES:
+        sheet = read_sheet(harness.SHARED / "measurements" / f"{table}.csv", SERVING_COLUMNS)
+        for _, row in measured_rows([sheet], Notes()):
+            steady = "steady" if sheet.text(row, "regime") == "steady" else "other"
+            part = steady if table == "field_runs" else table
+            rows.append(Row(part, measurement_of(sheet, row, DEFAULT_ALPHA)))
+    return rows
+
+
+def drawn(rows: list[Row], most: int, parts=("serving", "steady", "other")) -> list[Row]:
+    """At most `most` runs of each set-up and release in these parts, and all of the others."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row.part, row.run.setup, row.run.settings.engine].append(row)
+    shuffle = Random(0).random
+    return [
+        row
+        for (part, *_), group in groups.items()
+        for row in sorted(group, key=lambda _: shuffle())[: most if part in parts else None]
+    ]
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def _fitter(replays: list[Replay]) -> PooledFit:
+    _say(f"Simulating {len(replays):,} runs")
+    priors = np.log(astuple(ServingFit()))[:, None, None]
+    return PooledFit(replace(measured_runs(replays), priors=priors), LEVELS)
+
+
+def _calibration(fitter: PooledFit, solution: np.ndarray, seen: list[Replay]) -> ServingCalibration:
+    shifts = {}
+    for group, logs in fitter.shifts(solution).items():
+        # Steps of 1%, so that a refit's last bits seldom reach the file.
+        steps = 4 * np.round(logs / np.log(2) * STORED_OCTAVE / 4).astype(int)
+        shifts[group] = {
+            name: step for name, step in zip(NAMES, steps.tolist(), strict=True) if step
+        }
+    return replace(
+        _START, coverage=coverage_of(seen), shifts={k: v for k, v in shifts.items() if v}
+    )
+
+
+def _labels(row: Row, replay: Replay) -> dict[str, str]:
+    deployment = replay.server.deployment
+    model = deployment.circuit.model
+    return {
+        "part": row.part,
+        # Checkpoints of one shape are one model, whatever their names and formats.
+        "model": f"{model.depth} layers of {model.hidden}, for {model.vocab} tokens",
+        "name": row.run.labels.model,
+        "source": row.run.source,
+        "device": deployment.device.card,
+        "class": deployment.device.class_id,
+        "engine": deployment.catalog.timings,
+    }
 
 
 @cache
 def study() -> Study:
-    """Every unflagged run must be priced; one that is refused stops the fit."""
-    sheet = read_sheet(harness.SHARED / "measurements" / "serving.csv", SERVING_COLUMNS)
-    replayer = Replayer(Workspace(Tree()), harness.SHARED / "checkpoints")
-    measured = [measurement_of(*row, DEFAULT_ALPHA) for row in measured_rows([sheet])]
-    replays = [replayer.replay(run) for run in measured]
-    runs = stack_runs(replays, [run.settings.engine for run in measured])
-    folds = {
-        "group": runs.groups,
-        "model": column_of([run.labels.model for run in measured]).codes,
-        "device": column_of([run.labels.device for run in measured]).codes,
+    """Every run must be priced; one that is refused stops the fit."""
+    replayer, rows = Replayer(Workspace(Tree()), harness.SHARED / "checkpoints"), all_rows()
+    light = drawn(rows, _LIGHT_RUNS, {row.part for row in rows})
+    replays = [replayer.replay(row.run, _START) for row in light]
+    replays = [replay for replay in replays if replay.load.concurrency <= _LIGHT_CLIENTS]
+    fitter = _fitter(replays)
+    first = _calibration(fitter, fitter.solve(np.ones(len(replays), bool)), replays)
+
+    rows = drawn(rows, RUNS_PER_SETUP)
+    replays = [replayer.replay(row.run, first) for row in rows]
+    fitter = _fitter(replays)
+    solution = fitter.solve(np.ones(len(rows), bool))
+    described = list(map(_labels, rows, replays))
+    labels = {name: np.array([one[name] for one in described]) for name in described[0]}
+
+    times_ms, words = np.zeros((len(TIME_COLUMNS), len(rows))), np.zeros((2, len(rows)), object)
+    linear_ns = {kind: np.zeros((2, len(rows))) for kind in ("model", "source", "class")}
+    for kind, estimates_ns in linear_ns.items():
+        _say(f"Leaving out each {kind}")
+        for name in np.unique(labels[kind]):
+            own = labels[kind] == name
+            without = fitter.solve(~own, solution, _LEFT_OUT_ROUNDS)
+            estimates_ns[:, own] = fitter.predicted_ns(without)[:, own]
+            if kind == "model":
+                unseen = _calibration(fitter, without, [replays[i] for i in np.flatnonzero(~own)])
+                for index in np.flatnonzero(own):
+                    replay = replayer.replay(rows[index].run, unseen)
+                    outcome = replay.estimator.outcome(replay.load)
+                    times_ms[:, index] = list(replay.times_ms(outcome.metrics).values())
+                    words[:, index] = outcome.basis, outcome.regime
+    # The other ways of leaving runs out scale those simulations, by the linearisation.
+    follows = [int("ttft" in name) for name in TIME_COLUMNS]
+    left_out_ms = {
+        kind: times_ms * (ns / linear_ns["model"])[follows] for kind, ns in linear_ns.items()
     }
-    return Study(replays, runs, folds)
+    return Study(
+        _calibration(fitter, solution, replays),
+        labels | {"basis": words[0].astype(str), "regime": words[1].astype(str)},
+        column_of([str(row.run.setup) for row in rows]).codes,
+        np.array([list(row.run.times_ms.values()) for row in rows]).T,
+        left_out_ms,
+    )
 
 
-@cache
-def left_out(kind: str) -> np.ndarray:
-    """Each run's TPOT and TTFT, from a fit that saw no run of its group, model or device."""
-    return left_out_ns(study().runs, study().folds[kind], study().everything, PRIORS)
+def residual_pools(found: Study, quantity: str, used: np.ndarray) -> dict[str, tuple[int, ...]]:
+    """Each basis and regime has the residuals of its own runs, from fits without their model."""
+    column = TIME_COLUMNS.index(COLUMNS[quantity])
+    ratios = {kind: (found.measured_ms / ms)[column] for kind, ms in found.left_out_ms.items()}
+    basis, regime = found.labels["basis"], found.labels["regime"]
+    members = {name: (basis == name) & (regime == "steady") for name in BASES}
+    members |= {name: regime == name for name in ("queued", "pools")}
+    pools = {
+        name: residuals_of(np.where(used & rows, ratios["model"], np.nan), found.setups)
+        for name, rows in members.items()
+    }
+    # Few runs are extrapolated, so every steady run also stands in, with its device class left out.
+    guessed = np.where(np.isin(basis, BASES[2:]), ratios["model"], ratios["class"])
+    pools["extrapolated"] = residuals_of(
+        np.where(used & (regime == "steady"), guessed, np.nan), found.setups
+    )
+    return {name: pool for name, pool in pools.items() if len(pool) >= _FEWEST_SETUPS}
 
 
 def refit() -> dict[str, str]:
-    measured = study()
-    pools = {
-        pool: residuals_of(measured.runs, left_out(pool), measured.everything)
-        for pool in ("device", "model")
-    }
-    calibration = ServingCalibration(
-        SCHEMA,
-        "serving",
-        SOURCE,
-        coverage_of(measured.replays),
-        fit_engines(measured.runs, measured.everything, PRIORS),
-        {name: {pool: found[name] for pool, found in pools.items()} for name in QUANTITIES},
-    )
-    return {FILE: calibration_text(calibration)}
+    found = study()
+    everything = np.ones(len(found.setups), bool)
+    residuals = {quantity: residual_pools(found, quantity, everything) for quantity in COLUMNS}
+    return {FILE: calibration_text(replace(found.calibration, residuals=residuals))}

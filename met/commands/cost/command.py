@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 from msgspec import Struct
 
-from met.calibrate.outcomes import Fitted, Score
+from met.calibrate.outcomes import Fitted, Notes, Score
 from met.calibrate.tables import Calibrator
 from met.commands.cost.priced_csv import prediction_csv
-from met.commands.output import emit, progress, render, say, write
+from met.commands.output import emit, progress, render, say, say_notes, write
 from met.commands.shared import CheckpointsOption, OutOption, TableFormat, TreeOption, open_tree
 from met.cost.calibration import FOLDER
 from met.errors import MetError
@@ -36,10 +36,12 @@ class PredictionDocument(Struct, frozen=True):
 
 class ScoreDocument(Struct, frozen=True):
     scores: tuple[Score, ...]
+    notes: tuple[str, ...] = ()
 
 
 class FitDocument(Struct, frozen=True):
     fits: tuple[Fitted, ...]
+    notes: tuple[str, ...] = ()
 
 
 def fit(
@@ -54,15 +56,21 @@ def fit(
 
     Example: met cost fit gemm.csv --out kernels/calibration
     """
-    opened, folder = open_tree(tree), _calibration_folder(out)
+    opened, folder, notes = open_tree(tree), _calibration_folder(out), Notes()
     with progress("Fitting") as update:
-        document = FitDocument(
-            tuple(Calibrator(opened, alpha, checkpoints, update).fit(tables, folder))
+        fits = Calibrator(opened, alpha, checkpoints, update, notes).fit(tables, folder)
+    if folder.resolve().name != FOLDER:
+        notes.texts.append(
+            "To use this calibration, move its files to kernels/calibration in your tree."
         )
+    elif not (folder / "../DEVICES.toml").is_file():
+        notes.texts.append(
+            f"This has no effect yet, as {folder.parent} is not a tree. `met init` makes it one."
+        )
+    document = FitDocument(tuple(fits), tuple(notes.texts))
     as_csv = records_csv(Fitted.__struct_fields__, document.fits)
     emit(document, format, None, {"table": _fits_text, "csv": lambda _: as_csv})
-    if folder.resolve().name != "calibration" or not (folder / "../DEVICES.toml").is_file():
-        say("To use this calibration, move its files to kernels/calibration in your tree.")
+    say_notes(document.notes)
 
 
 def predict(
@@ -85,7 +93,7 @@ def predict(
     if out and (out.resolve() == table.resolve() or out.suffix.lower() == ".parquet"):
         raise MetError("cannot take the predictions", file=out, fix="give --out a new .csv file")
     with progress("Pricing") as update:
-        prediction = Calibrator(opened, alpha, checkpoints, update).predict(table)
+        prediction = Calibrator(opened, alpha, checkpoints, update, Notes()).predict(table)
     document = PredictionDocument(prediction.table, len(prediction.sheet), prediction.priced)
     summary = render(document, format, {"table": _summary_text, "csv": _summary_csv})
     if out is None:
@@ -110,13 +118,13 @@ def score(
 
     Example: met cost score gemm.csv
     """
-    opened = open_tree(tree)
+    opened, notes = open_tree(tree), Notes()
     with progress("Scoring") as update:
-        scores = Calibrator(opened, alpha, checkpoints, update).score(tables)
+        scores = Calibrator(opened, alpha, checkpoints, update, notes).score(tables)
     as_csv = records_csv(Score.__struct_fields__, scores)
-    emit(
-        ScoreDocument(tuple(scores)), format, out, {"table": _scores_text, "csv": lambda _: as_csv}
-    )
+    document = ScoreDocument(tuple(scores), tuple(notes.texts))
+    emit(document, format, out, {"table": _scores_text, "csv": lambda _: as_csv})
+    say_notes(document.notes)
 
 
 def _calibration_folder(out: Path) -> Path:
