@@ -116,7 +116,10 @@ def test_a_layout_that_spans_nodes_says_so_and_pays_for_the_network():
 
     node, nodes = (plan("meta-llama/Llama-3.1-70B", "h100-sxm", rows=64, tp=tp) for tp in (8, 16))
     assert ["spans nodes" in " ".join(each.notes) for each in (node, nodes)] == [False, True]
-    assert link_us(nodes) / link_us(node) == pytest.approx(450 / 50 * (15 / 16) / (7 / 8), rel=0.01)
+    # A ring crosses between the nodes through all eight adapters of each.
+    assert link_us(nodes) / link_us(node) == pytest.approx(
+        450 / 400 * (15 / 16) / (7 / 8), rel=0.01
+    )
 
 
 def test_an_impossible_layout_gives_the_arithmetic_and_what_works(met):
