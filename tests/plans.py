@@ -2,8 +2,8 @@
 
 from functools import cache
 
+from met.commands import launch_lines
 from met.commands.plan.build import StepChoice, plan_model
-from met.engines.launch import read_command
 from met.engines.settings import Settings
 from met.tree import Tree
 from met.workspace import Subject, Workspace
@@ -26,7 +26,7 @@ def planned(checkpoint, device, mode=None, rows=None, context=None, tree=None, *
 
 
 def read_line(line):
-    return read_command(line, workspace().engines("vllm"))
+    return launch_lines.read_line(line, workspace(), None)
 
 
 def plan(*arguments, **settings):

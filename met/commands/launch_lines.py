@@ -52,6 +52,9 @@ def read_line(line: str, workspace: Workspace, chosen: str | None) -> Command:
     if not is_of(launch, engine):
         raise MetError("does not start the engine", field="--from-command", fix=fix)
     command = command_of(launch, engine)
+    for finding in command.findings:
+        if finding.code == "bad_flag_value":
+            raise MetError(finding.text, field="--from-command", fix=finding.fix or "correct it")
     if not command.checkpoint or gaps(command.checkpoint):
         cause = "names no model right after the engine's command"
         raise MetError(cause, field="--from-command", fix=fix)

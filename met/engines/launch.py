@@ -1,17 +1,14 @@
 """Read a launch line as settings, by the same rows that write one."""
 
 import json
-import re
-import shlex
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import takewhile
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from met.engines.arguments import Given, Parser, config_words
-from met.engines.options import CHECKPOINT_KEYS, Launch, gathered, spellings_of
+from met.engines.options import CHECKPOINT_KEYS, gathered, spellings_of
 from met.engines.releases import Option
 from met.engines.rules import Engine
 from met.engines.settings import SETTINGS, Settings, parse_setting
@@ -19,8 +16,6 @@ from met.errors import MetError
 from met.findings import Finding
 
 _TRUTHS = {"1": "true", "0": "false"}
-MAX_COMMAND_CHARACTERS = 65_536
-_ENDS_COMMAND = ("&&", "|", ";", "&", ">", "2>&1")
 
 
 class Command(Struct, frozen=True, kw_only=True):
@@ -126,7 +121,7 @@ class _Reader:
         # A variable's 1 and a flag's true are one value.
         texts = {text.lower(), _TRUTHS.get(text.lower(), text.lower())}
         forms = {f"{spelling}={one}" for one in texts} | ({spelling} if value is True else set())
-        meant = next((one for words, one in self.launch.means.items() if words in forms), None)
+        meant = next((one for words, one in self.launch.means.items() if words in forms), {})
         name = self._settings.get(spelling)
         if spelling in spellings_of(self.launch.attention_dp) or (
             value is None and not given.unset
@@ -140,10 +135,10 @@ class _Reader:
             text = f"The value of ${given.unset} is not known, and may change whether it starts."
             fix = f"Give it with --env {given.unset}=VALUE."
             self.findings.append(Finding("variable_unset", "unknown", text, fix, name))
-        elif name:
-            self._set(name, spelling, value, given)
-        elif meant:
-            for name, value in meant.items():
+        elif name or meant:
+            for implied in [one for one in meant if one not in self.values]:
+                self._set(implied, spelling, meant[implied], given)
+            if name:
                 self._set(name, spelling, value, given)
         elif isinstance(value, dict):
             for key, inner in value.items():
@@ -162,6 +157,8 @@ class _Reader:
         texts = [_text(one) for one in value] if isinstance(value, list) else [_text(value)]
         try:
             self.values[name] = max(self._ours(name, text) for text in texts)
+            if spelling in self.launch.counts_one_more:
+                self.values[name] -= 1
             if name in SETTINGS:
                 Settings(**{name: self.values[name]})
         except (ValueError, MetError):
@@ -264,47 +261,3 @@ def _edits(engine: Engine, command: Command, changes: Mapping[str, Any]) -> dict
     spellings = {one: None for one in others if one not in new} | spellings
     before = {flag: given.value for flag, given in command.flags.items()}
     return gathered(spellings, before)
-
-
-def read_command(line: str, engines: Iterable[Engine]) -> Command:
-    """Read the line as the first of `engines` whose program it runs."""
-    words = _words(line)
-    for engine in engines:
-        if start := first_argument(words, engine.launch):
-            break
-    else:
-        raise _error("does not start the engine")
-    arguments = list(takewhile(lambda word: word not in _ENDS_COMMAND, words[start:]))
-    assigned = (re.fullmatch(r"(\w+)=(.*)", word) for word in words[:start])
-    command = read_arguments(engine, arguments, {one[1]: one[2] for one in assigned if one})
-    for finding in command.findings:
-        if finding.code == "bad_flag_value":
-            raise MetError(finding.text, field="--from-command", fix=finding.fix or "correct it")
-    if not command.checkpoint:
-        raise _error("names no model right after the engine's command")
-    return command
-
-
-def _words(line: str) -> list[str]:
-    if len(line) > MAX_COMMAND_CHARACTERS:
-        raise _error(f"is longer than {MAX_COMMAND_CHARACTERS:,} characters")
-    try:
-        return shlex.split(re.sub(r"\\[ \t]*\r?\n", " ", line))
-    except ValueError as error:
-        raise _error(f"cannot be split into words ({error})") from None
-
-
-def first_argument(words: list[str], launch: Launch) -> int:
-    """Where the engine's own arguments begin, after any wrapper; 0 if it is not started."""
-    names = [word.rpartition("/")[2] for word in words]
-    programs = [program.split() for program in launch.programs] + [list(launch.command)]
-    for index in range(len(names)):
-        for program in filter(None, programs):
-            if names[index : index + len(program)] == program:
-                return index + len(program)
-    return 0
-
-
-def _error(cause: str) -> MetError:
-    fix = "give it in quotes, as in 'vllm serve Qwen/Qwen3-8B --tensor-parallel-size 2'"
-    return MetError(cause, field="--from-command", fix=fix)

@@ -45,6 +45,7 @@ class Launch(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     open_choices: dict[str, tuple[str, str]] = {}
     attention_dp: str | tuple[str, ...] = ()
     shared_by_ranks: tuple[str, ...] = ()
+    counts_one_more: tuple[str, ...] = ()
     # `load_engine` sets these three.
     release_name: str = ""
     rules_name: str = ""  # The version whose rules stand for the release, if it is another.

@@ -88,6 +88,11 @@ class Release:
             return None
         return "refused" if self.is_bounded and not any(held) else "unknown"
 
+    def onwards(self) -> list[str]:
+        """This release and every later one, each as NAME@VERSION."""
+        versions = self._shipped.versions
+        return [f"{self.engine}@{one}" for one in versions[versions.index(self.read[0]) :]]
+
     def versions_with(self, flag: str) -> str:
         """The versions that have a flag, such as "0.5.0 to 0.17.0"; "" if none does."""
         rows = [

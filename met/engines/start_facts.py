@@ -28,6 +28,7 @@ _KINDS: dict[str, type] = {
     "state_mode": str,  # One of none, align and all.
     "block_tokens": int,
     "item_tokens": int,  # The largest image or video that a step must hold whole.
+    "cache_per_weights_permille": int,
     "unbudgeted_mib": int,  # What the utilization leaves to other users of the memory.
 }
 START_FACTS = {name: (kind, name) for name, kind in _KINDS.items()} | DEVICE_FACTS

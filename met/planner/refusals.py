@@ -41,6 +41,7 @@ def _facts(deployment: Deployment) -> Facts:
     for name, setting in SETTINGS.items():
         value = getattr(settings, name) or setting.kind()
         facts[name] = int(value) if setting.kind is float else value
+    fullest = deployment.memory.fullest
     schemes = {stored.scheme for stored in model.stored}
     return facts | {
         "engine": deployment.catalog.engine,
@@ -72,5 +73,6 @@ def _facts(deployment: Deployment) -> Facts:
         "state_mode": state_mode(deployment, limits),
         "block_tokens": deployment.memory.fullest.pool.block_tokens,
         "item_tokens": whole_item_tokens(deployment),
+        "cache_per_weights_permille": 1000 * fullest.cache_bytes // max(fullest.weights_bytes, 1),
         "unbudgeted_mib": int((1 - limits.utilization) * deployment.device.memory_mib),
     }

@@ -1,5 +1,6 @@
 """What the engine's own release says of a model and its settings, and the line that serves them."""
 
+import re
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -12,12 +13,20 @@ from met.findings import Finding
 from met.planner.deployment import Deployment
 
 
-def launch_line(deployment: Deployment, checkpoint: str, revision: str | None = None) -> str:
-    """A line that holds all that the plan assumed; "" if the engine cannot be told its what-if."""
+def launch_line(
+    deployment: Deployment, stored: Model, checkpoint: str, revision: str | None = None
+) -> str:
+    """A line that holds all that the plan assumed. `stored` is the model before any what-if.
+
+    There is none if the what-if needs another checkpoint, since the line would load this one.
+    """
     launch, settings = deployment.catalog.launch, deployment.settings
-    if settings.weights and launch.spell({"weights": settings.weights}) == launch.spell({}):
-        return ""
-    if settings.trust_remote_code is None and deployment.circuit.model.remote_model_type:
+    if settings.weights:
+        method = launch.values.get("weights", {}).get(settings.weights)
+        if stored.stored or not method:
+            return ""
+        settings = replace(settings, quantization=method)
+    if settings.trust_remote_code is None and stored.remote_model_type:
         settings = replace(settings, trust_remote_code=True)
     return launch.line(checkpoint, settings, revision)
 
@@ -54,10 +63,15 @@ def _architecture(
     launch: Launch, release: Release, model: Model, settings: Settings
 ) -> Iterator[Finding]:
     name = model.architecture
-    support = release.table("architectures").get(name, "removed")
+    listed = release.table("architectures")
+    # An engine makes a pooling model, such as XForSequenceClassification, from the class X has.
+    causal = re.sub(r"(For\w+Classification|ForRewardModeling|Model)$", "ForCausalLM", name)
+    if name not in listed and causal in listed and launch.options.get("convert"):
+        name = causal
+    support = listed.get(name, "removed")
     if name and (support == "removed" or release.lacks("architectures", name)):
         cause = f"it does not list the architecture {name}"
-        fix = f"Use a version that lists it; `--engine {release.engine}@latest` tries the newest."
+        fix = f"Use a version of {release.engine} that lists it."
         # Both engines then try the class that Transformers or the checkpoint's own code has.
         in_library = release.table("model_types").get(model.model_type) == "transformers"
         falls_back = "transformers_backend" in release.table("traits")

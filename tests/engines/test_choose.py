@@ -138,6 +138,6 @@ def test_engines_are_found_by_name_or_version(catalog):
         assert catalog("l4", name).engine == "vllm@0.24"
     assert [catalog("l4", it).timings for it in ENGINES] == ["vllm", "vllm", "sglang", "trtllm"]
     with pytest.raises(MetError, match=r"Fix: use vllm@0\.24 or vllm@0\.35"):
-        catalog("l4", "vllm@0.9")
+        catalog("l4", "vllm@newer")
     with pytest.raises(MetError, match="did you mean sglang"):
         catalog("l4", "sglnag")

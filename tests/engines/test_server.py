@@ -9,7 +9,7 @@ USED |= {"non_torch_bytes": GIB, "graph_bytes": GIB}
     ("engine", "device", "tokens", "seqs"),
     [
         ("vllm", "h100-sxm", 8192, 1024),
-        ("vllm", "gb10", 8192, 1024),
+        ("vllm", "gb10", 2048, 256),
         ("vllm", "a100-sxm-80", 2048, 256),
         ("vllm", "l40s", 2048, 256),
         ("vllm@0.35", "h200-sxm", 8192, 1024),

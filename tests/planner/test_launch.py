@@ -68,7 +68,7 @@ def test_a_pasted_line_is_read_and_the_rest_is_named_without_its_values():
     given = {"tp": 2, "max_model_len": 32768, "enforce_eager": False, "trust_remote_code": True}
     assert command.settings == given
     (finding,) = command.findings
-    assert finding.text.endswith("ignored: HF_TOKEN, --api-key.")
+    assert finding.text.endswith("ignored: --api-key.")
 
 
 @pytest.mark.parametrize(

@@ -93,9 +93,9 @@ class Source:
             if isinstance(node, ast.ImportFrom):
                 package = path.relative_to(self.root).parts[: -node.level] if node.level else ()
                 for alias in node.names:
-                    if (alias.asname or alias.name) == name:
+                    if (alias.asname or alias.name) in (name, "*"):
                         module = self.module(".".join([*package, *filter(None, [node.module])]))
-                        found.append(self.find(module, alias.name, depth + 1))
+                        found.append(self.find(module, alias.name.replace("*", name), depth + 1))
             for target, value in assignments([node]):
                 if target == name and isinstance(value, ast.Name) and value.id != name:
                     found.append(self.find(path, value.id, depth + 1) or (path, value))

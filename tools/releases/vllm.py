@@ -99,6 +99,9 @@ def _from_field(source: Source, home: Path, node: ast.AnnAssign) -> Record:
         return record | {"takes": "?"}
     if "bool" in heads:
         return record | {"takes": "0", "negatable": True, "optional": False}
+    bases = [ast.unparse(base) for _, one in members for base in getattr(one, "bases", ())]
+    if any(base.startswith("dict[") for base in bases):
+        return record | {"kind": "json"}
     if not (typed := from_hint(source, home, node.annotation)) and "dict" in heads:
         return record | {"kind": "text" if heads - {"dict", "None"} else "json"}
     return record | typed

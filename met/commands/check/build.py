@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from met.commands.check.document import DeploymentsDocument, PlacedFinding, ServerCheck
 from met.commands.check.judge import Judge, doubt_of
@@ -89,6 +89,8 @@ class _Checker:
         command = command_of(launch, engine)
         judged = self.judge.judge(launch, command, name)
         findings = gravest_first((*site.findings, *judged.findings, *notes))
+        if not (launch.version or site.image or (is_overridden and "@" in self.chosen)):
+            findings = self._unpinned(launch, command, findings)
         verdict, line = verdict_of(findings), None
         if verdict == "no" and engine is self.engine(name):
             line, more = mended_line(self.judge, launch, command, engine)
@@ -115,6 +117,23 @@ class _Checker:
             memory=judged.memory,
             command=line,
         )
+
+    def _unpinned(
+        self, launch: Launch, command: Command, findings: tuple[Finding, ...]
+    ) -> tuple[Finding, ...]:
+        """A bare command runs whatever is installed, so what recent versions dispute is a doubt."""
+        disputed = [one for one in findings if one.code == "needs_recent_version"]
+        fix = "Name the version, as in --engine NAME@VERSION."
+        refused = [one for one in command.findings if one.level == "refused"]
+        oldest = self.engine(launch.engine).launch.release if refused else None
+        if oldest and any(one.code == "flag_unknown" for one in refused):
+            for name in reversed(oldest.onwards()):
+                if verdict_of(command_of(launch, self.engine(name)).findings) != "no":
+                    disputed += refused
+                    fix = f"Name the version with --engine, since {name} takes this line."
+                    break
+        doubts = {one: replace(one, level="unknown", fix=fix) for one in disputed}
+        return gravest_first(doubts.get(one, one) for one in findings)
 
 
 def _placed(finding: Finding, launch: Launch, command: Command, text: str) -> PlacedFinding:

@@ -9,7 +9,7 @@ from msgspec.structs import asdict, replace
 from met.commands.estimate.document import LoadFacts
 from met.commands.estimate.loads import settings_for
 from met.commands.search import document as doc
-from met.engines.settings import MAX_GPUS, check_positive, check_range
+from met.engines.settings import MAX_GPUS, Settings, check_positive, check_range
 from met.errors import MetError
 from met.findings import Finding, gravest_first, texts_of, verdict_of
 from met.planner.checks import check, limit_findings, model_findings
@@ -123,6 +123,7 @@ class Search:
     def _candidate(self, point: OperatingPoint) -> doc.Candidate:
         deployment, estimate, subject = point.server.deployment, point.estimate, self.subject
         settings, limits, cost = deployment.settings, deployment.memory.limits, self._cost(point)
+        stored = subject.workspace.model(subject.checkpoint, Settings(), subject.revision)
         risk = replicas = None
         if wanted_per_s := self.scope.requests_per_s:
             replicas = ceil(wanted_per_s / (estimate.requests_per_s or 1e-6))
@@ -145,7 +146,7 @@ class Search:
             risk=risk,
             cost_per_million_tokens=None if cost is None else round(cost, 6),
             replicas=replicas,
-            command=launch_line(deployment, subject.checkpoint, subject.revision),
+            command=launch_line(deployment, stored, subject.checkpoint, subject.revision),
         )
 
     def _findings(

@@ -38,8 +38,9 @@ def search_table(document: SearchDocument) -> str:
         heading = "Nothing meets the targets. The nearest is:"
         limit = paragraph("Limit", document.limited_by or "")
         sections.append(f"{heading}\n{_rows([document.nearest])}{limit}")
-    if (best := next(iter(document.candidates), document.nearest)) and best.command:
-        sections.append(f"Serve   {plain(best.command)}\n")
+    if best := next(iter(document.candidates), document.nearest):
+        line = best.command or "No line starts this plan from this checkpoint."
+        sections.append(f"Serve   {plain(line)}\n")
     if document.separate_pools:
         sections.append(paragraph("Pools", pools_words(document.separate_pools)))
     notes = []
