@@ -1,65 +1,193 @@
-"""Read the result files of benchmark tools."""
+"""Read the results of benchmark tools as rows of a serving table."""
 
 import json
+from math import fsum
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
+
 from met.errors import MetError
-from met.files import parse_json, plain_name, read_text
-from met.measurements.serving_rows import SERVING_COLUMNS, TABLE_NAMES, TIME_COLUMNS
+from met.files import KERNELS, convert, parse_json, plain_name, read_text, read_versioned_toml
+from met.measurements.serving_rows import SERVING_COLUMNS, TABLE_NAMES
 from met.measurements.timings import MAX_TABLE_BYTES, Sheet, column_of
+
+Row = dict[str, Any]
+_EVEN_BURSTINESS = 1000  # Gaps from a gamma of this shape are nearly equal.
+# If fewer than this share of a run's requests were in flight at a time, they were not one wave.
+_WAVE_SHARE = 0.1
+_AS_SAVED = "give the file as the tool saved it, of a run whose requests succeeded"
+
+
+class _Tool(Struct, frozen=True, forbid_unknown_fields=True):
+    name: str
+    mark: str  # Only this tool's files, or those of a tool after it, have a value here.
+    statistics: dict[str, str]
+    times: dict[str, list[str]]  # A statistic's name takes the place of `{}`.
+    columns: dict[str, list[str]]
+    runs: str = ""
+    engine: str = "vllm"
+    in_seconds: tuple[str, ...] = ()
+    server_info: tuple[str, ...] = ()
 
 
 def read_bench_results(path: Path) -> Sheet:
-    """Read one result, a list of them, or one on each line as `--append-result` writes them."""
-    text = read_text(path, MAX_TABLE_BYTES)
-    lines = [line for line in text.splitlines() if line.strip()]
-    appended = len(lines) > 1 and all(line[0] == "{" and line.rstrip()[-1] == "}" for line in lines)
-    documents = [parse_json(part, path) for part in (lines if appended else [text])]
-    results = documents[0] if isinstance(documents[0], list) else documents
-    if not results:
-        raise MetError("has no results", file=path, fix="give a file that --save-result wrote")
-    rows = [_bench_row(result, path) for result in results]
+    rows = result_rows(read_text(path, MAX_TABLE_BYTES), path)
+    if not all("device" in row for row in rows):
+        fix = "run the benchmark with --metadata device=ID engine=vllm tp=N, or add those keys"
+        raise MetError("does not say which GPU it ran on", file=path, fix=fix)
+    return sheet_of(rows, path)
+
+
+def sheet_of(rows: list[Row], path: Path) -> Sheet:
+    def cell(value: Any) -> str:
+        return value if isinstance(value, str) else json.dumps(value)
+
     header = tuple(dict.fromkeys(name for row in rows for name in row))
-    columns = {name: column_of([row.get(name, "") for row in rows]) for name in header}
+    columns = {name: column_of([cell(row.get(name, "")) for row in rows]) for name in header}
     return Sheet(path, header, columns, None)
 
 
-def _bench_row(result: Any, path: Path) -> dict[str, str]:
-    if not isinstance(result, dict) or "total_input_tokens" not in result:
-        fix = "give a file that its --save-result wrote, or a CSV or Parquet table"
-        raise MetError("is not a result of `vllm bench serve`", file=path, fix=fix)
-    given = {plain_name(key): value for key, value in result.items() if value is not None}
+def result_rows(text: str, path: Path) -> list[Row]:
+    """Read one result, a list of them, or one on each line as `--append-result` writes them."""
+    lines = [line for line in text.split("\n") if line.strip()]
+    appended = len(lines) > 1 and all(line[0] == "{" and line.rstrip()[-1] == "}" for line in lines)
+    documents = [parse_json(part, path) for part in (lines if appended else [text])]
+    results = documents[0] if isinstance(documents[0], list) else documents
+    source = KERNELS / "benchmarks.toml"
+    tools = convert(read_versioned_toml(source)["tool"], list[_Tool], source)
+    try:
+        if _at(results, "0.metadata.worker_id"):
+            results = [_aiperf_summary(results)]
+        rows = [row for result in results for row in _rows(result, tools)]
+    except MetError as error:
+        raise error.at(file=path) from None
+    if not rows:
+        raise MetError("has no results", file=path, fix="give a file that --save-result wrote")
+    return rows
+
+
+def _at(data: Any, *paths: str) -> Any:
+    """The value at the first of some dotted paths that has one, or None."""
+    for path in paths:
+        value = data
+        for key in path.split("."):
+            listed = isinstance(value, list) and key.isdigit() and int(key) < len(value)
+            value = value[int(key)] if listed else value.get(key) if type(value) is dict else None
+        if value is not None:
+            return value
+    return None
+
+
+def _positive(data: Any, *paths: str) -> float:
+    value = _at(data, *paths)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e20:
+        cause = "is missing" if value is None else f"{str(value)[:40]} is not a positive number"
+        raise MetError(cause, field=paths[0], fix=_AS_SAVED)
+    return value
+
+
+def _rows(result: Any, tools: list[_Tool]) -> list[Row]:
+    named = result.items() if isinstance(result, dict) else ()
+    given = {plain_name(key): value for key, value in named if value is not None}
+    tool = next((tool for tool in tools if _at(given, tool.mark) is not None), None)
+    if tool is None:
+        cause = "is not a result of `vllm bench serve`, SGLang's benchmark, guidellm or AIPerf"
+        raise MetError(cause, fix="give the JSON that one of them saved, or a table")
     for key, column in (*TABLE_NAMES.items(), ("tensor_parallel_size", "tp")):
         if key in given:
             given.setdefault(column, given.pop(key))
+    runs = convert(given[tool.runs], list[Row], "", tool.runs) if tool.runs else [given]
+    rows = [_row(given | run, tool) for run in runs]
+    # A key with a column's name is the user's own word on the run, unless the tool writes it too.
+    own = SERVING_COLUMNS - {"num_prompts", "request_rate", "burstiness", "concurrency"}
+    metadata = {name: given[name] for name in sorted(own) if name in given}
+    return [row | metadata for row in rows]
 
-    def positive(key: str) -> float:
-        value = given.get(key)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e15:
-            cause = "is missing" if value is None else f"{str(value)[:40]} is not a positive number"
-            fix = "give the file as vLLM saved it, of a run whose requests succeeded"
-            raise MetError(cause, file=path, field=key, fix=fix)
-        return value
 
-    if "device" not in given:
-        fix = "run the benchmark with --metadata device=ID engine=vllm tp=N, or add those keys"
-        raise MetError("does not say which GPU it ran on", file=path, fix=fix)
-    completed = positive("completed")
-    if "max_concurrency" in given and given.get("request_rate", "inf") == "inf":
-        concurrency = min(positive("max_concurrency"), completed)
-    else:  # Little's law gives the mean number of requests in flight.
-        later_tokens = positive("total_output_tokens") / completed - 1
-        request_ms = positive("mean_ttft_ms") + later_tokens * positive("mean_tpot_ms")
-        concurrency = completed / positive("duration") * request_ms / 1e3
-    row = {
-        "model": given.get("model_id", ""),
-        "device": given["device"],
-        "engine": "vllm",
-        "input_tokens": round(positive("total_input_tokens") / completed),
-        "output_tokens": round(positive("total_output_tokens") / completed),
-        "concurrency": max(round(concurrency), 1),
-        **{name: positive(f"mean_{name}") for name in TIME_COLUMNS if f"mean_{name}" in given},
-        **{name: given[name] for name in sorted(SERVING_COLUMNS) if name in given},
+def _row(run: Row, tool: _Tool) -> Row:
+    def said(column: str) -> Any:
+        return _at(run, *tool.columns.get(column, ()))
+
+    def positive(column: str) -> float:
+        return _positive(run, *tool.columns[column])
+
+    def mean(column: str) -> float:
+        is_total = column not in tool.columns
+        return positive(f"total_{column}") / requests if is_total else positive(column)
+
+    requests, times = round(positive("num_prompts")) or 1, {}
+    for name, paths in tool.times.items():
+        for statistic, key in tool.statistics.items():
+            places = [path.format(key) for path in paths]
+            # A run of single tokens has no TPOT, and the tools write 0 for it.
+            if _at(run, *places) not in ((None,) if name == "ttft" else (None, 0)):
+                column = f"{name}_ms" if statistic == "mean" else f"{name}_{statistic}_ms"
+                times[column] = _positive(run, *places) * (1e3 if name in tool.in_seconds else 1)
+    outputs, backend = mean("output_tokens"), str(said("backend"))
+    is_equal = abs(outputs - round(outputs)) < 1e-9
+    row: Row = {
+        "model": said("model") or "",
+        "engine": next((one for one in ("sglang", "vllm") if backend.startswith(one)), tool.engine),
+        "input_tokens": max(round(mean("input_tokens")), 1),
+        "output_tokens": max(round(outputs), 1),
+        "lengths": "equal" if is_equal else "varied",
+        "num_prompts": requests,
     }
-    return {name: cell if isinstance(cell, str) else json.dumps(cell) for name, cell in row.items()}
+    if "equal_lengths" in run:
+        del row["lengths"]
+    if said("duration_s") is not None:
+        row["requests_per_s"] = requests / positive("duration_s")
+        row["output_tokens_per_s"] = row["requests_per_s"] * outputs
+    limit = min(round(positive("concurrency")), requests) if said("concurrency") else None
+    rate = said("request_rate")
+    rate = None if rate in (None, "inf", "trace", float("inf")) else positive("request_rate")
+    is_even = said("pacing") == "constant" or said("burstiness") in ("inf", float("inf"))
+    shape = _EVEN_BURSTINESS if is_even else positive("burstiness") if said("burstiness") else 1
+    row |= _pacing(row | times, limit, rate, shape)
+    info = {key: _at(run, f"server_info.{key}") for key in tool.server_info}
+    flags = ";".join(f"{key}={value}" for key, value in info.items() if value is not None)
+    others = {
+        "engine_version": said("engine_version"),
+        "failed": said("failed"),
+        "server_flags": flags,
+    }
+    return row | times | {name: value for name, value in others.items() if value}
+
+
+def _pacing(row: Row, limit: int | None, rate: float | None, shape: float) -> Row:
+    """How requests were sent. `concurrency` is the limit, or else the mean number in flight."""
+    paced = {"request_rate": rate, "burstiness": shape} if rate else {}
+    if limit and not (rate and limit == row["num_prompts"]):
+        return {"load": "closed", "concurrency": limit, **paced}
+    if "requests_per_s" not in row:
+        raise MetError("is missing", field="duration", fix=_AS_SAVED)
+    later_ms = (row["output_tokens"] - 1) * row.get("tpot_ms", 0)
+    request_ms = row.get("e2e_ms", row.get("ttft_ms", 0) + later_ms)
+    in_flight = max(round(row["requests_per_s"] * request_ms / 1e3), 1)  # This is Little's law.
+    if not rate and in_flight >= _WAVE_SHARE * row["num_prompts"]:
+        return {"load": "burst", "concurrency": row["num_prompts"]}
+    paced = paced or {"request_rate": row["requests_per_s"]}
+    return {"load": "poisson" if shape == 1 else "gamma", "concurrency": in_flight, **paced}
+
+
+def _aiperf_summary(records: list[Any]) -> Row:
+    """Sum up AIPerf's file of single requests, as its summary does. The load is not in it."""
+    served = [record for record in records if not _at(record, "error")]
+    if not served:
+        raise MetError("has no request that succeeded", fix=_AS_SAVED)
+    summary: Row = {"request_count": {"avg": len(served)}}
+    summary["error_request_count"] = {"avg": len(records) - len(served)}
+    names = "ttft time_to_first_token inter_token_latency request_latency"
+    for name in (*names.split(), "input_sequence_length", "output_sequence_length"):
+        path = f"metrics.{name}.value"
+        if values := sorted(_positive(one, path) for one in served if _at(one, path)):
+            ranked = {f"p{at}": values[(len(values) - 1) * at // 100] for at in (50, 90, 95, 99)}
+            summary[name] = {"avg": fsum(values) / len(values), **ranked}
+    sent = "metadata.request_start_ns", "metadata.timestamp_ns"
+    starts_ms = [_positive(one, *sent) / 1e6 for one in served]
+    spans_ms = [_positive(one, "metrics.request_latency.value") for one in served]
+    duration_ms = max(map(float.__add__, starts_ms, map(float, spans_ms))) - min(starts_ms) or 1
+    clients = max(round(fsum(spans_ms) / duration_ms), 1)
+    summary["benchmark_duration"] = {"avg": duration_ms / 1e3}
+    return summary | {"input_config": {"loadgen": {"concurrency": clients}}}

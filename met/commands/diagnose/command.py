@@ -78,7 +78,9 @@ def diagnose_file(
             return LogDiagnosis(workspace, text).document(found)
     except MetError as error:
         raise (error if error.file else error.at(file=path)) from None
-    raise MetError("is a benchmark's result", file=path, fix="give it to `met cost`")
+    from met.commands.diagnose.benchmark import diagnose_result  # This one loads NumPy.
+
+    return diagnose_result(workspace, text, path, found and found.id, from_command)
 
 
 def _is_result(text: str) -> bool:
