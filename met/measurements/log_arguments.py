@@ -12,7 +12,7 @@ HIDDEN = "***"
 _MOST_CHARACTERS = 1 << 17
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[][(){},]""")
 _ITEM = re.compile(r"""\s*['"]?(\w+)['"]?(?:=|: ?)(.*)""")
-_SECRET_NAME = re.compile(r"(^|_)(keys?|token|secrets?|password|credentials?|headers?)($|_)")
+_SECRET_NAME = re.compile(r"(^|_)(keys?|token|secrets?|password|credentials?|headers)($|_)")
 _UNSET: tuple[Any, ...] = (None, False, "", "auto", "none", "{}", [], {})
 _NOT_SECRET = frozenset({"none", "null", "true", "false", "bearer", "basic", HIDDEN})
 
@@ -48,7 +48,9 @@ def logged_flags(
         flag, value = "--" + name.replace("_", "-"), _literal(written)
         is_secret = _SECRET_NAME.search(name) and isinstance(value, str | list | dict)
         if pattern in rules.all_arguments:
-            is_wanted = is_secret or flag in read_flags or name in rules.kept
+            # The engine works out its lists, such as the sizes of its graphs.
+            is_read = flag in read_flags and not isinstance(value, list)
+            is_wanted = is_secret or is_read or name in rules.kept
             if not is_wanted or value in _UNSET or value == rules.usual.get(name):
                 continue
         if is_secret or value is ... or secrets.hide(written) != written:

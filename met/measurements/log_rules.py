@@ -45,6 +45,8 @@ class LogRules(Struct, frozen=True, forbid_unknown_fields=True):
     errors: Patterns = ()
     secrets: Patterns = ()
     facts: Patterns = ()  # Each named group is a fact, and the first pattern that gives it wins.
+    releases: dict[str, str] = {}  # A log with no version is taken to be of one that it matches.
+    planned: tuple[str, ...] = ()  # A plan's own mend can answer the causes with these codes.
     loads: str = ""
     pools: str = ""
     stage: tuple[Stage, ...] = ()

@@ -159,8 +159,10 @@ def _failure(lines: list[str], rules: LogRules) -> tuple[Sighting | None, int]:
         return None, len(lines)  # The start went on after the error.
     error = re.search(unknown.pattern, lines[line])
     words = error[0].lstrip(": ") if error else text[found.start() : ends[line] - 1]
-    if message is unknown and (frames := _FRAME.findall("\n".join(lines[max(line - 6, 0) : line]))):
-        words = f"{':'.join(frames[-1])}: {words}"
+    above = "\n".join(lines[max(line - 4, 0) : line])
+    if message is unknown and (frames := _FRAME.findall(above)):
+        # A bare assert says nothing but its own source.
+        words = " ".join([f"{':'.join(frames[-1])}:", words, *re.findall(r"assert .*", above)[-1:]])
     return Sighting(message, found.groupdict(""), words), line
 
 

@@ -75,6 +75,13 @@ def test_a_log_without_its_arguments_is_planned_from_the_engines_config(diagnose
     assert "--tensor-parallel-size 2" in found["command"]
 
 
+def test_the_plan_mends_only_a_cause_that_it_can_answer(diagnose):
+    large = (ARGUMENTS % "'port': 80").replace("8B", "32B")
+    assert "--tensor-parallel-size" in diagnose(large + OOM, "--device", "l40s").json["command"]
+    taken = diagnose(large + "OSError: Address already in use", "--device", "l40s").json
+    assert (taken["planned_verdict"], taken["command"]) == ("no", None)
+
+
 def test_a_gap_from_the_plan_is_named(diagnose):
     def codes(text):
         return {finding["code"] for finding in diagnose(text, "--device", "l4").json["findings"]}

@@ -35,13 +35,16 @@ class LogDiagnosis:
         text, engines = plain_log(text), load_log_rules(workspace.tree)
         self._workspace, self._log = workspace, read_log(text, engines)
         log, tree = self._log, workspace.tree
-        self._secrets = Secrets(text, engines[log.engine])
+        self._rules = rules = engines[log.engine]
+        self._secrets = Secrets(text, rules)
         self._facts = {name: self._secrets.hide(value) for name, value in log.facts.items()}
         # A build from a clone with no tags calls itself 0.1.dev, whatever its age.
         version = re.sub(r"^0\.1\.dev.*", "", self._facts.get("version", ""))
-        self._engine_name, self._assumed = resolve_engine(tree, log.engine or "vllm", version)
+        likely = (name for name, mark in rules.releases.items() if re.search(mark, log.text))
+        self._is_versioned, version = bool(version), version or next(likely, "")
+        self._engine_name, _ = resolve_engine(tree, log.engine or "vllm", version)
         self._engine = load_engine(tree, workspace.registry, self._engine_name)
-        self._command, self._withheld = self._logged_command(engines[log.engine])
+        self._command, self._withheld = self._logged_command(rules)
 
     def _logged_command(self, rules: LogRules) -> tuple[Command, tuple[str, ...]]:
         options = self._engine.launch.options
@@ -65,7 +68,7 @@ class LogDiagnosis:
         # Where the log has the arguments, what the engine worked out from them is not a flag.
         unusual = {name: value for name, value in stated.items() if value != SETTINGS[name].default}
         inferred = {} if self._has_arguments else unusual
-        changes = self._stated_mend()
+        cause, changes = log.failure.message.code if log.failure else None, self._stated_mend()
         command = self._line(inferred | changes) if changes else None
         try:
             server = self._checked(self._line(inferred), device)
@@ -76,8 +79,7 @@ class LogDiagnosis:
             findings += [*self._beside(server), *_gaps(logged, planned)]
             if command and (again := self._checked(command, device)).verdict == "no":
                 command = again.command
-            # An engine that got as far as sizing its cache has passed what the plan can check.
-            elif not command and log.started is False and not logged.kv_cache_tokens:
+            elif not command and not log.started and cause in self._rules.planned:
                 command = server.command
         except MetError as error:
             findings.append(not_planned(error, self._secrets.hide))
@@ -89,7 +91,7 @@ class LogDiagnosis:
             checkpoint=self._command.checkpoint or None,
             device=device.id if device else None,
             started=log.started,
-            cause=log.failure.message.code if log.failure else None,
+            cause=cause,
             findings=tuple(findings),
             command=command,
             settings=given | stated,
@@ -114,9 +116,11 @@ class LogDiagnosis:
                 lead = "It started, against the plan" if log.started else "The plan says"
                 fix = None if log.started or log.failure else found.fix
                 yield Finding("plan_refuses", "info", f"{lead}: {found.text}", fix, found.setting)
-            elif found.level == "unknown" or found.code.startswith("checkpoint"):
+            elif found.level == "unknown" or found.code == "checkpoint_by_name":
                 yield Finding(found.code, "info", found.text, found.fix, found.setting)
-        yield from self._assumed
+        if not self._is_versioned and server.memory:
+            text = f"The log gives no version, so the plan follows {self._engine_name}."
+            yield Finding("version_assumed", "assumed", text)
 
     def _outcome(self) -> Iterator[Finding]:
         log = self._log
