@@ -134,7 +134,7 @@ def _row(run: Row, tool: _Tool) -> Row:
         "lengths": "equal" if is_equal else "varied",
         "num_prompts": requests,
     }
-    if "equal_lengths" in run:
+    if run.keys() & {"device", "equal_lengths"}:  # Metadata for met says if lengths were equal.
         del row["lengths"]
     if said("duration_s") is not None:
         row["requests_per_s"] = requests / positive("duration_s")

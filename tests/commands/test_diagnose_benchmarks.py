@@ -106,7 +106,8 @@ def test_the_kind_of_load_follows_from_the_result(diagnose, changes, load):
 @pytest.mark.parametrize(
     ("code", "run", "fault"),
     [
-        ("cache_hits", {}, {"prefix_tokens": 1800}),
+        ("cache_hits", {"tp": 1}, {"prefix_tokens": 1800}),
+        ("more_gpus", {}, {"tp": 4}),
         ("no_graphs", {"model_id": "Qwen/Qwen3-0.6B"}, {"enforce_eager": True}),
         ("slower_link", {"tp": 4, "max_concurrency": 32}, {"device": f"{GPU}+link=0+pcie=12"}),
         ("saturation", {"max_concurrency": None, "request_rate": 15.0}, {"request_rate": 20.0}),

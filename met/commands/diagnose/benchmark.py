@@ -14,7 +14,6 @@ from msgspec.structs import asdict, replace
 from met.commands.diagnose.document import DiagnoseDocument, Run, not_planned
 from met.commands.launch_lines import read_line
 from met.cost.conformal import DEFAULT_ALPHA
-from met.engines.settings import SETTINGS
 from met.errors import MetError
 from met.findings import Finding
 from met.measurements.benchmarks import Row, result_rows, sheet_of
@@ -29,7 +28,7 @@ _FIGURE = re.compile(r"(ttft|tpot|itl|e2e)(_p\d\d)?_ms|(requests|output_tokens)_
 # The first of each that a result has is compared. A ratio within the tolerance is no gap.
 _TPOT, _TTFT = ("tpot_ms", "tpot_p50_ms", "itl_ms", "itl_p50_ms"), ("ttft_ms", "ttft_p50_ms")
 _TPOT_TOLERANCE, _TTFT_TOLERANCE = 1.25, 1.6
-_CACHED_SHARES, _OVERLOADS = (0.35, 0.65, 0.95), (1.15, 1.4)
+_CACHED_SHARES, _OVERLOADS = (0.35, 0.65, 0.95), (0.85, 1.15, 1.4)
 _CAUSES = {
     "cache_hits": (
         "prompts were found in the prefix cache",
@@ -43,11 +42,18 @@ _CAUSES = {
         "the GPUs talk over a slower link, such as PCIe in place of NVLink",
         "Check `nvidia-smi topo -m`, and give the link as in --device ID+link=0+pcie=12.",
     ),
+    "more_gpus": ("the server had more than one GPU", "Give its line as --from-command."),
     "saturation": (
-        "the server was saturated, where a small loss of speed makes a long queue",
+        "the server was near saturation, where a little speed makes or clears a long queue",
         "Measure again at a lower rate, and leave room below the capacity of `met estimate`.",
     ),
 }
+_SERVER_ASSUMED = Finding(
+    "server_assumed",
+    "assumed",
+    "The result does not give the server's flags, so one GPU and defaults are assumed.",
+    "Give its line as --from-command.",
+)
 
 
 def diagnose_result(
@@ -71,9 +77,9 @@ def diagnose_result(
             predicted: Times = {}
             try:
                 run = _measurement(row, path)
-                predicted, settings = _simulated(replayer, run), run.settings.changed()
-                findings += _explanations(replayer, run, measured, predicted, f"Run {number}")
-                findings += _assumptions(row)
+                predicted, settings = simulated(replayer, run), run.settings.changed()
+                findings += explanations(replayer, run, measured, predicted, f"Run {number}")
+                findings += [_SERVER_ASSUMED] if _is_server_assumed(run) else []
             except MetError as error:
                 findings.append(not_planned(error))
             if row.get("failed"):
@@ -106,13 +112,11 @@ def _measurement(row: Row, path: Path) -> Measurement:
         raise MetError(f"{error.field} {error.cause}", fix=error.fix) from None
 
 
-def _assumptions(row: Row) -> Iterator[Finding]:
-    if not row.keys() & {*SETTINGS, *TABLE_NAMES.values(), "server_flags"} - {"engine"}:
-        text = "The result does not give the server's flags, so one GPU and defaults are assumed."
-        yield Finding("server_assumed", "assumed", text, "Give its line as --from-command.")
+def _is_server_assumed(run: Measurement) -> bool:
+    return not run.workers.flags and run.settings.given().keys() <= {"engine"}
 
 
-def _simulated(replayer: Replayer, run: Measurement) -> Times:
+def simulated(replayer: Replayer, run: Measurement) -> Times:
     replay = replayer.replay(run)
     metrics = Metrics(replay.simulate(), replay.load)
     times = {
@@ -151,11 +155,16 @@ def _alternatives(run: Measurement) -> Iterator[tuple[str, Measurement]]:
     for links in ("link=0", "link=0+pcie=8"):
         labels = replace(run.labels, device=f"{run.labels.device.partition('+')[0]}+{links}")
         yield "slower_link", replace(run, labels=labels)
+    for tp in (2, 4, 8) if _is_server_assumed(run) else ():
+        yield (
+            "more_gpus",
+            replace(run, workers=replace(run.workers, settings=replace(settings, tp=tp))),
+        )
     for overload in _OVERLOADS if load.rate else ():
         yield "saturation", replace(run, load=replace(load, rate=overload * (load.rate or 0)))
 
 
-def _explanations(
+def explanations(
     replayer: Replayer, run: Measurement, measured: Times, predicted: Times, name: str
 ) -> Iterator[Finding]:
     tpot, ttft = _ratios(measured, predicted)
@@ -166,7 +175,7 @@ def _explanations(
     trials = []
     for code, other in _alternatives(run):
         with suppress(MetError):
-            trials.append((_misfit(measured, _simulated(replayer, other)), code))
+            trials.append((_misfit(measured, simulated(replayer, other)), code))
     # A cause must close at least half of the gap, as a ratio.
     enough = sqrt(_misfit(measured, predicted))
     causes = dict.fromkeys(code for misfit, code in sorted(trials) if misfit <= enough)
