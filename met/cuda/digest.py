@@ -29,6 +29,10 @@ class Function:
         bodies = []
         for reading in readings(self.source.body):
             types = variable_types([*self.source.header, *reading.tokens])
+            if any(token.startswith(("atomic", "__h")) for token in reading.tokens):
+                # Which overload of these a call reaches may hang on an alias.
+                aliases = self.file.definitions
+                types = {name: min(aliases.get(kind, [kind])) for name, kind in types.items()}
             found = [(each, uses_of(each.tokens, types)) for each in statements(reading)]
             bodies.append(Body(reading.skipped[0] if reading.skipped else "", found))
         return bodies
@@ -39,7 +43,7 @@ class Function:
 
     @cached_property
     def calls(self) -> list[str]:
-        return list(dict.fromkeys(name for uses in self.uses for name in uses.calls))
+        return list(dict.fromkeys(name for uses in self.uses for name in uses.calls + uses.implied))
 
     @cached_property
     def foreign(self) -> list[str]:
@@ -77,7 +81,9 @@ class ParsedFile:
         self.callable: dict[str, list[Function]] = {}
         for function in self.functions:
             if not function.source.is_kernel:
-                self.callable.setdefault(function.source.name, []).append(function)
+                name, owner = function.source.name, function.source.context.owner
+                key = f"{owner}::{name}" if name == "operator()" else name
+                self.callable.setdefault(key, []).append(function)
 
     @cached_property
     def definitions(self) -> Definitions:

@@ -1,5 +1,6 @@
 """Judge whether a function does its work on a class, or is empty, returns at once or traps."""
 
+import re
 from collections.abc import Hashable, Iterator
 from typing import Literal
 
@@ -20,6 +21,8 @@ EffectKind = Literal[
     "work", "local", "idle", "opaque", "return", "trap", "failing call", "bad instruction"
 ]
 
+# A third launch bound is the most blocks in a cluster.
+_CLUSTER_ATTRIBUTE = re.compile(r"__cluster_dims__|__launch_bounds__ \( [^(),<]+,[^(),<]+,")
 _PURE = ("min", "max", "sizeof", "int", "float")
 _MAX_NOTES = 3
 _MAX_REASON_CHARS = 500
@@ -99,9 +102,10 @@ class Judge:
 
     def _as_kernel(self, function: Function, judgement: Judgement) -> Judgement:
         """Check what only a whole kernel can get wrong: its attributes and its shared memory."""
-        for word in function.source.header:
-            if word in named_needs() and self._met(word, named_needs()[word][""]) is False:
-                return Judgement(False, f"uses {word}, which {self.arch} lacks", rejected=True)
+        clustered = _CLUSTER_ATTRIBUTE.search(" ".join(function.source.header))
+        if clustered and named_needs()["__cluster_dims__"][""].met_on(self.arch) is False:
+            words = f"asks for a cluster of blocks, which {self.arch} lacks"
+            return Judgement(False, words, rejected=True)
         sizes = [size for _, size in judgement.shared if isinstance(size, int)]
         limit = table().shared_bytes.get(self.arch, min(table().shared_bytes.values()))
         if sum(sizes) > limit:
@@ -243,14 +247,14 @@ class Judge:
     def _bad_instruction(self, uses: Uses) -> Effect | None:
         """The worst of what the compiler refuses in a statement, or may refuse."""
         answers = {self._met(name, need): need.what for name, need in reversed(uses.needs)}
-        callees = {name: callee for name in uses.calls if (callee := self._callee(name))}
+        callees = {name: self._callee(name) for name in uses.calls + uses.implied}
         has = self.device_class.instructions | self.device_class.emulated
         lacking = [name for name in uses.instructions if has and name not in has]
         if False in answers or (None in answers and lacking):
             words = f"uses {lacking[0] if lacking else answers[False]}, which {self.arch} lacks"
             return Effect("bad instruction", words)
         for name, callee in callees.items():
-            if callee.rejected:
+            if callee and callee.rejected:
                 words = f"calls {name}, which {callee.reason}"
                 return Effect("bad instruction", words[:_MAX_REASON_CHARS])
         if None in answers:

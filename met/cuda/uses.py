@@ -20,6 +20,7 @@ _BRACKETED = re.compile(r"\[[^][]*\]|\{[^{}]*\}")
 
 class Uses(Struct, frozen=True):
     calls: tuple[str, ...]
+    implied: tuple[str, ...]  # the constructors and call operators that its variables bring in
     opcodes: tuple[str, ...]  # of its inline PTX, with their qualifiers
     instructions: tuple[str, ...]  # what the registry calls those opcodes
     needs: tuple[tuple[str, Need], ...]  # each with the function that it comes from, if any
@@ -70,7 +71,9 @@ def uses_of(tokens: list[str], types: dict[str, str]) -> Uses:
             foreign.append(name)  # The others are types, by custom, or variables being declared.
     calls = tuple(dict.fromkeys(tokens[at] for at in positions))
     instructions = tuple(filter(None, map(_registry_name, opcodes)))
-    return Uses(calls, tuple(opcodes), instructions, tuple(needs), tuple(foreign))
+    implied = [types[name] for name in tokens if types.get(name) in tokens]
+    implied += [f"{types.get(name, name)}::operator()" for name in calls]
+    return Uses(calls, tuple(implied), tuple(opcodes), instructions, tuple(needs), tuple(foreign))
 
 
 def call_positions(tokens: list[str]) -> Iterator[int]:

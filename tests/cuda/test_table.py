@@ -59,6 +59,20 @@ CASES = [
         "sm_75",
         "sm_80",
     ),
+    (kernel("atomicAdd(p, *p);", "using Wide = float4;", "Wide* p"), "sm_89", "sm_90"),
+    (
+        kernel(
+            "Load load; *p = 1;", f"struct Load {{ float* p; __device__ Load() {{ {COPY} }} }};"
+        ),
+        "sm_75",
+        "sm_80",
+    ),
+    (
+        kernel("F f; f(p);", f"struct F {{ __device__ void operator()(float* p) {{ {COPY} }} }};"),
+        "sm_75",
+        "sm_80",
+    ),
+    ("__global__ void __launch_bounds__(32, 1, 2) k(float* p) { *p = 1; }", "sm_89", "sm_90"),
     ("__global__ void __cluster_dims__(2) k(float* p) { *p = 1; }", "sm_89", "sm_90"),
     *(
         (

@@ -16,6 +16,7 @@ from met.hardware.registry import Registry, load_registry
 from met.tree import Tree
 from tools import guarded_sources
 from tools.cuda_table import ptx, verify
+from tools.cuda_table.answers import ask_each
 
 # These have kernels with guards or inline PTX, need no CUTLASS, and compile in seconds.
 _KERNELS = "nv_internal/tensorrt_llm/kernels"
@@ -26,6 +27,7 @@ SAMPLE = (
 )
 SAMPLE_ARCHS = ("sm_75", "sm_89", "sm_100a")
 _DEFINES = ("ENABLE_BF16", "ENABLE_FP8", "FLASHINFER_ENABLE_F16", "FLASHINFER_ENABLE_BF16")
+_BATCH = 2000
 _WORKS = re.compile(r"\b(st|atom|red|multimem|cp|nanosleep)\.|\bcall|globaltimer")
 
 
@@ -42,13 +44,20 @@ def section() -> str:
 
 
 def table_row(compiler: Compiler, registry: Registry) -> str:
-    texts = verify.instructions(compiler)
+    texts, wrong = verify.instructions(compiler), []
     classes = [each for each in registry.classes.values() if each.nvcc_builds]
-    wrong = [text for each in classes for text in verify.compare(compiler, each, texts).wrong]
-    print(*wrong[:20], sep="\n", file=sys.stderr)
+    accepting = ask_each(ptx.accepted, compiler, [each.arch for each in classes], texts)
+    for batch in (texts[at : at + _BATCH] for at in range(0, len(texts), _BATCH)):
+        for each, said in zip(classes, verify.answers(classes, batch), strict=True):
+            pairs = zip(batch, said, strict=True)
+            wrong += [text for text, answer in pairs if answer != (each.arch in accepting[text])]
+    sample = texts[::200]
+    differing = [text for each in classes for text in verify.compare(compiler, each, sample).wrong]
+    print(*wrong[:20], *differing[:20], sep="\n", file=sys.stderr)
     return (
         f"A kernel for each of the table's {len(texts):,} forms of PTX, on {len(classes)} classes, "
-        f"through nvcc and ptxas's checks | {len(wrong)} answers differ"
+        f"against ptxas's checks; {len(sample)} of the kernels also go through nvcc | "
+        f"{len(wrong)} answers differ, and {len(differing)} in the sample"
     )
 
 
@@ -69,10 +78,12 @@ def flashinfer_row(compiler: Compiler, registry: Registry) -> str:
             continue
         for row in rows:
             mangled = f"{len(row.name)}{row.name}"
-            if works := [
-                ok for entry, ok in entries.items() if mangled in entry or entry == row.name
+            if found := [
+                v for entry, v in entries.items() if mangled in entry or entry == row.name
             ]:
-                agrees = {"yes": all(works), "partly": any(works)}.get(row.status, not any(works))
+                works = [writes for writes, _ in found]
+                stops = all(traps or not writes for writes, traps in found)
+                agrees = {"yes": all(works), "partly": any(works)}.get(row.status, stops)
                 kind = (
                     "unknown"
                     if row.available is None
@@ -86,7 +97,7 @@ def flashinfer_row(compiler: Compiler, registry: Registry) -> str:
     verdicts = sum(tally[kind] for kind in ("right", "unknown", "false True", "false False"))
     return (
         f"{len(SAMPLE)} files of FlashInfer 0.6.12 on {', '.join(SAMPLE_ARCHS)}: each kernel that "
-        "they instantiate, by whether its PTX assembles and writes anything | "
+        "they instantiate, by whether its PTX assembles, writes anything or traps | "
         f"Of {verdicts} answers, {tally['right']} are right, {tally['unknown']} unknown, "
         f"{tally['false True']} a false yes and {tally['false False']} a false no. "
         f"C++ errors stop {tally['refused files']} builds, "
@@ -94,8 +105,8 @@ def flashinfer_row(compiler: Compiler, registry: Registry) -> str:
     )
 
 
-def _entries(compiler: Compiler, source: Path, arch: str, build: Build) -> dict[str, bool] | None:
-    """Whether each kernel of the file assembles and does some work; None if the C++ is refused."""
+def _entries(compiler: Compiler, source: Path, arch: str, build: Build) -> dict[str, tuple] | None:
+    """Whether each kernel assembles and writes, and whether it can trap; None on a C++ error."""
     cache = guarded_sources.CACHE / "ptx" / f"{source.stem}.{arch}.ptx"
     if not cache.exists():
         flags = [*(f"-D{name}" for name in build.defines), *(f"-I{d}" for d in build.include_dirs)]
@@ -109,7 +120,7 @@ def _entries(compiler: Compiler, source: Path, arch: str, build: Build) -> dict[
     for found in re.finditer(r"(?ms)\.entry (\w+)\(.*?(?=\.entry|\Z)", text):
         first = text.count("\n", 0, found.start()) + 1
         assembles = refused.isdisjoint(range(first, first + found[0].count("\n")))
-        entries[found[1]] = assembles and bool(_WORKS.search(found[0]))
+        entries[found[1]] = (assembles and bool(_WORKS.search(found[0])), "trap;" in found[0])
     return entries
 
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from met.cuda.compiler import Compiler
-from met.cuda.scan import scan
+from met.cuda.scan import Build, Compilation, scan_files
 from met.cuda.table import instruction_need
 from met.hardware.device import DeviceClass
 from tools.cuda_table import ptx
+from tools.cuda_table.answers import ask_each
 
 _NO_WORK = ("trap", "brkpt", "griddepcontrol")  # The scan calls a kernel of these alone a stub.
 
@@ -25,20 +26,31 @@ def instructions(compiler: Compiler, every: int = 1) -> list[str]:
     """A well-formed instruction for each form of the table, or for a sample of them."""
     forms = [form for form in ptx.forms(every) if form.slots[0] not in _NO_WORK]
     listed = {form.text: form.key for form in forms if instruction_need(*form.key).accepted}
-    real = set().union(*(ptx.accepted(compiler, arch, list(listed)) for arch in ptx.WIDEST))
+    real = ask_each(ptx.accepted, compiler, list(ptx.WIDEST), list(listed))
     return list({key: text for text, key in listed.items() if text in real}.values())
 
 
-def compare(compiler: Compiler, device_class: DeviceClass, texts: list[str]) -> Outcome:
-    arch = device_class.arch
+def answers(classes: list[DeviceClass], texts: list[str]) -> list[list[bool | None]]:
+    """What the scan says of a kernel for each instruction, on each class."""
+    targets = [lambda _, each=each: [Compilation(each, Build())] for each in classes]
+    with tempfile.TemporaryDirectory() as scratch:
+        (path := Path(scratch, "all.cu").resolve()).write_text(_source(texts))
+        results = scan_files([path], path.parent, targets)
+    return [[row.available for row in result.kernels] for result in results]
+
+
+def _source(texts: list[str]) -> str:
     blocks = (f"{{ {ptx.REGISTERS} {text} end: }}" for text in texts)
-    source = "".join(
+    return "".join(
         f'extern "C" __global__ void k{index}() {{ asm volatile("{block}"); }}\n'
         for index, block in enumerate(blocks)
     )
+
+
+def compare(compiler: Compiler, device_class: DeviceClass, texts: list[str]) -> Outcome:
+    arch, (said,) = device_class.arch, answers([device_class], texts)
     with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "all.cu").write_text(source)
-        answers = [row.available for row in scan(Path(scratch, "all.cu"), device_class).kernels]
+        Path(scratch, "all.cu").write_text(_source(texts))
         # For an `a` target, nvcc has ptxas check the PTX too. It leaves the file all the same.
         command = [compiler.nvcc, "-ptx", f"-arch={arch}", "all.cu"]
         subprocess.run(command, cwd=scratch, capture_output=True, check=False)
@@ -54,7 +66,11 @@ def compare(compiler: Compiler, device_class: DeviceClass, texts: list[str]) -> 
         refused |= more
     wrong = [
         text
-        for number, (text, answer) in enumerate(zip(texts, answers, strict=True), 2)
+        for number, (text, answer) in enumerate(zip(texts, said, strict=True), 2)
         if answer is not (number not in refused)
     ]
+    # Those checks build nothing, so the kernels that pass them are also assembled in full.
+    passed = "\n".join(line for number, line in enumerate(lines, 1) if number not in refused)
+    if error := compiler.assemble(passed, arch).error:
+        wrong.append(f"{arch}: {error}")
     return Outcome(len(texts) - len(refused), wrong)
