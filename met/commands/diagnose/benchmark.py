@@ -66,7 +66,8 @@ def diagnose_result(
         given |= {"model": command.checkpoint, "engine": command.engine}
     rows = [row | given for row in result_rows(text, path)]
     replayer = Replayer(workspace, workspace.checkpoints)
-    runs, findings, settings = [], [], {}
+    findings: list[Finding] = []
+    runs, settings = [], {}
     with workspace.show("Simulating the runs") as progress:
         for number, row in enumerate(rows, 1):
             measured = {

@@ -80,7 +80,7 @@ def diagnose_file(
         raise (error if error.file else error.at(file=path)) from None
     from met.commands.diagnose.benchmark import diagnose_result  # This one loads NumPy.
 
-    return diagnose_result(workspace, text, path, found and found.id, from_command)
+    return diagnose_result(workspace, text, path, found.id if found else None, from_command)
 
 
 def _is_result(text: str) -> bool:
