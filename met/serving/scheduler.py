@@ -31,7 +31,8 @@ class Scheduler:
         self.computed_tokens = self.most_running = 0
 
         # These describe the step that was last scheduled.
-        self.decoded = self.sequences = self.context_tokens = self.rows = 0
+        self.decoded = self.sequences = self.rows = 0
+        self.context_tokens: float = 0
         self.chunks: list[Batch] = []
         # The worker empties these, as it gives each request its time.
         self.admitted: list[tuple[Request, int]] = []  # Each comes with its cached tokens.
@@ -43,8 +44,8 @@ class Scheduler:
         self._policy, self._prefill_only = pool.policy, prefill_only
         self._chunks_prefill = pool.chunks_prefill
         self._budget, self._block_bytes = pool.max_num_batched_tokens, pool.cache.block_bytes
-        fed = max(self._budget // self.decode_rows, 1) * pool.stages
-        self._most_running = min(pool.max_num_seqs, fed)
+        self._fed = max(self._budget // self.decode_rows, 1)  # A step can decode this many.
+        self._most_running = min(pool.max_num_seqs, self._fed * pool.stages)
 
     def schedule(self, step: int, known_at: int, admits: bool) -> None:
         """Fill one step. Its results will be known when step `known_at` is scheduled."""
@@ -103,14 +104,14 @@ class Scheduler:
             self.cache.free_bytes -= new_bytes
             self.decoded = self.sequences = batch.sequences
             self.rows = batch.sequences * self.decode_rows
-            self.context_tokens = int(batch.computed_tokens) + self.rows
+            self.context_tokens = batch.computed_tokens + self.rows
             batch.advance(1, blocks)
             while request := batch.pop_ended():
                 self._end(request, known_at)
             return
 
     def _prefill(self, batch: DecodeBatch, known_at: int, admits: bool) -> None:
-        while self.rows < self._budget:
+        while self.rows < self._budget and batch.sequences < self._fed:
             request = self.prefilling or (self._admit() if admits else None)
             if request is None:
                 return

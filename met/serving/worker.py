@@ -108,7 +108,7 @@ class Worker:
         routed_rows = ceil_div(rows, len(ranks)) if pool.lockstep else 0
         time_ns = 0.0
         if chunks:
-            time_ns = pool.step_ns(StepShape(sequences, context, (*chunks,), routed_rows)) // 1
+            time_ns = pool.step_ns(StepShape(sequences, int(context), (*chunks,), routed_rows)) // 1
         elif sequences:
             base_ns, slope_ns, _ = self._times.line(sequences, routed_rows, context)
             time_ns = base_ns + slope_ns * context
@@ -124,7 +124,7 @@ class Worker:
         if rows:
             run.steps += 1
             if run.log is not None:
-                shape = StepShape(sequences, context, (*chunks,), routed_rows)
+                shape = StepShape(sequences, int(context), (*chunks,), routed_rows)
                 self._log(start_ns, end_ns, shape, 1)
         for rank in ranks:
             self._record(rank, start_ns, end_ns, stage_ns)
@@ -132,7 +132,7 @@ class Worker:
 
     def _ranks_may_admit(self) -> bool:
         """Prompts wait until every rank has one, for a limited number of steps."""
-        ready = sum(bool(rank.waiting or rank.prefilling) for rank in self.ranks)
+        ready = sum(bool(rank.waiting and not rank.full) for rank in self.ranks)
         holds = 0 < ready < len(self.ranks) and any(batch.sequences for batch in self._batches)
         holds = holds and not any(rank.waiting and rank.waiting[0].prefilled for rank in self.ranks)
         self._held_steps = self._held_steps + 1 if holds else 0

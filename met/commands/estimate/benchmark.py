@@ -32,7 +32,7 @@ def check_command(deployment: Deployment, load: Load, trace_file: str = TRACE_FI
         "prefix_tokens": load.prefix_tokens or None,
         "prefix_groups": load.prefix_groups if load.prefix_groups > 1 else None,
         "acceptance": load.acceptance or None,
-        "equal_lengths": None if load.spread else 1,
+        "equal_lengths": int(not load.spread and not load.traffic),
         "replicas": load.replicas if load.replicas > 1 else None,
     }
     metadata = (
@@ -89,7 +89,8 @@ def trace_lines(run: Run, load: Load) -> Iterator[str]:
         # The benchmark builds a prompt from its ids, so one that shares nothing needs an id too.
         ids = load.traffic.blocks_of(index) if load.traffic else ()
         row = {
-            "timestamp": to_ms(sent_ns) / 1e3,
+            "timestamp": round(sent_ns / 1e9, 6),
+            "arrival_s": round(sent_ns / 1e9, 6),  # This tells `--traffic` the unit.
             "input_length": run.input_tokens[index],
             "output_length": run.output_tokens[index],
             "hash_ids": list(ids) or [index],
