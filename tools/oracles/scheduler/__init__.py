@@ -1,0 +1,1 @@
+"""vLLM's real scheduler as an oracle for the request simulator."""
