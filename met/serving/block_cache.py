@@ -25,7 +25,7 @@ class CacheLayout(Struct, frozen=True):
     keeps_prefixes: bool = True
 
     @classmethod
-    def of(cls, memory: MemoryFit, longest_tokens: int, keeps_prefixes: bool) -> "CacheLayout":
+    def of(cls, memory: MemoryFit, longest_tokens: int) -> "CacheLayout":
         stage = min(
             memory.stages,
             key=lambda each: each.usable_bytes / max(each.pool.request_bytes(longest_tokens, 1), 1),
@@ -35,13 +35,18 @@ class CacheLayout(Struct, frozen=True):
         bounded: list[KvGroup] = []
         for group in pool.groups:
             reach = group.cache.window_tokens or group.cache.chunk_tokens or longest_tokens
-            stops = group.cache.state_bytes or reach < longest_tokens
+            stops = (group.cache.state_bytes and group.states) or reach < longest_tokens
             (bounded if stops else growing).append(group)
         tokens = max((group.block_tokens for group in growing), default=pool.block_tokens)
         block_bytes = sum(group.block_bytes * tokens // group.block_tokens for group in growing)
         total_bytes = stage.usable_bytes - pool.unit_bytes  # vLLM never hands out its first block.
         return cls(
-            total_bytes, tokens, block_bytes or 1, (*bounded,), pool.draft_tokens, keeps_prefixes
+            total_bytes,
+            tokens,
+            block_bytes or 1,
+            (*bounded,),
+            pool.draft_tokens,
+            memory.limits.prefix_caching,
         )
 
     def blocks(self, tokens: int) -> int:

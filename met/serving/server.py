@@ -71,15 +71,15 @@ class Server:
         def sharing_step_ns(shape: StepShape) -> int:
             return whole_step_ns(sharing_prefixes(shape, load.prefix_tokens, load.prefix_groups))
 
-        keeps_prefixes = settings.enable_prefix_caching is not False
+        shares = limits.prefix_caching and load.prefix_tokens
         return Pool(
-            step_ns=sharing_step_ns if keeps_prefixes and load.prefix_tokens else whole_step_ns,
-            cache=CacheLayout.of(deployment.memory, load.longest_tokens, keeps_prefixes),
+            step_ns=sharing_step_ns if shares else whole_step_ns,
+            cache=CacheLayout.of(deployment.memory, load.longest_tokens),
             max_model_len=limits.max_model_len,
             max_num_seqs=limits.max_num_seqs,
             max_num_batched_tokens=limits.max_num_batched_tokens,
             policy=deployment.catalog.scheduler,
-            chunks_prefill=settings.enable_chunked_prefill is not False,
+            chunks_prefill=limits.chunked_prefill,
             overlaps_steps=overlaps_steps(deployment),
             ranks=layout.dp,
             lockstep=layout.dp > 1 and layout.moe_tp * layout.moe_ep > 1,

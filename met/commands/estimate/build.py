@@ -189,7 +189,7 @@ def _assumptions(deployment: Deployment, asked: Settings, load: Load) -> Iterato
             "with its default, as the cache has only that many blocks for recurrent states.",
         )
     shares = load.prefix_tokens or (load.traffic and load.traffic.block_ids)
-    if shares and asked.enable_prefix_caching is False:
+    if shares and not limits.prefix_caching:
         text = "Prefix caching is off on this server, so every prompt is computed whole."
         fix = "Add --enable-prefix-caching."
         yield Finding("prefix_caching_off", "info", text, fix, "enable_prefix_caching")

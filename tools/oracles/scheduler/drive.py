@@ -54,7 +54,7 @@ def drive(words, requests, clients, step_ns, row_ns):
     due, flight, sent = deque(requests), deque(), []
     idle_since, stage_free_ns = deque([0] * (clients or len(due))), [0] * stages
     sent_ns, first_ns = [], {}
-    now_ns = steps = tokens = most_running = 0
+    now_ns = steps = tokens = most_running = stalled = 0
     while due or flight or scheduler.has_requests():
         if not (flight or scheduler.has_requests()):
             now_ns = max(now_ns, due[0][0])
@@ -81,6 +81,8 @@ def drive(words, requests, clients, step_ns, row_ns):
                 fields["req_id_to_index"] = {each: index for index, each in enumerate(ids)}
             flight.append((end_ns, step, output_of(**fields)))
             steps, tokens = steps + bool(rows), tokens + rows
+            stalled = 0 if rows else stalled + 1
+            assert stalled < 100, "the scheduler makes no progress"
             most_running = max(most_running, len(scheduler.running))
             if len(flight) < config.max_concurrent_batches:
                 continue
