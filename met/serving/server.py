@@ -63,7 +63,7 @@ class Server:
         return Service(self.pool(load), frontend)
 
     def pool(self, load: Load) -> Pool:
-        deployment, settings = self.deployment, self.deployment.settings
+        deployment = self.deployment
         limits, layout = deployment.memory.limits, deployment.circuit.layout
         depth = deployment.circuit.model.depth
         whole_step_ns = self.step_ns if self._draft_timer else self.timer.time_ns
