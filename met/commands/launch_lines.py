@@ -65,7 +65,8 @@ def read_line(line: str, workspace: Workspace, chosen: str | None) -> Command:
 def is_of(launch: Launch, engine: Engine) -> bool:
     """Whether an engine takes the arguments of the program that a launch runs."""
     started = " ".join(launch.program)
-    return any(" ".join(program) in started for program in programs_of(engine))
+    known = (" ".join(program) in started for program in programs_of(engine))
+    return launch.engine == engine.name.partition("@")[0] or any(known)
 
 
 def _readings(line: str, workspace: Workspace, chosen: str | None) -> Iterator[list[Launch]]:

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
+from met.errors import MetError
 from met.findings import Finding
 from met.manifests.config import config_of
 from met.manifests.docker import read_docker_run
@@ -19,11 +20,16 @@ from met.manifests.yaml_tables import TEMPLATE, template_error
 PROGRAMS: dict[tuple[str, ...], str] = {
     ("vllm", "serve"): "vllm",
     ("vllm.entrypoints.openai.api_server",): "vllm",
+    ("vllm.entrypoints.cli.main", "serve"): "vllm",
     ("sglang.launch_server",): "sglang",
     ("sglang", "serve"): "sglang",
     ("trtllm-serve", "serve"): "trtllm",
     ("trtllm-serve",): "trtllm",
 }
+MAX_ARGUMENTS = 500
+MAX_LAUNCH_CHARACTERS = 65_536
+_STEPS_OF_A_LAUNCH = 100
+_VLLM_FLAGS = {"--model", "--tensor-parallel-size", "--max-model-len", "--gpu-memory-utilization"}
 _SHELLS = ("bash", "sh", "dash", "zsh", "ash")
 # These take a whole command as one word.
 _SCRIPT_RUNNERS = ("ssh", "tmux", "screen", "su", "runuser", "sbatch", "pm2", "script", "flock")
@@ -43,6 +49,7 @@ def follow_command(words: list[str], site: Site) -> None:
     if not words or _MENTIONERS.fullmatch(names[0]):
         return None
     for index, (word, name) in enumerate(zip(words, names, strict=True)):
+        site.reading.step(len(words) // 1000)
         rest = words[index + 1 :]
         for program, engine in site.reading.programs.items():
             if tuple(names[index : index + len(program)]) == program:
@@ -95,7 +102,10 @@ def follow_container(entrypoint: Sequence[str] | None, command: Sequence[str], s
     if entrypoint is not None:
         return follow_command([*entrypoint, *command], site)
     if command and not command[0].startswith("-"):
-        follow_command(list(command), _with_doubled_program(site) if image.entrypoint else site)
+        words = ["vllm", *command] if image.entrypoint and command[0] == "serve" else list(command)
+        # Only vLLM's own image is sure to have its entry point.
+        is_twice = "vllm/vllm-openai" in site.image
+        follow_command(words, _with_doubled_program(site) if is_twice else site)
     if len(site.reading.launches) > before:
         return None
     flags = {word.partition("=")[0].replace("_", "-") for word in command}
@@ -108,9 +118,6 @@ def follow_container(entrypoint: Sequence[str] | None, command: Sequence[str], s
             found = Finding("entrypoint_assumed", "assumed", text, "Name the command in the file.")
             add_launch("vllm", ("vllm", "serve"), command, site.noting(found))
     return None
-
-
-_VLLM_FLAGS = {"--model", "--tensor-parallel-size", "--max-model-len", "--gpu-memory-utilization"}
 
 
 def _known(site: Site) -> dict[str, str]:
@@ -126,6 +133,11 @@ def _with_doubled_program(site: Site) -> Site:
 def add_launch(engine: str, program: tuple[str, ...], words: Sequence[str], site: Site) -> None:
     if any(map(_NOT_A_SERVER.fullmatch, words)):
         return
+    site.reading.step(_STEPS_OF_A_LAUNCH)
+    if len(words) > MAX_ARGUMENTS or len(" ".join(words)) > MAX_LAUNCH_CHARACTERS:
+        limits = f"{MAX_ARGUMENTS:,} arguments or {MAX_LAUNCH_CHARACTERS:,} characters"
+        cause = f"holds a launch beyond the limit of {limits}"
+        raise MetError(cause, fix="check that this is the right file")
     for flag, word in pairwise(["", site.image, *words]):
         if TEMPLATE.search(word) and "template" not in flag + word.partition("=")[0][:30]:
             raise template_error(site.line)

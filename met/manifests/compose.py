@@ -1,7 +1,6 @@
 """Read a Compose file's services."""
 
 import posixpath
-from collections.abc import Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,19 +10,20 @@ from met.manifests.commands import follow_container
 from met.manifests.docker import bind_mounts, listed
 from met.manifests.dockerfile import read_dockerfile
 from met.manifests.site import Site
-from met.manifests.values import assignments, count, env_file, interpolate, split_words
+from met.manifests.values import assignments, count, split_words
+from met.manifests.variables import env_file, interpolate
 from met.manifests.yaml_tables import Table, at, list_at, load_documents, table_at, text_at
 
 
 def follow_compose(document: Table, site: Site) -> None:
-    variables = env_file(site.text(".env"), site.environment) | site.environment
+    variables = env_file(site.text(".env"), site) | site.environment
     site = replace(site, environment=variables, secrets=variables)
     for name, service in table_at(document, "services").items():
         if isinstance(service, Table):
             line = service.lines.get("command") or service.lines.get("entrypoint") or service.line
-            whole = _filled(_extended(name, document, site, 0), variables)
+            whole = _filled(_extended(name, document, site, 0), site)
             with replace(site, line=line).blamed() as placed:
-                _follow_service(whole, _filled(table_at(document, "configs"), variables), placed)
+                _follow_service(whole, _filled(table_at(document, "configs"), site), placed)
 
 
 def _extended(name: str, document: Any, site: Site, depth: int) -> Any:
@@ -39,12 +39,12 @@ def _extended(name: str, document: Any, site: Site, depth: int) -> Any:
     return {**inherited, **service, "environment": variables}
 
 
-def _filled(node: Any, variables: Mapping[str, str]) -> Any:
+def _filled(node: Any, site: Site) -> Any:
     if isinstance(node, dict):
-        return {key: _filled(value, variables) for key, value in node.items()}
+        return {key: _filled(value, site) for key, value in node.items()}
     if isinstance(node, list):
-        return [_filled(item, variables) for item in node]
-    return interpolate(node, variables) if isinstance(node, str) else node
+        return [_filled(item, site) for item in node]
+    return interpolate(node, site.environment, site) if isinstance(node, str) else node
 
 
 def _environment(service: Any, site: Site) -> dict[str, str]:
@@ -56,7 +56,7 @@ def _environment(service: Any, site: Site) -> dict[str, str]:
 def _follow_service(service: dict[str, Any], configs: dict[str, Any], site: Site) -> None:
     environment: dict[str, str] = {}
     for entry in list_at(service, "env_file"):
-        environment |= env_file(site.text(text_at(entry, "path") or str(entry)), site.environment)
+        environment |= env_file(site.text(text_at(entry, "path") or str(entry)), site)
     environment |= _environment(service, site)
     mounts = bind_mounts(
         f"{at(volume, 'source')}:{at(volume, 'target')}"

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from met.manifests.site import Site
-from met.manifests.values import GAP, assignments, count, env_file, gaps
+from met.manifests.values import GAP, assignments, count, gaps
+from met.manifests.variables import env_file
 
 # Every other option takes a value.
 _SWITCH = re.compile(
@@ -39,7 +40,7 @@ def read_docker_run(words: list[str], site: Site) -> tuple[list[str] | None, lis
 
     environment: dict[str, str] = {}
     for path in given("--env-file"):
-        environment |= env_file(site.text(path), site.environment)
+        environment |= env_file(site.text(path), site)
     environment |= assignments(given("-e", "--env"), site.environment)
     mounts = bind_mounts(given("-v", "--volume"))
     for mount in given("--mount"):

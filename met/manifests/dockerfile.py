@@ -3,11 +3,13 @@
 import json
 import posixpath
 import re
+from collections import ChainMap
 
 from msgspec.structs import replace
 
 from met.manifests.site import Site
-from met.manifests.values import assignments, interpolate, pinned_versions, split_words
+from met.manifests.values import assignments, pinned_versions, split_words
+from met.manifests.variables import interpolate
 
 # An instruction goes on past a backslash, and past any comments and blank lines after one.
 _INSTRUCTION = re.compile(r"^[ \t]*(\w+)[ \t]+((?:.*\\[ \t]*\n(?:[ \t]*(?:#.*)?\n)*)*.*)", re.M)
@@ -25,7 +27,7 @@ def read_dockerfile(
     for found in _INSTRUCTION.finditer(text):
         keyword = found[1].upper()
         written = re.sub(r"\\[ \t]*\n(?:[ \t]*(?:#.*)?\n)*", "", found[2]).strip()
-        filled = interpolate(written, arguments | environment)
+        filled = interpolate(written, ChainMap(environment, arguments), site)
         words = [word for word in filled.split() if not word.startswith("--")] or [""]
         if keyword == "FROM":
             if words[0] not in stages:

@@ -18,6 +18,7 @@ from met.manifests.values import count, split_words
 from met.manifests.yaml_tables import Table, at, list_at, table_at, text_at
 
 _VLLM = ("vllm", "serve")
+_RENDER = "Check what the chart renders, with `helm template CHART | met check -`."
 _REPLICAS = ("replicas", "replicaCount", "minReplicas")
 _SKIPPED = re.compile(r"initContainers?|\w+Probe|lifecycle|metadata|status|workerTemplate|worker")
 # The keys of `vllmConfig` that vLLM's production stack turns into flags. It passes no other on.
@@ -69,6 +70,8 @@ def _container(node: Table, site: Site) -> None:
     entrypoint = words_at(node, "command", site) or words_at(node, "image.command", site)
     arguments = words_at(node, "args", site) + words_at(node, "extraArgs", site)
     if not entrypoint and (model := text_at(node, "model", "model.name", "model.id", "modelName")):
+        text = "Only the chart's templates say how these values become a launch line."
+        site = site.noting(Finding("chart_value_unread", "unknown", text, _RENDER))
         arguments = arguments if model in arguments else [model, *arguments]
     if entrypoint or arguments:
         follow_container(entrypoint or None, arguments, site)
@@ -105,8 +108,7 @@ def _production_stack(spec: Table, site: Site) -> None:
             config[re.sub("([A-Z])", r"-\1", key).lower()] = value
         elif key not in ("extraArgs", "v0", "v1"):
             text = f"met does not know what the chart does with vllmConfig.{key}."
-            fix = "Give it in extraArgs, or check what `helm template` prints."
-            site = site.noting(Finding("chart_value_unread", "unknown", text, fix))
+            site = site.noting(Finding("chart_value_unread", "unknown", text, _RENDER))
     extra = words_at(spec, "vllmConfig.extraArgs", site)
     if "raySpec" in spec:
         extra += ["--distributed-executor-backend", "ray"]

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from met.manifests.site import Site
-from met.manifests.values import count, opaque, split_words, within_limit
+from met.manifests.values import count, opaque, split_words
 from met.manifests.yaml_tables import at, list_at, table_at, text_at
 
 _GPU_RESOURCE = re.compile(r"(nvidia|amd)\.com/(gpu|mig-.*)|google\.com/tpu|gpu")
@@ -72,7 +72,7 @@ def enter(container: Any, site: Site, volumes: list[Any]) -> Site:
         data = site.reading.config_maps.get(text_at(source, "name"), {})
         value = data.get(text_at(source, "key"), site.reading.given.get(name, opaque(name)))
         environment[name] = (
-            value if at(entry, "valueFrom") else _filled(text_at(entry, "value"), environment)
+            value if at(entry, "valueFrom") else _filled(text_at(entry, "value"), environment, site)
         )
     if slices := [name for name, _ in _gpu_resources(container) if "/mig-" in name]:
         site = replace(site, devices=tuple(slices[:1]))
@@ -107,13 +107,13 @@ def words_at(node: Any, path: str, site: Site) -> list[str]:
     value = at(node, path)
     words = split_words(value) if isinstance(value, str) else list_at(node, path)
     variables = site.reading.given | site.environment
-    return [_filled(word, variables) for word in words if isinstance(word, str)]
+    return [_filled(word, variables, site) for word in words if isinstance(word, str)]
 
 
-def _filled(text: str, variables: dict[str, str]) -> str:
+def _filled(text: str, variables: dict[str, str], site: Site) -> str:
     def fill(found: re.Match[str]) -> str:
-        value = variables.get(found[1], found[0]) if found[1] else "$"
+        value = site.reading.copied(variables.get(found[1], found[0])) if found[1] else "$"
         # A shell would take an unfilled reference for a command, and so lose its name.
         return opaque(found[1]) if value == found[0] and found[1].isupper() else value
 
-    return within_limit(re.sub(r"\$\$|\$\(([\w.-]+)\)", fill, text))
+    return re.sub(r"\$\$|\$\(([\w.-]+)\)", fill, text)

@@ -21,15 +21,16 @@ from met.manifests.dockerfile import read_dockerfile
 from met.manifests.kubernetes import walk
 from met.manifests.site import MAX_FILE_BYTES, Launch, Reading, Site
 from met.manifests.systemd import follow_unit
-from met.manifests.values import count, env_file
-from met.manifests.yaml_tables import Table, load_documents, table_at, text_at
+from met.manifests.values import count
+from met.manifests.variables import env_file
+from met.manifests.yaml_tables import Table, at, load_documents, table_at, text_at
 
 MAX_FILES = 100_000
 # A format is known by a file's name, or else by its text. A shell script is the last resort.
 _FORMATS = {
     "markdown": (r"\.(md|mdx|markdown)$", r"^ {0,3}```"),
     "unit": (r"\.(service|container)(\.\w+)?$", r"^\[(Service|Container)\]"),
-    "yaml": (r"\.(ya?ml|json)(\.\w+)?$", r"\A(\s*#.*\n)*\s*(---|\{\s*\"|(- +)?[\w.-]+:\s)"),
+    "yaml": (r"\.(ya?ml|json)(\.\w+)?$", r"\A(?:\s*+#.*+)*+\s*(---|\{\s*\"|(- +)?[\w.-]+:\s)"),
     "shell": (r"\.(sh|bash|zsh|sbatch|slurm)$", r"\A#!"),
     "dockerfile": (r"(^|\.)(docker|container)file(\.|$)", r"^FROM "),
 }
@@ -184,7 +185,8 @@ def _follow(format: str, text: str, site: Site) -> None:
 def _follow_document(document: Any, text: str, site: Site) -> None:
     keys = {key.replace("_", "-") for key in document} if isinstance(document, Table) else set()
     engine = next((engine for engine, known in _CONFIG_KEYS.items() if keys & known), None)
-    if "services" in keys and table_at(document, "services"):
+    services = table_at(document, "services").values()
+    if any(at(service, key) for service in services for key in ("image", "build", "extends")):
         follow_compose(document, site)
     elif engine and text_at(document, "model", "model-path", "model_path") and "image" not in keys:
         program = (
@@ -208,7 +210,7 @@ def _follow_markdown(text: str, site: Site) -> None:
             fence, block = "", textwrap.dedent("\n".join(lines[start:row])) + "\n"
             block = _typed_lines(re.sub(r"(?m)^> ?", "", block))
             if language in _FENCED_FORMATS and _ENGINE.search(block):
-                variables = env_file("\n".join(settings[-200:]), {}) | site.environment
+                variables = env_file("\n".join(settings[-200:]), site) | site.environment
                 placed = replace(site, line=start + 1, environment=variables)
                 try:
                     with placed.blamed():

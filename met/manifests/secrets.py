@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 from met.manifests.values import gaps, opaque
 
@@ -18,6 +19,7 @@ _WITHIN_A_VALUE = re.compile(
 _SHORTEST_SECRET = 8  # A shorter value, such as `1` or `none`, also stands in innocent words.
 
 
+@lru_cache(maxsize=4096)
 def is_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(name))
 

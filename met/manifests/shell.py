@@ -54,7 +54,9 @@ def follow_script(text: str, site: Site, run: Run, arguments: Sequence[str] = ()
 class _Shell(Expander):
     def __init__(self, site: Site, run: Run, arguments: Sequence[str], explores: bool) -> None:
         variables = {name: [value] for name, value in site.environment.items()}
-        super().__init__({**variables, "@": list(arguments)}, site.reading)
+        super().__init__(
+            {"HOME": ["~"], "PWD": ["."], **variables, "@": list(arguments)}, site.reading
+        )
         self.site = replace(site, texts=dict(site.texts), versions=dict(site.versions))
         self.run, self.explores = run, explores
         self.exported, self.exports_all = set(site.environment), False
@@ -331,7 +333,7 @@ class _Shell(Expander):
             self.site, self.spoilt_rows = site, spoilt_rows
 
     def _site(self, node: Node, own: dict[str, str], below: int = 0) -> Site:
-        self.reading.step(len(self.variables) // 20)
+        self.reading.step(len(self.variables) // 10)
         exported = sorted(name for name in self.exported if self.variables.get(name))
         environment = {name: self.variables[name][0] for name in exported} | own
         first, findings = node.start_point.row, self.site.findings

@@ -121,7 +121,8 @@ class Expander:
         if prefix:
             is_known = prefix == "#" and index and not gaps(*items)
             return str(len(items)) if is_known else opaque(name)
-        value = _split((" " if "*" in (name, index) else _BREAK).join(items), quoted)
+        joined = (" " if "*" in (name, index) else _BREAK).join(items)
+        value = _split(self.reading.copied(joined), quoted)
         if not sign or sign[-1] == "?":
             return value
         start = len(source(node).encode()) - len(text[found.end() :].encode())

@@ -38,6 +38,11 @@ class Reading(Struct):
             cause = f"takes more than the limit of {MAX_STEPS:,} steps to follow"
             raise MetError(cause, fix="check the launch line alone, with --command")
 
+    def copied(self, value: str) -> str:
+        """Count a variable's value each time that it is filled in, so that none can balloon."""
+        self.step(len(value) // 100)
+        return value
+
 
 class Site(Struct, frozen=True, kw_only=True):
     reading: Reading

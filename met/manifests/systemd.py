@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from met.manifests.commands import follow_command
 from met.manifests.site import Site
-from met.manifests.values import assignments, env_file, interpolate, opaque, split_words, unset
+from met.manifests.values import assignments, opaque, split_words
+from met.manifests.variables import env_file, interpolate
 
 _SETTING = re.compile(r"^[ \t]*(\w+)[ \t]*=((?:.*\\[ \t]*\n(?:[ \t]*[#;].*\n)*)*.*)", re.M)
 _CONTAINER_OPTIONS = {"AddDevice": "--device", "Volume": "-v", "Entrypoint": "--entrypoint"}
@@ -29,12 +30,12 @@ def follow_unit(text: str, site: Site) -> None:
     variables = site.environment | assignments(words("Environment"), {})
     for path in (path.removeprefix("-") for path in words("EnvironmentFile")):
         # The unit names where the file is installed, and a repository keeps it beside the unit.
-        variables |= env_file(site.text(path) or site.text(path.rpartition("/")[2]), {})
+        variables |= env_file(site.text(path) or site.text(path.rpartition("/")[2]), site)
     for start, value in settings.get("ExecStart") or settings.get("Exec") or ():
         line = site.line + text.count("\n", 0, start)
         with replace(site, line=line, environment=variables).blamed() as placed:
             written = split_words(value.lstrip("@+!:" if "Image" in settings else "-@+!:"))
-            command = [word for one in written for word in _expanded(one, variables)]
+            command = [word for one in written for word in _expanded(one, placed)]
             if "Image" in settings:
                 options = [
                     f"{flag}={word}"
@@ -53,8 +54,9 @@ def follow_unit(text: str, site: Site) -> None:
             follow_command(command, placed)
 
 
-def _expanded(word: str, variables: dict[str, str]) -> list[str]:
+def _expanded(word: str, site: Site) -> list[str]:
     """A lone `$NAME` splits into words, and `${NAME}` never does."""
+    variables = site.environment
     if re.fullmatch(r"\$\w+", word):
-        return split_words(variables.get(word[1:], unset(word[1:])))
-    return [re.sub(r"\$\$|\$\{[^}]*\}", lambda found: interpolate(found[0], variables), word)]
+        return split_words(interpolate(word, variables, site))
+    return [re.sub(r"\$\$|\$\{[^}]*\}", lambda found: interpolate(found[0], variables, site), word)]

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from collections import ChainMap
 from collections.abc import Iterable, Mapping
 
 from met.errors import MetError
@@ -12,7 +11,6 @@ MAX_VALUE_CHARACTERS = 1 << 18
 _UNSET, _OPAQUE, _END = "\ufdd0", "\ufdd1", "\ufdd2"
 GAP = re.compile(f"[{_UNSET}{_OPAQUE}]([^{_END}]{{0,200}}){_END}")
 _PINNED = re.compile(r"(vllm|sglang|tensorrt.llm)(?:\[[\w,-]*\])?(?:==|@)v?(\d[\w.]*)")
-_REFERENCE = re.compile(r"\$(?:\$|(\w+)|\{(\w+)(?:(:?[-=+?])((?:[^{}]|\{[^{}]*\})*))?\})")
 
 
 def unset(name: str) -> str:
@@ -41,6 +39,8 @@ def shell_line(words: Iterable[str]) -> str:
     """Words as a shell reads them back, with a variable for each gap."""
 
     def quoted(word: str) -> str:
+        if word.startswith("~/"):  # In quotes, a tilde is no longer the home folder.
+            return "~" + shell_line([word[1:]])
         pieces = GAP.split(word)  # Text and names alternate.
         pieces[::2] = [text and shlex.quote(text) for text in pieces[::2]]
         pieces[1::2] = ['"${' + re.sub(r"\W+", "_", name) + '}"' for name in pieces[1::2]]
@@ -66,27 +66,6 @@ def uses_default(operator: str, value: str) -> bool:
     return is_unset(value) or (operator.startswith(":") and not value)
 
 
-def interpolate(text: str, variables: Mapping[str, str]) -> str:
-    """Fill `$NAME` and `${NAME:-default}`, as Compose, systemd and Dockerfiles do."""
-    characters = 0
-
-    def fill(found: re.Match[str]) -> str:
-        nonlocal characters
-        name, operator = found[1] or found[2], found[3] or "?"
-        if not name:
-            return "$"
-        value = variables.get(name, unset(name))
-        missing = uses_default(operator, value)
-        if operator[-1] == "+":
-            value = "" if missing else interpolate(found[4], variables)
-        elif missing and operator[-1] != "?":
-            value = interpolate(found[4], variables)
-        characters += len(value)
-        return value if characters <= MAX_VALUE_CHARACTERS else within_limit(" " * characters)
-
-    return _REFERENCE.sub(fill, text)
-
-
 def split_words(text: str) -> list[str]:
     """Split a command that no shell reads: quotes count, and `#` and `;` do not."""
     try:
@@ -104,16 +83,6 @@ def assignments(words: Iterable[str], outer: Mapping[str, str]) -> dict[str, str
         for name, equals, value in parts
         if equals or name in outer
     }
-
-
-def env_file(text: str | None, outer: Mapping[str, str]) -> dict[str, str]:
-    """The variables of a `.env` file. Those of `outer` win where one refers to another."""
-    variables: dict[str, str] = {}
-    line = r"""^[ \t]*(?:export +)?(\w+) *= *(?:'([^']*)'|"((?:\\.|[^"\\])*)"|(.*))"""
-    for name, literal, quoted, bare in re.findall(line, text or "", re.MULTILINE):
-        value = quoted.replace('\\"', '"') or bare.partition(" #")[0].strip()
-        variables[name] = literal or interpolate(value, ChainMap(dict(outer), variables))
-    return variables
 
 
 def pinned_versions(words: Iterable[str]) -> dict[str, str]:

@@ -280,9 +280,19 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("a: *nowhere", "a.yaml:1: uses an alias"),
         (BOMB, "limit of 500,000 YAML nodes"),
         ("[" * 100_000, "limit of 32 levels"),
+        (f"command: ['{'$(A)' * 50_000}']\nenv: {{A: {'x' * 200_000}}}", "limit of 200,000 steps"),
         ("#" * (5 << 20), "limit of 4 MiB"),
     ],
-    ids=["syntax", "template", "quoted-template", "alias", "aliases", "nesting", "size"],
+    ids=[
+        "syntax",
+        "template",
+        "quoted-template",
+        "alias",
+        "aliases",
+        "nesting",
+        "references",
+        "size",
+    ],
 )
 def test_bad_yaml_gets_one_error(read, text, message):
     with pytest.raises(MetError, match=message):

@@ -21,7 +21,7 @@ from met.planner.planner import Planner
 from met.workspace import Subject, Workspace
 
 # With one of these, the settings are not all known, and a plan would be of another server.
-_INCOMPLETE = ("variable_unset", "config_unread")
+_INCOMPLETE = ("variable_unset", "config_unread", "chart_value_unread")
 # These refusals hold on every GPU, so any one can stand in to find them when none is named.
 _ON_ANY_DEVICE = ("layout_refused", "context_beyond_model")
 _STAND_IN = "h200-sxm"
@@ -50,7 +50,8 @@ class Judge:
         if not command.checkpoint and verdict_of(findings) == "yes":
             text, fix = "The launch names no checkpoint.", "Name the model that it serves."
             findings.append(Finding("no_checkpoint", "unknown", text, fix))
-        if not command.checkpoint or any(one.code in _INCOMPLETE for one in findings):
+        codes = {finding.code for finding in (*findings, *launch.site.findings)}
+        if not command.checkpoint or not codes.isdisjoint(_INCOMPLETE):
             return Judgement((*findings, *doubts), device)
 
         settings = Settings().joined({"engine": engine, **command.settings}, "the launch")
@@ -73,7 +74,7 @@ class Judge:
             judgements, key=lambda one: ("yes", "unknown", "no").index(verdict_of(one.findings))
         )
         # A flag that met does not model may be the very one that makes room.
-        is_sure = all(one.code != "flag_not_modelled" for one in findings)
+        is_sure = "flag_not_modelled" not in codes
         for finding in worst.findings:
             _, fits = runs_and_fits([finding])
             findings.append(finding if is_sure or fits else replace(finding, level="unknown"))
