@@ -149,7 +149,7 @@ def _row(run: Row, tool: _Tool) -> Row:
     flags = ";".join(f"{key}={value}" for key, value in info.items() if value is not None)
     others = {
         "engine_version": said("engine_version"),
-        "failed": said("failed"),
+        "failed": said("failed") and round(positive("failed")),
         "server_flags": flags,
     }
     return row | times | {name: value for name, value in others.items() if value}

@@ -287,6 +287,19 @@ def test_bad_input_gets_one_error(diagnose, monkeypatch):
     assert diagnose(CRASH).refused("limit")
 
 
+def test_a_team_adds_a_cause_of_its_own(diagnose, tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "diagnose.md").read_text()
+    rules = re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1]
+    tree, log = tmp_path / "kernels", VLLM + "ValueError: our plugin takes at most 7 sequences\n"
+    (tree / "engines" / "vllm").mkdir(parents=True)
+    (tree / "DEVICES.toml").write_text("schema = 1\n")
+    assert diagnose(log, "--tree", tree).json["cause"] == "unrecognised_error"
+    (tree / "engines" / "vllm" / "log.toml").write_text(rules)
+    assert "--max-num-seqs 7" in diagnose(log, "--tree", tree).json["command"]
+    (tree / "engines" / "vllm" / "log.toml").write_text(rules.replace("d+)", "d+"))
+    assert diagnose(log, "--tree", tree).refused("log.toml", "not a regular expression")
+
+
 def test_every_message_can_be_filled_in():
     derived = {"during", "memory_fix", "free_share", "roomy_share", *SETTINGS}
     for rules in load_log_rules(Tree()).values():

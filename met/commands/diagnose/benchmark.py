@@ -84,7 +84,7 @@ def diagnose_result(
             except MetError as error:
                 findings.append(not_planned(error))
             if row.get("failed"):
-                said = f"Run {number} had {row['failed']:g} failed requests, which are left out."
+                said = f"Run {number} had {row['failed']} failed requests, which are left out."
                 findings.append(Finding("failed_requests", "info", said))
             load = {name: row[name] for name in _LOAD if name in row}
             runs.append(Run(load=load, measured=measured, predicted=predicted))

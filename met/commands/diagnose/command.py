@@ -76,6 +76,9 @@ def diagnose_file(
             if from_command:
                 raise MetError("is a log, which names its own flags", fix="drop --from-command")
             return LogDiagnosis(workspace, text).document(found)
+    except re.error as error:
+        cause = f"the pattern {error.pattern!r:.80} is not a regular expression ({error.msg})"
+        raise MetError(cause, file="log.toml", fix="mend it in your tree") from None
     except MetError as error:
         raise (error if error.file else error.at(file=path)) from None
     from met.commands.diagnose.benchmark import diagnose_result  # This one loads NumPy.
