@@ -59,7 +59,7 @@ def diagnose(
 ) -> None:
     """Say why a server did not start, or why a benchmark differs from the estimate.
 
-    Example: docker logs vllm 2>&1 | met diagnose - --device h100-sxm
+    Example: met diagnose vllm.log --device h100-sxm
     """
     workspace = Workspace(open_tree(tree), progress, checkpoints)
     path = Path("/dev/stdin") if str(file) == "-" else file
