@@ -18,12 +18,11 @@ from tools import guarded_sources
 from tools.cuda_table import ptx, verify
 from tools.cuda_table.answers import ask_each
 
-# These have kernels with guards or inline PTX, need no CUTLASS, and compile in seconds.
-_KERNELS = "nv_internal/tensorrt_llm/kernels"
+# These need neither CUTLASS nor cuBLAS, and compile in seconds. Most have guards or inline PTX.
 SAMPLE = (
     *("fp4_kv_quantization.cu", "fp4_kv_dequantization.cu", "concat_mla.cu", "quantization.cu"),
-    *("trtllm_alltoall_prepare.cu", f"{_KERNELS}/helixAllToAll.cu", f"{_KERNELS}/delayStream.cu"),
-    f"{_KERNELS}/preQuantScaleKernel.cu",
+    *("trtllm_alltoall_prepare.cu", "tinygemm2.cu"),
+    "nv_internal/tensorrt_llm/kernels/preQuantScaleKernel.cu",
 )
 SAMPLE_ARCHS = ("sm_75", "sm_89", "sm_100a")
 _DEFINES = ("ENABLE_BF16", "ENABLE_FP8", "FLASHINFER_ENABLE_F16", "FLASHINFER_ENABLE_BF16")
