@@ -58,7 +58,8 @@ class _Shell(ModuleType):
         if name[0].isupper() and not name.isupper():
             # Such a name may be subclassed, or be the type of a pydantic field.
             anything = classmethod(always({"type": "any"}))
-            vars(self)[name] = type(name, (), {"__get_pydantic_core_schema__": anything})
+            members = {"__get_pydantic_core_schema__": anything, "__init__": always(None)}
+            vars(self)[name] = type(name, (), members)
         if name.endswith("_bytes"):  # These size a kernel's workspace.
             return always(1)
         return vars(self).setdefault(name, MagicMock(name=name))

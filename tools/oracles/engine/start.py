@@ -99,10 +99,14 @@ def size_cache(config, stages, cache_bytes):
         return named("v1.engine.core.EngineCore")._initialize_kv_caches(core, config)
 
 
+class _Group(SimpleNamespace):
+    __hash__ = object.__hash__  # vLLM caches some answers by group.
+
+
 def _join_groups(parallel, stage):
     def group(size, rank=0):
-        ranks = SimpleNamespace(size=always(size), rank=always(rank))
-        return SimpleNamespace(
+        ranks = _Group(size=always(size), rank=always(rank))
+        return _Group(
             world_size=size,
             rank=rank,
             rank_in_group=rank,
