@@ -86,7 +86,7 @@ class EngineDefaults(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     drafter_limits_context: bool = False  # A separate draft model's context caps the target's.
     windows_hold_every_batch: bool = False  # A window keeps a chunk for each batch in flight.
     spare_blocks: int = 0  # The check that one request fits leaves these out.
-    latent_state_tokens: Count = 1  # With latent attention, a hybrid's block is a multiple of this.
+    state_alignments: dict[str, Count] = {}  # By op: what cached states' blocks are multiples of.
     least_expert_block: int = 0  # A shard may cut FP8 experts' blocks into ones this small.
     graph_rows_by_type: dict[str, Count] = {}  # These replace `max_graph_rows`.
     steps_fit_requests: bool = False  # No step's default budget is above sequences x context.

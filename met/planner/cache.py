@@ -8,12 +8,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from met.circuit.graph import Block
-from met.circuit.ops import Attend, AttendLatent, Cache, Conv, Op
+from met.circuit.ops import Attend, Cache, Conv, Op
 from met.engines.defaults import EngineDefaults
 from met.formats import ceil_div, round_up
 from met.planner.limits import Limits
 from met.planner.plan import KernelChooser, Site
 
+_COMPRESSED_ALIGNMENT_BYTES = 576
 _SCAN_CHUNK_TOKENS = 128  # This is the `chunk_size` of every Nemotron-H config.
 
 
@@ -101,7 +102,9 @@ def make_pools(room: Room) -> list[KvPool]:
     if len(_reaches(layers)) > 1 and all(each.ratio == 1 for each in layers):
         pools = _hybrid_pools(layers, by_stage, _alignment(room, layers), drafts)
     else:
-        pools = [_unpadded_pool(held, room.block_tokens, drafts) for held in by_stage]
+        compressed = all(any(cache.ratio > 1 for cache in held) for held in by_stage)
+        make = _compressed_pool if compressed and len(_reaches(layers)) > 1 else _unpadded_pool
+        pools = [make(held, room.block_tokens, drafts) for held in by_stage]
 
     def as_served(group: KvGroup) -> KvGroup:
         # Context-parallel GPUs each hold a block of their own for one entry of the table.
@@ -131,12 +134,12 @@ def state_mode(chooser: KernelChooser, limits: Limits) -> str:
 
 def _alignment(room: Room, layers: Counter[Cache]) -> int:
     """A block that is stretched to hold a state stays a multiple of this many tokens."""
-    if not any(cache.state_bytes for cache in layers):
+    if not (room.limits.prefix_caching and any(cache.state_bytes for cache in layers)):
         return room.block_tokens
     if state_mode(room.chooser, room.limits) == "all":
         return lcm(room.block_tokens, _SCAN_CHUNK_TOKENS)
-    latent = any(isinstance(site.node.op, AttendLatent) for site in room.sites)
-    return max(room.block_tokens, room.server.latent_state_tokens if latent else 1)
+    wanted = (room.server.state_alignments.get(site.node.op.kind, 1) for site in room.sites)
+    return lcm(room.block_tokens, *wanted)
 
 
 def _unbounded(cache: Cache) -> Cache:
@@ -154,6 +157,31 @@ def _unpadded_pool(layers: Counter[Cache], block_tokens: int, draft_tokens: int)
         page_bytes = cache.state_bytes or cache.token_bytes * tokens // cache.ratio
         groups.append(KvGroup(cache, tokens, count * page_bytes))
     unit_bytes = sum(group.block_bytes for group in groups) if len(_reaches(layers)) == 1 else 1
+    return KvPool(tuple(groups), block_tokens, unit_bytes, draft_tokens)
+
+
+def _compressed_pool(layers: Counter[Cache], block_tokens: int, draft_tokens: int) -> KvPool:
+    """DeepSeek-V4's pooled entries set the size of a block, and its windows take whole blocks."""
+    pages = {
+        cache: round_up(
+            cache.token_bytes * block_tokens // cache.ratio, _COMPRESSED_ALIGNMENT_BYTES
+        )
+        for cache in layers
+        if cache.ratio > 1
+    }
+    unit_bytes = sum(layers[cache] * page_bytes for cache, page_bytes in pages.items())
+    groups = [KvGroup(next(iter(pages)), block_tokens, unit_bytes)]
+    for cache in (one for one in layers if one.ratio == 1):
+        # An indexer's window has a small page, which lies beside that of its layer's attention.
+        alike = [
+            one
+            for one in layers
+            if (one.window_tokens, layers[one]) == (cache.window_tokens, layers[cache])
+        ]
+        if cache.token_bytes == max(one.token_bytes for one in alike):
+            tokens = 1 << max(max(pages.values()) // cache.token_bytes, 1).bit_length() - 1
+            count = max(round(layers[cache] / max(layers[one] for one in pages)), 1)
+            groups.append(KvGroup(cache, tokens, count * unit_bytes))
     return KvPool(tuple(groups), block_tokens, unit_bytes, draft_tokens)
 
 

@@ -248,7 +248,7 @@ def _memory(planner: Planner, deployment: Deployment) -> Iterator[Finding]:
         text = "Overhead and cache paging follow vLLM's; only the budget rule is this engine's."
         yield Finding("overhead_borrowed", "assumed", text, brief="cache paging is as in vLLM")
     if any(group.cache.ratio > 1 for group in memory.fullest.pool.groups):
-        text = "The compressed cache is counted without the padding that the engine adds to it."
+        text = "The padding that the engine adds to a compressed cache is counted only roughly."
         yield Finding("cache_padding_uncounted", "assumed", text)
     if circuit.layout.wide_experts:
         text = "Tokens are taken to reach their experts by an all-to-all, with the load balanced."

@@ -40,7 +40,8 @@ def _facts(deployment: Deployment) -> Facts:
     facts = device_facts(deployment.device, deployment.catalog.device_class)
     for name, setting in SETTINGS.items():
         value = getattr(settings, name) or setting.kind()
-        facts[name] = int(value) if setting.kind is float else value
+        value = int(value) if setting.kind is float else value
+        facts[name] = value.lower() if setting.kind is str else value
     fullest = deployment.memory.fullest
     schemes = {stored.scheme for stored in model.stored}
     return facts | {
@@ -60,7 +61,6 @@ def _facts(deployment: Deployment) -> Facts:
         "checkpoint_dialect": frozenset(one.dialect for one in schemes) - {"none"} or "",
         "kv_format": circuit.kv_format,
         "model_tokens": model.max_tokens,
-        "kv_dtype": settings.kv_dtype.lower(),
         "draft_method": draft_method(settings) if settings.draft_tokens else "",
         "hybrid": is_hybrid(model),
         "windowed": any(getattr(one, "window", 0) for one in mixers(model)),

@@ -24,7 +24,10 @@ def judge(words, cache_share, memory_bytes):
         stages = start.load(config)
         weights_bytes = max(stage.parameter_bytes for stage in stages)
         # Weights that are quantised as they load are still counted here in 16 bits.
-        shrinks = "--quantization" in words and not config.model_config.model_arch_config.quantization_config
+        shrinks = (
+            "--quantization" in words
+            and not config.model_config.model_arch_config.quantization_config
+        )
         if weights_bytes > _SURELY_TOO_LARGE * memory_bytes and not shrinks:
             return {"verdict": "no", "cache_mib": cache_mib, "why": "weights exceed the memory"}
         if weights_bytes > _SURELY_FIT * memory_bytes:
