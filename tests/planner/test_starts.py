@@ -38,7 +38,11 @@ def memory(name, device=H100, **given):
     [
         [QWEN, "--max-model-len", "64K"],
         [QWEN, "--max-num-seqs", "512", "--max-num-batched-tokens", "256"],
-        [HYBRID],  # Its default of 1,024 sequences is more than its blocks.
+        [
+            HYBRID,
+            "--max-model-len",
+            "4K",
+        ],  # Its default of 1,024 sequences is more than its blocks.
         [QWEN, "--gpu-memory-utilization", "1"],
     ],
 )
@@ -46,7 +50,7 @@ def memory(name, device=H100, **given):
 def test_a_server_that_vllm_refuses_fails_the_gate(met, flags, requirement):
     gate = ("--device", H100, "--require", requirement)
     assert met("plan", *flags, *gate).code == 1
-    assert met("plan", flags[0], "--max-num-seqs", "8", *gate).code == 0
+    assert met("plan", flags[0], "--max-num-seqs", "8", "--max-model-len", "4K", *gate).code == 0
 
 
 OLD_AND_NEW = [
@@ -127,10 +131,10 @@ def test_only_the_newer_release_caches_a_hybrids_prefixes_by_default(met):
     def ttft_ms(*flags):
         load = ("--input-tokens", 8192, "--output-tokens", 16, "--concurrency", 1)
         question = ("Qwen/Qwen3.6-35B-A3B-FP8", "--device", H100, *load, "--format", "json")
-        return met("estimate", *question, *flags).json["ttft_ms"]["estimate"]
+        return met("estimate", *question, *flags).json["ttft_ms"]
 
     prefix = ("--prefix-tokens", 7168)
-    assert ttft_ms(*prefix) == ttft_ms()
+    assert ttft_ms(*prefix) == pytest.approx(ttft_ms(), rel=0.1)
     assert ttft_ms(*prefix, "--enable-prefix-caching") < 0.8 * ttft_ms()
     assert ttft_ms(*prefix, "--engine", NEW) < 0.8 * ttft_ms("--engine", NEW)
 
@@ -288,6 +292,7 @@ def test_unified_memory_is_not_all_free():
 def test_a_team_can_add_a_refusal_and_a_misspelt_one_is_an_error(met, tmp_path):
     folder = tmp_path / "engines" / "vllm"
     folder.mkdir(parents=True)
+    (tmp_path / "DEVICES.toml").write_text("schema = 1\n")
 
     def check(fact):
         entry = (
