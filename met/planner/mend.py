@@ -1,14 +1,13 @@
 """Whether a server starts, and if it does not, the nearest settings with which it does."""
 
 from collections.abc import Iterator
-from itertools import count
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from met.circuit.layout import LayoutRefused
-from met.engines.settings import SETTINGS, Settings
+from met.engines.settings import MAX_TOKENS, SETTINGS, Settings
 from met.errors import MetError
 from met.findings import Finding, verdict_of
 from met.planner.checks import check
@@ -21,6 +20,8 @@ Changes = dict[str, Any]
 _MOST_TRIALS = 60
 _BY_FLAG = {setting.flag: name for name, setting in SETTINGS.items()}
 _BACKENDS = {"linear_backend": "linear", "moe_backend": "moe", "attention_backend": "attention"}
+_KERNEL_SETTINGS = (*_BACKENDS, "kv_dtype", "block_size", "dtype", "quantization")
+_USEFUL_TOKENS = 4096
 
 
 class Assessment(Struct, frozen=True):
@@ -48,28 +49,32 @@ def assess(planner: Planner, settings: Settings) -> Assessment:
 
 
 def mend(planner: Planner, settings: Settings) -> Changes | None:
-    """The fewest changes that leave no refusal, or None. A value of None drops a flag.
+    """Changes that leave no refusal, none of them needless, or None. A value of None drops a flag.
 
-    More GPUs are the last way out of each refusal.
+    More GPUs are the last way out of a refusal. A doubt is mended too if its entry says how.
     """
-    trials = count()
+    seen = {settings}
 
-    def search(changes: Changes) -> Changes | None:
-        tried = replace(settings, **changes)
+    def search(tried: Settings) -> Settings | None:
         found = assess(planner, tried)
-        if verdict_of(found.findings) != "no":
-            return changes
         for way in _ways_out(planner, tried, found):
-            is_new = any(getattr(tried, name) != value for name, value in way.items())
-            if is_new and next(trials) < _MOST_TRIALS and (mended := search(changes | way)):
-                return mended
-        return None
+            if (other := replace(tried, **way)) not in seen and len(seen) < _MOST_TRIALS:
+                seen.add(other)
+                if mended := search(other):
+                    return mended
+        return None if verdict_of(found.findings) == "no" else tried
 
-    if (mended := search({})) is None:
+    if (mended := search(settings)) is None:
         return None
+    # A step that led on to the mend may not be part of it.
+    for name in ("expert_parallel", "dcp", *_KERNEL_SETTINGS):
+        other = replace(mended, **{name: getattr(settings, name)})
+        if other != mended and verdict_of(assess(planner, other).findings) == "yes":
+            mended = other
+    values = {name: getattr(mended, name) for name in SETTINGS}
     return {
         name: None if value == SETTINGS[name].default else value
-        for name, value in mended.items()
+        for name, value in values.items()
         if value != getattr(settings, name)
     }
 
@@ -83,13 +88,20 @@ def _refused(code: str, error: MetError, setting: str) -> Assessment:
 
 def _ways_out(planner: Planner, settings: Settings, found: Assessment) -> Iterator[Changes]:
     first, deployment = found.findings[0], found.deployment
-    if first.code == "layout_refused":
+    if first.level != "refused" and deployment:
+        doubts = (ways for finding, ways in refusals_of(deployment) if finding.level == "unknown")
+        yield from (way for ways in doubts for way in ways)
+    elif first.code == "layout_refused":
         yield {"dcp": 1}
         yield from planner.other_layouts(settings)
     elif deployment is None:
         pass
     elif first.code in ("no_room", "too_few_state_blocks"):
-        yield from planner.ways_to_fit(deployment, planner.error_bytes(deployment))
+        ways = planner.ways_to_fit(deployment, planner.error_bytes(deployment))
+        # A context too short to use comes after every other way.
+        yield from sorted(
+            ways, key=lambda way: way.get("max_model_len", MAX_TOKENS) < _USEFUL_TOKENS
+        )
     elif first.code == "no_room_for_workspace":
         yield from ({"max_num_seqs": seqs} for seqs in (256, 32))
     elif first.code == "remote_code_untrusted":
@@ -99,10 +111,11 @@ def _ways_out(planner: Planner, settings: Settings, found: Assessment) -> Iterat
     elif first.code == "seqs_above_batched_tokens":
         yield {"max_num_batched_tokens": deployment.memory.limits.max_num_seqs}
     elif first.code == "no_kernel":
-        for name in (*_BACKENDS, "kv_dtype", "block_size", "dtype", "quantization"):
-            yield {name: SETTINGS[name].default}
+        yield from ({name: SETTINGS[name].default} for name in _KERNEL_SETTINGS)
+        if deployment.circuit.kv_format != (dtype := deployment.circuit.model.dtype):
+            yield {"kv_dtype": dtype}  # The checkpoint may ask for a cache that this GPU lacks.
         yield from planner.other_layouts(settings)
     else:
         yield from dict(refusals_of(deployment)).get(first, ())
-    if first.setting:
+    if first.setting and first.level == "refused":
         yield {first.setting: SETTINGS[first.setting].default}

@@ -128,15 +128,13 @@ def test_prefix_caching_gives_a_hybrids_request_more_states(shared):
 
 
 def test_only_the_newer_release_caches_a_hybrids_prefixes_by_default(met):
-    def ttft_ms(*flags):
-        load = ("--input-tokens", 8192, "--output-tokens", 16, "--concurrency", 1)
-        question = ("Qwen/Qwen3.6-35B-A3B-FP8", "--device", H100, *load, "--format", "json")
-        return met("estimate", *question, *flags).json["ttft_ms"]
+    def hit_rate(*flags):
+        load = ("--input-tokens", 8192, "--prefix-tokens", 7168, "--output-tokens", 16)
+        question = ("Qwen/Qwen3.6-35B-A3B-FP8", "--device", H100, *load, "--concurrency", 1)
+        return met("estimate", *question, *flags, "--format", "json").json["prefix_hit_rate"]
 
-    prefix = ("--prefix-tokens", 7168)
-    assert ttft_ms(*prefix) == pytest.approx(ttft_ms(), rel=0.1)
-    assert ttft_ms(*prefix, "--enable-prefix-caching") < 0.8 * ttft_ms()
-    assert ttft_ms(*prefix, "--engine", NEW) < 0.8 * ttft_ms("--engine", NEW)
+    assert hit_rate() == 0
+    assert hit_rate("--enable-prefix-caching") > 0.5 and hit_rate("--engine", NEW) > 0.5
 
 
 def test_only_the_older_release_stretches_the_context_by_yarn(tmp_path):
@@ -275,6 +273,16 @@ def test_a_fit_within_our_error_is_flagged_and_a_mend_is_not_one():
     changes = mended(LLAMA_8B, "l4")
     assert longest / 2 < changes["max_model_len"] < longest
     assert "thin_fit" not in codes(LLAMA_8B, "l4", level="assumed", **changes)
+
+
+def test_a_mend_clears_a_doubt_that_it_can_and_changes_nothing_needless():
+    wanted = {"max_model_len": 40960, "gpu_memory_utilization": 0.85}
+    assert mended(QWEN, "gb10", max_model_len=65536) == wanted
+    assert mended("Qwen/Qwen3-30B-A3B", tp=3) == {"tp": None, "pp": 3}
+    assert mended("nvidia/Llama-3.1-8B-Instruct-NVFP4", "t4", max_model_len=4096) == {
+        "kv_dtype": "fp16"
+    }
+    assert mended("nvidia/Llama-3.1-70B-Instruct-FP8", "a100-sxm-80") is None
 
 
 def test_a_miss_gives_its_cause_in_numbers():
