@@ -41,7 +41,7 @@ def _facts(deployment: Deployment) -> Facts:
     for name, setting in SETTINGS.items():
         value = getattr(settings, name) or setting.kind()
         value = int(value) if setting.kind is float else value
-        facts[name] = value.lower() if setting.kind is str else value
+        facts[name] = value.lower() if isinstance(value, str) else value
     fullest = deployment.memory.fullest
     schemes = {stored.scheme for stored in model.stored}
     return facts | {
