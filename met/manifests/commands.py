@@ -156,12 +156,12 @@ def add_launch(engine: str, program: tuple[str, ...], words: Sequence[str], site
         name: opaque(name) if is_secret(name) else without_secrets([value], {})[0]
         for name, value in known.items()
     }
+    version = image.version if image.engine == engine else None
     site.reading.launches.append(
         Launch(
             site=replace(site, environment=environment),
             engine=engine,
-            version=site.versions.get(engine)
-            or (image.version if image.engine == engine else None),
+            version=site.versions.get(engine, version),
             program=program,
             arguments=tuple(without_secrets(arguments, site.secrets | known)),
             config=config_of(arguments, site),

@@ -84,7 +84,8 @@ def _add_workers(group: Table, workers: Any, site: Site, before: int) -> None:
         walk(workers, site)
     own = next(filter(None, map(gpus_of, list_at(workers, "spec.containers"))), 0)
     for index, launch in enumerate(launches[before:], before):
-        gpus = launch.site.gpus and launch.site.gpus + (size - 1) * own
+        is_known = count(at(group, "size") or 1) and launch.site.gpus
+        gpus = (launch.site.gpus or 0) + (size - 1) * own if is_known else None
         launches[index] = replace(launch, site=replace(launch.site, gpus=gpus, nodes=size))
 
 

@@ -49,18 +49,11 @@ _FENCED_FORMATS = {
     **dict.fromkeys(("", "text"), ""),
 }
 _CONFIG_KEYS = {
-    "sglang": {"model-path", "tp-size", "mem-fraction-static"},
-    "vllm": {
-        "tensor-parallel-size",
-        "max-model-len",
-        "gpu-memory-utilization",
-        "max-num-seqs",
-        "served-model-name",
-        "kv-cache-dtype",
-        "enable-prefix-caching",
-        "enforce-eager",
-    },
+    "sglang": "model-path|tp-size|mem-fraction-static",
+    "vllm": "tensor-parallel-size|max-model-len|gpu-memory-utilization|max-num-seqs"
+    "|served-model-name|kv-cache-dtype|enable-prefix-caching|enforce-eager",
 }
+_SLURM_GPUS = re.compile(r"(?m)^#SBATCH +--(?:gres[= ]gpu:|gpus(?:-per-node)?[= ])(?:(\S+):)?(\d+)")
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
@@ -123,9 +116,8 @@ def find_launches(
     for source in sources:
         # A pod may use a ConfigMap from any file, and a fault in it is reported below.
         with suppress(MetError, RecursionError):
-            _keep_config_maps(
-                load_documents(source.text) if "ConfigMap" in source.text else [], shared
-            )
+            if "ConfigMap" in source.text:
+                _keep_config_maps(load_documents(source.text), shared)
     found: list[tuple[Source, list[Launch], set[Path]]] = []
     for source in sources:
         reading = replace(shared, launches=[], opened=set(), embedded=[])
@@ -133,9 +125,7 @@ def find_launches(
         site = Site(reading=reading, file=source.name, folder=folder, environment=dict(given))
         try:
             with site.blamed():
-                _follow(
-                    source.format or _by_name(source.name.rpartition("/")[2]), source.text, site
-                )
+                _follow(source.format or _by_name(Path(source.name).name), source.text, site)
                 for text, place in list(reading.embedded):
                     _follow("", text, replace(place, environment=dict(given)))
         except MetError as error:
@@ -184,16 +174,13 @@ def _follow(format: str, text: str, site: Site) -> None:
 
 def _follow_document(document: Any, text: str, site: Site) -> None:
     keys = {key.replace("_", "-") for key in document} if isinstance(document, Table) else set()
-    engine = next((engine for engine, known in _CONFIG_KEYS.items() if keys & known), None)
+    engine = next((name for name, own in _CONFIG_KEYS.items() if keys & set(own.split("|"))), None)
     services = table_at(document, "services").values()
     if any(at(service, key) for service in services for key in ("image", "build", "extends")):
         follow_compose(document, site)
     elif engine and text_at(document, "model", "model-path", "model_path") and "image" not in keys:
-        program = (
-            ("vllm", "serve") if engine == "vllm" else ("python", "-m", "sglang.launch_server")
-        )
         placed = replace(site, line=document.line, texts={"config.yaml": text})
-        add_launch(engine, program, ["--config", "config.yaml"], placed)
+        add_launch(engine, (engine, "serve"), ["--config", "config.yaml"], placed)
     else:
         walk(document, site)
 
@@ -228,14 +215,11 @@ def _typed_lines(block: str) -> str:
 
 
 def _with_slurm_request(text: str, site: Site) -> Site:
-    asked = re.search(
-        r"(?m)^#SBATCH +--(?:gres[= ]gpu:|gpus(?:-per-node)?[= ])(?:([\w-]+):)?(\d+)", text
-    )
-    return (
-        replace(site, gpus=count(asked[2]), devices=(asked[1],) if asked[1] else ())
-        if asked
-        else site
-    )
+    if not (asked := _SLURM_GPUS.search(text)):
+        return site
+    spans_nodes = re.search(r"(?m)^#SBATCH +(--nodes[= ]|-N ?)(?!1\b)", text)
+    gpus = None if spans_nodes else count(asked[2])
+    return replace(site, gpus=gpus, devices=(asked[1],) if asked[1] else ())
 
 
 def _whole_servers(launches: list[Launch]) -> list[Launch]:
@@ -243,23 +227,18 @@ def _whole_servers(launches: list[Launch]) -> list[Launch]:
     servers: dict[object, Launch] = {}
     leader: object = None
     for launch in launches:
-        site = launch.site
+        site, first = launch.site, servers.get(leader)
         visible = (listed(site.environment.get(name)) for name in _VISIBLE)
         counts = [number for number in (site.gpus, *visible) if number is not None]
         if site.nodes == 1:
             site = replace(site, gpus=min(counts, default=None))
-        is_worker = (
-            launch.option("--node-rank") not in (None, "0") or "--headless" in launch.arguments
-        )
-        if (
-            is_worker
-            and (first := servers.get(leader))
-            and first.site.nodes < (count(first.option("--nnodes")) or 1)
-        ):
+        is_worker = launch.option("--node-rank", "-r") not in (None, "0")
+        if is_worker and first and first.site.nodes < (count(first.option("--nnodes", "-n")) or 1):
             gpus = first.site.gpus and site.gpus and first.site.gpus + site.gpus
             joined = replace(first.site, gpus=gpus, nodes=first.site.nodes + 1)
             servers[leader] = replace(first, site=joined)
         else:
-            leader = (site.line, launch.arguments, site.gpus)
+            where = (site.line, site.gpus, site.devices, *site.environment.items())
+            leader = (launch.version, launch.arguments, where)
             servers.setdefault(leader, replace(launch, site=site))
     return list(servers.values())

@@ -9,6 +9,11 @@ from met.files import MAX_NESTING
 
 MAX_NODES = 500_000  # An alias counts as all that it stands for.
 TEMPLATE = re.compile(r"(?<![${])\{\{(?![\"{])|\{%")
+_PASTED = {
+    "\t": "indent with spaces, not with tabs",
+    "\xa0": "replace the no-break space there with a plain one",
+    "```": "remove the Markdown fence around the YAML",
+}
 _NULLS = ("", "~", "null", "Null", "NULL")
 
 
@@ -62,7 +67,10 @@ def load_documents(text: str, first_line: int = 1) -> list[Any]:
             raise RecursionError from None
         cause = f"is not valid YAML ({problem or 'it holds a control character'})"
         fix = "mend that line, or the indentation or quote before it"
-        raise MetError(cause, line=first_line + (mark.line if mark else 0), fix=fix) from None
+        row = mark.line if mark else 0
+        near = "\n".join(text.split("\n")[max(row - 1, 0) : row + 1])
+        fix = next((hint for sign, hint in _PASTED.items() if sign in near), fix)
+        raise MetError(cause, line=first_line + row, fix=fix) from None
 
 
 def _is(event: Any, kind: str) -> bool:

@@ -277,6 +277,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("a: 1\nb: c: hf_secret\n", r"a.yaml:2: is not valid YAML \(mapping values[^_]*$"),
         ("a: 1\n{{- if .Values.on }}\nb: 2\n", "a.yaml:2: is a template"),
         ("a: 1\ncommand: [vllm, serve, '{{ .Values.model }}']", "a.yaml:2: is a template"),
+        ("a:\n\tb: 1", "(?s)a.yaml:2: .*not with tabs"),
         ("a: *nowhere", "a.yaml:1: uses an alias"),
         (BOMB, "limit of 500,000 YAML nodes"),
         ("[" * 100_000, "limit of 32 levels"),
@@ -287,6 +288,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         "syntax",
         "template",
         "quoted-template",
+        "tab",
         "alias",
         "aliases",
         "nesting",
@@ -297,3 +299,9 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
 def test_bad_yaml_gets_one_error(read, text, message):
     with pytest.raises(MetError, match=message):
         read({"a.yaml": text})
+
+
+def test_a_slurm_job_gives_its_gpus_unless_it_spans_nodes(read):
+    job = "#!/bin/bash\n#SBATCH --gres=gpu:h100:4\n#SBATCH --nodes=%d\nsrun vllm serve m"
+    (one,), (two,) = read({"a.sbatch": job % 1}), read({"a.sbatch": job % 2})
+    assert (one.site.gpus, one.site.devices, two.site.gpus) == (4, ("h100",), None)
