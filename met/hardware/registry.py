@@ -11,12 +11,13 @@ from msgspec.structs import replace
 
 from met.errors import MetError, closest, suggest
 from met.files import convert, error_at, read_versioned_toml
+from met.hardware.cores import Multiprocessor
 from met.hardware.device import Device, DeviceClass, Guard, Instruction
 from met.hardware.topology import with_links
 from met.tree import Tree, overlay, overlay_by_id
 
 T = TypeVar("T")
-_KINDS = ("device", "guard", "instruction")
+_KINDS = ("device", "guard", "instruction", "multiprocessor")
 
 
 class _ClassEntry(Struct, frozen=True, forbid_unknown_fields=True):
@@ -112,6 +113,12 @@ def load_registry(tree: Tree) -> Registry:
         }
 
     files = {name: path for name, (path, _) in entries["device"].items()}
+    for arch, (path, entry) in entries["multiprocessor"].items():
+        shared = {key: value for key, value in entry.items() if key != "id"}
+        convert(shared, Multiprocessor, path, f"multiprocessor {arch}")
+        for name, (file, card) in entries["device"].items():
+            if str(card.get("arch")).rstrip("af") == arch:
+                entries["device"][name] = (file, overlay({"multiprocessor": shared}, card))
     devices = records("device", Device)
     for device in devices.values():
         if not {"bf16", "fp16"} & device.peak_tflops.keys():

@@ -2,40 +2,44 @@
 
 import re
 from collections.abc import Sequence
-from math import ceil, prod
+from functools import partial
+from math import ceil
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from met.cost.dump_model import DumpModel, DumpTerms, factor_of
+from met.cost.fixed import multiply_ns
 from met.errors import MetError
-from met.formats import ceil_div
+from met.findings import Finding, gravest_first, verdict_of
 from met.hardware.device import Device
 from met.kernelsim.frontends.builder import KernelJob
 from met.kernelsim.frontends.llo import Llo
 from met.kernelsim.frontends.lowering import Lowering
 from met.kernelsim.frontends.mlir import DUMP_AGAIN, MlirFunction, functions, parse
 from met.kernelsim.frontends.mosaic import Mosaic
-from met.kernelsim.frontends.triton import Occupancy, Triton
 from met.kernelsim.frontends.windows import lower_tpu_kernel
-from met.kernelsim.program import KernelIr
+from met.kernelsim.gpu import GpuRun, Spread
 from met.kernelsim.resolver import resolve
-from met.kernelsim.thread_blocks import BLOCK, deal, dram_shares
+from met.kernelsim.resources import Resources
+from met.kernelsim.thread_blocks import with_tasks
 from met.progress import Progress, silent
 from met.timeline.analysis import Analysis, analyze
 from met.timeline.events import Span, fold_runs
 from met.timeline.scheduler import schedule
-from met.timeline.stream import COMPUTE, DMA, TENSOR
+from met.timeline.stream import COMPUTE, DMA, LAUNCH, TENSOR, Item, Task, Work
 
 IrDialect = Literal["mosaic", "llo", "ttgir"]
 # A stream that is busy for this share of the run is named as its bottleneck. It is assumed.
 _SATURATED = 0.85
-
-
-class Spread(Struct, frozen=True):
-    blocks: int
-    sms: int  # that get a block
-    resident_blocks: int
+_GRID_TOTALS = ("flops", "padded_flops", "loaded_bytes", "stored_bytes")
+_UNFITTED = Finding(
+    "outside_fit",
+    "assumed",
+    "No kernel like this one was timed on this GPU, so its bound is wider and its level nominal.",
+    "time some of your own kernels, and pass their table with --fit",
+)
 
 
 class Simulation(Struct, frozen=True):
@@ -49,8 +53,21 @@ class Simulation(Struct, frozen=True):
     roofline_ns: int
     bound_by: str
     unknown_ops: dict[str, int]  # how often each stands in the text
-    notes: tuple[str, ...]
+    findings: tuple[Finding, ...]
+    # The rest are for a GPU.
     spread: Spread | None = None
+    resources: Resources | None = None
+    terms: DumpTerms | None = None  # None for a kernel that cannot launch, and so has no time
+    upper_ns: int | None = None
+    bound_level: float | None = None
+
+    @property
+    def launchable(self) -> bool | None:
+        return {"yes": True, "no": False}.get(verdict_of(self.findings))
+
+    @property
+    def total_ns(self) -> int | None:
+        return None if self.spread and not self.terms else self.analysis.total_ns
 
 
 def simulate(
@@ -59,8 +76,10 @@ def simulate(
     args: dict[str, int] | None = None,
     grid: Sequence[int] | None = None,
     *,
+    model: DumpModel | None = None,
     progress: Progress = silent,
 ) -> Simulation:
+    """Without `model`, a GPU's time is that of the rules alone, and has no bound."""
     if not text.strip():
         raise MetError("is empty", fix="give a Mosaic, LLO or TTGIR dump")
     progress(0, 3)
@@ -75,7 +94,7 @@ def simulate(
         )
     progress(1, 3)
     run = _Simulator(KernelJob(module, found, args or {}, device), dialect, progress)
-    return run.on_gpu(grid, text) if dialect == "ttgir" else run.on_tpu(grid)
+    return run.on_gpu(grid, model) if dialect == "ttgir" else run.on_tpu(grid)
 
 
 def _dialect(kernel: MlirFunction, text: str) -> IrDialect:
@@ -115,83 +134,98 @@ class _Simulator(Struct, frozen=True):
         resolved = resolve(program)
         tree = schedule(resolved.items, lowering.kernel.name)
         analysis = analyze(tree, overlap=False)
-        notes = list(resolved.notes)
+        findings = _assumptions(resolved.notes)
         if self.dialect == "llo" and analysis.flops:
-            notes.append("LLO hides padding within a register; the Mosaic dump has exact FLOPs.")
+            text = "LLO hides padding within a register; the Mosaic dump has exact FLOPs."
+            findings.append(Finding("llo_padding", "info", text))
         if resolved.unawaited:
-            notes.append(f"Copies that nothing waits for: {resolved.unawaited:,}.")
+            text = f"Copies that nothing waits for: {resolved.unawaited:,}."
+            findings.append(Finding("unawaited_copies", "info", text))
         memory_ns = analysis.dma_bytes / lowering.device.roofline.dram_gb_per_s
-        return self._result(lowering, tree, analysis, memory_ns, notes)
+        return self._result(lowering, tree, analysis, memory_ns, findings)
 
-    def on_gpu(self, given: Sequence[int] | None, text: str) -> Simulation:
-        if given is None or len(given) > 3:
-            raise MetError(
-                "does not hold its launch grid, of up to three axes",
-                fix="pass it, for example --grid 32,32",
-            )
-        grid, blocks = (*given, 1, 1)[:3], prod(given)
-        # The kernel is lowered twice, because a load's cost depends on which blocks share it.
-        share = Occupancy(min(self.job.device.sms, blocks))
-        lowering = Triton(self.job, grid, share)
-        program = KernelIr(lowering.registers, lowering.lower_block())
-        warps = re.search(r'num-warps" = ([1-9]\d{0,3})', text)
-        limits = (
-            (lowering.sm.shared_kib << 10) // max(lowering.shared_bytes, 1),
-            lowering.sm.warps // (int(warps[1]) if warps else 4),
-            ceil_div(blocks, lowering.device.sms),
-        )
-        resident = max(min(limits), 1)
-        running = share.active_sms * resident
-        from_dram = dram_shares(
-            program, lowering.loads, lowering.block_ids, lowering.arguments, grid, running
-        )
-        lowering = Triton(self.job, grid, Occupancy(share.active_sms, resident, from_dram))
-        body = lowering.lower_block()
+    def on_gpu(self, grid: Sequence[int] | None, model: DumpModel | None) -> Simulation:
+        run = GpuRun(self.job, grid)
         self.progress(2, 3)
-
-        axes = zip(lowering.block_ids, lowering.grid, (BLOCK, "row", "plane"), strict=True)
-        for index, bound, trip in axes:
-            body = [lowering.counting("grid", index, bound, body, trip)]
-        resolved = resolve(KernelIr(lowering.registers, body))
-        dealt = deal(resolved.items, lowering.device.sms)
-        tree = schedule(dealt.last_sm, lowering.kernel.name)
-        kinds = [(analyze(schedule([block], ""), overlap=False), n) for block, n in dealt.kinds]
-        totals = {
-            field: sum(getattr(one, field) * count for one, count in kinds)
-            for field in ("flops", "padded_flops", "loaded_bytes", "stored_bytes")
-        }
+        lowering, findings = run.lowering, [*run.findings, *_assumptions(run.notes)]
+        name, items, terms, margin = lowering.kernel.name, [], None, None
+        totals = {field: run.total(field) for field in _GRID_TOTALS}
+        if verdict_of(findings) != "no":
+            items = [*_launch(run.sm.launch_ns), *run.items]
+        tree = schedule(items, name)
+        if items:
+            terms = _terms(analyze(tree, overlap=False), run.sm.launch_ns)
+        if terms and model:
+            # The timeline is stretched to the corrected time, which never beats the roofline.
+            least_ns = _roofline_ns(lowering, totals["flops"], run.dram_ns) + run.sm.launch_ns
+            factor = max(factor_of(model.fit.coefficients, terms), least_ns / max(tree.end_ns, 1))
+            stretch = partial(_stretched, factor)
+            tree = schedule([with_tasks(item, stretch) for item in items], name)
+            margin = model.margin(terms)
+            if not model.covers(terms):
+                findings.append(_UNFITTED)
         # A GPU's threads write their own results, so only its loads count as copies.
         analysis = replace(analyze(tree, overlap=False), dma_bytes=totals["loaded_bytes"], **totals)
-        dram_ns = sum(u.busy_ns * n for one, n in kinds for u in one.units if u.unit == "dram")
-        notes = [*resolved.notes, *_gpu_notes(lowering.device, text)]
-        result = self._result(lowering, tree, analysis, dram_ns / share.active_sms, notes)
-        return replace(result, spread=Spread(blocks, share.active_sms, resident))
+        result = self._result(lowering, tree, analysis, run.dram_ns, findings)
+        result = replace(result, spread=run.spread, resources=run.resources, terms=terms)
+        if margin is None:
+            return result if terms else replace(result, bound_by="cannot launch")
+        upper_ns = multiply_ns(analysis.total_ns, margin.residual)
+        return replace(result, upper_ns=upper_ns, bound_level=margin.level)
 
     def _result(
-        self, lowering: Lowering, tree: Span, analysis: Analysis, memory_ns: float, notes: list[str]
+        self,
+        lowering: Lowering,
+        tree: Span,
+        analysis: Analysis,
+        memory_ns: float,
+        findings: list[Finding],
     ) -> Simulation:
-        matrix_ns = analysis.flops / lowering.peak_tflops / 1e3 if analysis.flops else 0
         return Simulation(
             kernel=lowering.kernel.name,
             dialect=self.dialect,
             device=lowering.device.id,
             tree=fold_runs(tree),
             analysis=analysis,
-            roofline_ns=ceil(max(matrix_ns, memory_ns)),
+            roofline_ns=_roofline_ns(lowering, analysis.flops, memory_ns),
             bound_by=_bound_by(analysis),
             unknown_ops=dict(sorted(lowering.unknown_ops.items())),
-            notes=(*notes, *lowering.notes),
+            findings=gravest_first([*findings, *lowering.findings]),
         )
 
 
-def _gpu_notes(device: Device, text: str) -> list[str]:
-    notes = ["A tile that is partly masked counts whole, and the launch itself is not timed."]
-    if device.multiprocessor is None:
-        notes.append("The clock, L2 rate and latencies are assumed, not measured on this GPU.")
-    target = re.search(r'ttg\.target = "\w+:(\w+)"', text)
-    if target and not re.fullmatch(rf"(sm_)?{target[1]}[af]?", device.arch):
-        notes.append(f"It was compiled for {target[1]}, and the device is {device.arch}.")
-    return notes
+def _assumptions(notes: Sequence[str]) -> list[Finding]:
+    return [Finding("run_time_value", "assumed", note) for note in notes]
+
+
+def _roofline_ns(lowering: Lowering, flops: int, memory_ns: float) -> int:
+    return ceil(max(flops / lowering.peak_tflops / 1e3 if flops else 0, memory_ns))
+
+
+def _launch(time_ns: int) -> list[Item]:
+    launch = Task("launch", LAUNCH, time_ns, work=Work("launch"))
+    return [launch, Task("start", COMPUTE, 0, (launch.name,))]
+
+
+def _stretched(factor: float, task: Task) -> Task:
+    duration_ns, latency_ns = ceil(task.duration_ns * factor), round(task.latency_ns * factor)
+    return replace(task, duration_ns=duration_ns, latency_ns=latency_ns)
+
+
+def _terms(analysis: Analysis, launch_ns: int) -> DumpTerms:
+    """Split the time into the launch, computing, copying and waiting with nothing to copy."""
+    work_ns = max(analysis.total_ns - launch_ns, 1)
+    threads = analysis.stream(COMPUTE)
+    on_copies_ns = sum(s.total_ns for s in analysis.stalls if s.stream == COMPUTE and s.cause == DMA)
+    threads_ns = threads.busy_ns + threads.stall_ns - launch_ns - on_copies_ns
+    compute_ns = min(max(threads_ns, analysis.stream(TENSOR).busy_ns), work_ns)
+    latency_ns = max(work_ns - max(compute_ns, analysis.stream(DMA).busy_ns), 0)
+    copying_ns = work_ns - compute_ns - latency_ns
+    busy_ns = {unit.unit: unit.busy_ns for unit in analysis.units}
+    dram_ns, l2_ns = (max(busy_ns.get(unit, 0), 1) for unit in ("dram", "l2"))
+    from_dram_ns = copying_ns * dram_ns / (dram_ns + l2_ns)
+    terms_ns = (launch_ns, compute_ns, from_dram_ns, copying_ns - from_dram_ns, latency_ns)
+    return DumpTerms(terms_ns, dram_ns / work_ns)
 
 
 def _bound_by(analysis: Analysis) -> str:
@@ -199,10 +233,12 @@ def _bound_by(analysis: Analysis) -> str:
     for stream, name in ((TENSOR, "compute"), (DMA, "memory bandwidth")):
         if analysis.stream(stream).utilisation >= _SATURATED:
             return name
+    launch_ns = analysis.stream(LAUNCH).busy_ns
     on_tensor_ns = sum(stall.total_ns for stall in analysis.stalls if stall.cause == TENSOR)
     spent_ns = {
         "compute": analysis.stream(COMPUTE).busy_ns + on_tensor_ns,
         "waiting for copies": analysis.dma_stall_ns,
-        "waiting for results": analysis.stall_ns - analysis.dma_stall_ns - on_tensor_ns,
+        "waiting for results": analysis.stall_ns - analysis.dma_stall_ns - on_tensor_ns - launch_ns,
+        "its launch": launch_ns,
     }
     return max(spent_ns, key=spent_ns.__getitem__)

@@ -13,6 +13,7 @@ from met.kernelsim.program import (
     Branch,
     KernelIr,
     Loop,
+    Mark,
     Moves,
     Priced,
     Scalar,
@@ -91,7 +92,11 @@ class Machine:
         self, program: KernelIr, run_loop: Callable[["Machine", Loop], tuple[int, list[Item]]]
     ) -> None:
         self.registers = list(program.registers)
-        self.memory = {buffer: dict(cells) for buffer, cells in program.memory.items()}
+        # Memory that nothing stores to is no part of a loop's state, however large it is.
+        stored = {step.buffer for step in walk(program.body) if isinstance(step, ScalarStore)}
+        self.memory = {key: dict(cells) for key, cells in program.memory.items() if key in stored}
+        self._tables = program.memory
+        self._last_addresses = {key: max(cells, default=0) for key, cells in self._tables.items()}
         self.channels = Channels()
         self.guards = Guards()
         self.probes = 0  # how many loops around this point are trying a period
@@ -126,6 +131,10 @@ class Machine:
                 self._start(step, items)
             elif type(step) is Wait:
                 self._wait(step, items)
+            elif type(step) is Mark:
+                if self.holds(step.when, "whether this barrier is used", step.line):
+                    known = (self._known(each, "this barrier", step.line) for each in step.values)
+                    items.append(step.make(*known))
             elif type(step) is Branch:
                 self._branch(step, items)
             elif type(step) is Assume:
@@ -169,11 +178,16 @@ class Machine:
         return chosen if self.guards.differ(condition, 0) else otherwise
 
     def _load(self, load: ScalarLoad) -> Contents:
-        cells, address = self.memory.get(load.buffer), self.registers[load.address]
+        cells = self.memory.get(load.buffer, self._tables.get(load.buffer))
+        address = self.registers[load.address]
         if not cells:
             return self.registers[load.default]
         if isinstance(address, str):
             return address
+        if load.buffer not in self.memory and self.guards.less(
+            self._last_addresses[load.buffer], address
+        ):
+            return self.registers[load.default]
         return cells.get(self.guards.pin(address), self.registers[load.default])
 
     def _store(self, store: ScalarStore) -> None:

@@ -80,6 +80,15 @@ class Wait(Struct, frozen=True):
     work: Work
 
 
+class Mark(Struct, frozen=True):
+    """An item that is made from two values, such as a barrier's address and its phase."""
+
+    values: tuple[int, int]
+    make: Callable[[int, int], Item]
+    when: int
+    line: int
+
+
 class Branch(Struct, frozen=True):
     condition: int
     arms: tuple[Body, Body]  # then, else
@@ -102,8 +111,8 @@ class Loop(Struct, frozen=True):
 
 
 KernelOp: TypeAlias = (
-    Scalar | Select | Assume | ScalarLoad | ScalarStore | Priced | Start | Wait | Branch | Loop
-)
+    Scalar | Select | Assume | ScalarLoad | ScalarStore | Priced | Start | Wait | Mark
+) | Branch | Loop
 
 
 class KernelIr(Struct, frozen=True):
@@ -165,6 +174,8 @@ def prune(program: KernelIr) -> KernelIr:
                 roots += (step.channel, step.size, step.signal, step.when)
             case Wait():
                 roots += (step.channel, step.amount, step.when)
+            case Mark():
+                roots += (*step.values, step.when)
             case Branch() | Loop():
                 roots.append(step.condition)
     return replace(program, body=_kept(program.body, reachable(roots, sources(program.body))))

@@ -2,17 +2,18 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import groupby, islice, product
 
-from msgspec import Struct
+from msgspec.structs import replace
 
 from met.errors import MetError
 from met.formats import ceil_div
 from met.kernelsim.program import Body, Branch, KernelIr, Loop, Moves, Scalar, Select
 from met.kernelsim.scalars import OPERATIONS, Guards, now
 from met.timeline.scheduler import time_step
-from met.timeline.stream import Item, Repeat, Task, TaskGroup
+from met.timeline.stream import COMPUTE, Item, Repeat, Task, TaskGroup
 
 BLOCK = "block"
 MAX_UNEVEN_BLOCKS = 2_000_000
@@ -23,19 +24,16 @@ _STAND_IN = 1_000_003
 
 def dram_shares(
     program: KernelIr,
-    loads: list[list[int]],
+    loads: dict[int, list[int]],
     block_ids: Sequence[int],
     arguments: set[int],
     grid: Sequence[int],
-    running_blocks: int,
-) -> list[float]:
-    """The share of each load that misses L2: its distinct tiles over the blocks that run at once.
-
-    Reuse from one wave of blocks to the next is not counted, so the size of L2 plays no part.
-    """
+    sharing_blocks: int,
+) -> dict[int, float]:
+    """By line, the share of a load that misses L2: its distinct tiles over the first blocks."""
     steps = list(_first_trips(program.body))
     affordable = max(MAX_SAMPLED_INSTRUCTIONS // (len(steps) + len(program.registers)), 1)
-    count = min(running_blocks, affordable)
+    count = min(sharing_blocks, affordable)
     blocks = list(islice(product(*(range(min(size, count)) for size in grid[::-1])), count))
     tiles: list[set[tuple[int, ...]]] = [set() for _ in loads]
     guards = Guards()
@@ -57,9 +55,9 @@ def dram_shares(
             else:
                 for to, source in step:
                     values[to] = values[source]
-        for seen, where in zip(tiles, loads, strict=True):
+        for seen, where in zip(tiles, loads.values(), strict=True):
             seen.add(tuple(values[register] for register in where))
-    return [len(seen) / len(blocks) for seen in tiles]
+    return {line: len(seen) / len(blocks) for line, seen in zip(loads, tiles, strict=True)}
 
 
 def _first_trips(body: Body) -> Iterator[Scalar | Select | Moves]:
@@ -75,37 +73,89 @@ def _first_trips(body: Body) -> Iterator[Scalar | Select | Moves]:
             yield from _first_trips([*step.head, *step.body])
 
 
-class Dealt(Struct, frozen=True):
-    last_sm: list[Item]
-    kinds: list[tuple[TaskGroup, int]]  # each distinct block, and how many the whole grid has
-
-
-def deal(items: Sequence[Item], sms: int) -> Dealt:
-    """Each block, in launch order, goes to the multiprocessor that is free first."""
-    kinds: dict[TaskGroup, int] = {}
-    kind_of: dict[int, int] = {}
-    counts: Counter[int] = Counter()
+def block_kinds(items: Sequence[Item]) -> Counter[TaskGroup]:
+    """Each distinct block, and how many of it the whole grid has."""
+    kinds: Counter[TaskGroup] = Counter()
     for block, times in _stored(items, 1):
-        kind_of[id(block)] = kinds.setdefault(block, len(kinds))
-        counts[kind_of[id(block)]] += times
-    blocks = list(kinds)
-    totals = [(blocks[kind], count) for kind, count in counts.items()]
+        kinds[block] += times
+    return kinds
+
+
+def last_sm(
+    items: Sequence[Item], priced: dict[TaskGroup, TaskGroup], sms: int, resident: int
+) -> list[Item]:
+    """The waves of the multiprocessor that ends last. A block goes to the one that is free first.
+
+    `priced` has the tasks to run for each kind of block in `items`.
+    """
+    blocks, total = list(priced.values()), sum(times for _, times in _stored(items, 1))
     if len(blocks) == 1:
-        return Dealt([Repeat(ceil_div(counts[0], sms), blocks)], totals)
-    if counts.total() > MAX_UNEVEN_BLOCKS:
+        full, rest = divmod(ceil_div(total, sms), resident)
+        waves = [(blocks[0], resident, full), (blocks[0], rest, 1)]
+    elif total > MAX_UNEVEN_BLOCKS:
         raise MetError(
             f"has blocks that differ in their work, and more than {MAX_UNEVEN_BLOCKS:,} of them",
             fix="give it a smaller --grid",
         )
-    times_ns = [time_step([block]) for block in blocks]
-    free = [(0, sm) for sm in range(min(sms, counts.total()))]
-    given: list[list[int]] = [[] for _ in free]
-    for block in _launched(items):
-        time_ns, sm = free[0]
-        given[sm].append(kind := kind_of[id(block)])
-        heapq.heapreplace(free, (time_ns + times_ns[kind], sm))
-    runs = groupby(given[max(free)[1]])
-    return Dealt([Repeat(len(list(run)), [blocks[kind]]) for kind, run in runs], totals)
+    else:
+        numbers = {block: number for number, block in enumerate(priced)}
+        kind_of = {id(block): numbers[block] for block, _ in _stored(items, 1)}
+        times_ns = [time_step([block]) for block in blocks]
+        free = [(0, sm) for sm in range(min(sms, total))]
+        given: list[list[int]] = [[] for _ in free]
+        for block in _launched(items):
+            time_ns, sm = free[0]
+            given[sm].append(kind := kind_of[id(block)])
+            heapq.heapreplace(free, (time_ns + times_ns[kind], sm))
+        # Only like blocks can take turns, so each wave is shown as copies of its middle block.
+        # The longest block is kept as it is, since it may outlast all the others.
+        *rest_kinds, longest = sorted(given[max(free)[1]], key=times_ns.__getitem__)
+        chunks = [rest_kinds[i : i + resident] for i in range(0, len(rest_kinds), resident)]
+        middles = [(chunk[(len(chunk) - 1) // 2], len(chunk)) for chunk in [*chunks, [longest]]]
+        waves = [(blocks[kind], n, len(list(run))) for (kind, n), run in groupby(middles)]
+    return [Repeat(count, _together([block], n)) for block, n, count in waves if n and count]
+
+
+def with_tasks(item: Item, change: Callable[[Task], Task]) -> Item:
+    if isinstance(item, Task):
+        return change(item)
+    return replace(item, body=tuple(with_tasks(child, change) for child in item.body))
+
+
+def _together(items: Sequence[Item], copies: int) -> list[Item]:
+    """Blocks that share a multiprocessor take turns: each runs until it has to wait."""
+    if copies == 1:
+        return list(items)
+    turns: list[list[Item]] = [[]]
+    shared: list[Item] = []
+
+    def flush() -> None:
+        for turn, slot in product(turns, range(copies)):
+            shared.extend(with_tasks(item, partial(_in_slot, slot)) for item in turn)
+        turns[:] = [[]]
+
+    for item in items:
+        if not _waits(item):
+            turns[-1].append(item)
+        elif isinstance(item, Task):
+            turns.append([item])
+        else:
+            flush()
+            shared.append(replace(item, body=_together(item.body, copies)))
+    flush()
+    return shared
+
+
+def _waits(item: Item) -> bool:
+    if isinstance(item, Task):
+        return bool(item.after) and item.stream.startswith(COMPUTE)
+    return any(map(_waits, item.body))
+
+
+def _in_slot(slot: int, task: Task) -> Task:
+    after = tuple(f"{name} #{slot}" for name in task.after)
+    work = task.work if task.work.label else replace(task.work, label=task.name)
+    return replace(task, name=f"{task.name} #{slot}", after=after, work=work)
 
 
 def _stored(items: Sequence[Item], times: int) -> Iterator[tuple[TaskGroup, int]]:

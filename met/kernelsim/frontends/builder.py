@@ -3,11 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from math import ceil
+from math import ceil, fsum
 
 from msgspec import Struct
 
 from met.errors import MetError
+from met.findings import Finding
 from met.hardware.device import Device
 from met.kernelsim.frontends.mlir import MlirFunction, MlirModule, MlirOp, MlirType
 from met.kernelsim.frontends.overrides import Overrides, gives_scalars
@@ -30,8 +31,8 @@ class KernelJob(Struct, frozen=True):
 class StraightLine:
     """Code with no branch. It takes as long as its busiest unit, plus its longest latency.
 
-    A TPU issues to all its units at once, and a GPU's warps keep theirs busy side by side. The
-    order within a dump's block is not the order of issue, as the compiler has yet to schedule it.
+    A TPU issues to all its units at once. A GPU's warps overlap theirs only in part. The order
+    within a dump's block is not the order of issue, as the compiler has yet to schedule it.
     """
 
     def __init__(self) -> None:
@@ -51,7 +52,8 @@ class StraightLine:
     def forget(self, register: int) -> None:
         self._latency_ns.pop(register, None)
 
-    def priced(self) -> Priced | None:
+    def priced(self, exposed_share: float) -> Priced | None:
+        """`exposed_share` is how much of the other units' time the busiest does not hide."""
         if self.place is None or not any(self.busy_ns.values()):
             return None
         busiest = max(self.busy_ns, key=self.busy_ns.__getitem__)
@@ -59,7 +61,9 @@ class StraightLine:
         units = tuple((unit, ns) for unit, ns in self.busy_ns.items() if ns)
         work = Work(f"{busiest} ops", line, source, self.flops, self.padded_flops, unit_ns=units)
         latency_ns = round(max(self._latency_ns.values(), default=0))
-        tasks = [Task("block", COMPUTE, ceil(self.busy_ns[busiest]), (), latency_ns, work)]
+        others_ns = fsum(ns for unit, ns in units if unit != busiest)
+        time_ns = ceil(self.busy_ns[busiest] + exposed_share * others_ns)
+        tasks = [Task("block", COMPUTE, time_ns, (), latency_ns, work)]
         if latency_ns:
             tasks.append(Task("drain", COMPUTE, 0, ("block",), work=self.place))
         if any(self.busy_ns.get(unit) for unit in _MATRIX_UNITS):
@@ -68,6 +72,8 @@ class StraightLine:
 
 
 class ProgramBuilder:
+    exposed_share = 0.0
+
     def __init__(self, job: KernelJob) -> None:
         self.module, self.functions, self.device = job.module, job.functions, job.device
         self.kernel = next(iter(job.functions.values()))
@@ -77,7 +83,7 @@ class ProgramBuilder:
         self.out: list[KernelOp] = []
         self.block = StraightLine()
         self.unknown_ops: Counter[str] = Counter()
-        self.notes: dict[str, None] = {}
+        self.findings: list[Finding] = []
         self.peak_tflops = 0.0  # the fastest rate that any of its matmuls runs at
         self.zero, self.one = self.register(0), self.register(1)
 
@@ -144,7 +150,7 @@ class ProgramBuilder:
 
     def emit(self, *instructions: KernelOp) -> None:
         """End the straight-line block, and add instructions after it."""
-        if run := self.block.priced():
+        if run := self.block.priced(self.exposed_share):
             self.out.append(run)
         self.block = StraightLine()
         self.out += instructions

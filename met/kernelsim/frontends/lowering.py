@@ -30,7 +30,7 @@ _ARITHMETIC = {
 _CASTS = ("index_cast", "index_castui", "extsi", "extui", "trunci")
 # In the order of MLIR's CmpIPredicate, which the generic form prints as a number.
 _PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge", "ult", "ule", "ugt", "uge")
-_TERMINATORS = ("return", ".return", ".yield", "scf.condition")
+_TERMINATORS = ("return", ".yield", "warp_yield", "scf.condition")
 _CONSTANT = re.compile(r"(?:value = |^\s*)(?:dense<)?(true|false|-?\d+)\b(?![.x])")
 
 
@@ -155,6 +155,10 @@ class Lowering(ProgramBuilder):
         callee = self.functions[re.findall(r'@"?([^"(},>]*)', op.text)[0]]
         self.define(op, self.inline(callee, self.read(op)))
 
+    def carrying(self, first: int) -> int:
+        """A register for a value that a loop carries, which starts as `first`."""
+        return self.register(0)
+
     def _carried(self, op: MlirOp, first: int) -> tuple[list[str], list[int]]:
         """The names and first values of what a loop carries, from its operands after `first`."""
         names, entry = op.operands[first:], op.regions[0][0]
@@ -167,7 +171,7 @@ class Lowering(ProgramBuilder):
         low, high, step = self.read(op, op.operands[:3] if generic else op.operands[1:4])
         names, initial = self._carried(op, 3 if generic else 4)
         names = names if generic else [op.operands[0], *names]
-        carried = [self.register(0) for _ in names]
+        carried = [self.carrying(register) for register in (low, *initial)]
         self.scope |= zip(names, carried, strict=True)
         with self.nested() as head:
             more = self.scalar("lt", carried[0], high)
@@ -181,7 +185,7 @@ class Lowering(ProgramBuilder):
 
     def _while(self, op: MlirOp) -> None:
         names, initial = self._carried(op, 0)
-        carried = [self.register(0) for _ in names]
+        carried = [self.carrying(register) for register in initial]
         self.scope |= zip(names, carried, strict=True)
         with self.nested() as head:
             more, *results = self.region(op.regions[0])

@@ -30,6 +30,8 @@ _SHAPED = re.compile(
 _AS_ROUND = bytes.maketrans(b"{[", b"((")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"(){}[]"))
 _ARGUMENT = re.compile(r"(%[\w$.-]+):")
+_MODULE = re.compile(r'^(module\b[^\n]*\{\s*$|"builtin\.module"|#\w+ = )', re.M)
+_DYNAMIC = re.compile(r"\b(vector|tensor)<(?:\d+x)*+\?")
 _PLACE = re.compile(r'"([^"]*)":(\d+)')
 
 
@@ -88,6 +90,10 @@ class MlirModule(Struct, frozen=True):
     ops: list[MlirOp]
     aliases: dict[str, str]
 
+    def setting(self, key: str) -> int | None:
+        """An integer attribute of the module itself."""
+        return next((op.attribute(key) for op in self.ops if op.name.endswith("module")), None)
+
     def source(self, op: MlirOp) -> str:
         """`file.py:line`, through any chain of location aliases."""
         text = op.location
@@ -129,7 +135,7 @@ def parse(text: str) -> MlirModule:
     module = MlirModule([], {})
     around: list[tuple[MlirOp, list[MlirOp]]] = []  # each open op, and the list that holds it
     ops, results = module.ops, 0
-    for line, statement in _statements(text):
+    for line, statement in _statements(_without_surroundings(text)):
         opens = statement[-1] == "{"
         if statement[0] in "#!":
             name, _, meaning = statement.partition(" = ")
@@ -164,6 +170,17 @@ def parse(text: str) -> MlirModule:
     return module
 
 
+def _without_surroundings(text: str) -> str:
+    """Blank what a program printed around its module, such as a jaxpr. Line numbers are kept."""
+    if not (start := _MODULE.search(text)) or "\n}" not in text[start.start() :]:
+        return text
+    before, rest = text[: start.start()], text[start.start() :]
+    module, brace, after = rest.partition("\n}")
+    if not _MODULE.search(after) and not re.search(r"^\s*(\}|\w+\.func\b)", after, re.M):
+        after = after.partition("\n")[0]
+    return "\n" * before.count("\n") + module + brace + after
+
+
 def _begin_block(region: list[MlirBlock], statement: str) -> list[MlirOp]:
     if not region[0].label and not region[0].ops:
         region.clear()  # the label belongs to the entry block
@@ -183,6 +200,9 @@ def _op(statement: str, line: int) -> MlirOp:
             raise _unreadable(statement, line)
         results += [f"{name}#{index}" for index in range(int(count))] if count else [name]
     text, location = _split_location(statement[head.end() :])
+    if "?" in text and (dynamic := _DYNAMIC.search(text)):
+        cause = f"this {head[3]} has a {dynamic[1]} of unknown size, and a kernel's are all fixed"
+        raise MetError(cause, line=line, fix=DUMP_AGAIN)
     return MlirOp(head[3], results, values(text), text, line, location)
 
 

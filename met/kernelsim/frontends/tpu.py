@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from met.errors import MetError
+from met.findings import Finding
 from met.kernelsim.frontends.builder import KernelJob
 from met.kernelsim.frontends.lowering import Lowering
 from met.kernelsim.frontends.mlir import MlirOp, MlirType, shapes
@@ -145,10 +146,11 @@ class TpuLowering(Lowering):
 
     def dma_price(self, work: Work, stores: bool) -> Callable[[int], Task]:
         if self.core.dma_latency_cycles is None:
-            self.notes[
+            text = (
                 f"No DMA latency has been measured on {self.device.id}, so none is charged. "
                 "On v4 and v5e it is about 0.4 us, and slows kernels with small blocks."
-            ] = None
+            )
+            self.findings.append(Finding("dma_latency_unmeasured", "assumed", text))
         latency_ns = round((self.core.dma_latency_cycles or 0) * self.cycle_ns)
 
         @cache

@@ -9,73 +9,82 @@ from collections.abc import Sequence
 from functools import partial
 from math import ceil
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from met.errors import MetError
+from met.findings import Finding
 from met.hardware.cores import Multiprocessor
 from met.kernelsim.frontends.builder import KernelJob
 from met.kernelsim.frontends.lowering import ELEMENTWISE, Handler, Lowering
-from met.kernelsim.frontends.mlir import MlirBlock, MlirOp, MlirType, shapes, values
+from met.kernelsim.frontends.mlir import MlirBlock, MlirOp, MlirType, every_op, shapes, values
+from met.kernelsim.frontends.strides import FAR, Strides, combined, contiguous_runs
 from met.kernelsim.machine import ISSUE
-from met.kernelsim.program import Assume, Branch, KernelOp, Priced, Start, Wait
+from met.kernelsim.partitions import Signal
+from met.kernelsim.program import Assume, Branch, KernelOp, Mark, Priced, ScalarLoad, Start, Wait
+from met.kernelsim.scalars import Contents
 from met.timeline.stream import COMPUTE, DMA, TENSOR, Task
 
 # The unit that works on each element; "" for none. The first pattern that matches wins.
 _UNITS = (
-    (r"ttg\.local_dealloc|ttng\.(tmem_alloc|tensormap_\w+)", ""),
-    (r"ttng\.(fence_async_shared|init_barrier|inval_barrier|barrier_expect)", ""),
+    (r"ttg\.local_dealloc|ttng\.tensormap_\w+|ttng\.cluster_\w+", ""),
+    (r"ttng\.(fence_async_shared|inval_barrier)", ""),
     (r"(gpu|ttg)\.(local_)?barrier|llvm\.intr\.assume|ub\.poison|tt\.(join|split|cat)", ""),
-    (r"ttg\.(local_load|local_store|convert_layout)|ttng\.tmem_(load|store)", "shared"),
+    (r"ttg\.(local_load|local_store|convert_layout)", "shared"),
+    (r"ttng\.tmem_(load|store|copy)", "tmem"),
     (r"math\.(exp2?|log2?|tanh|sin|cos|erf|r?sqrt)|arith\.divf", "special"),
     (r"tt\.(precise_divf|precise_sqrt|extern_elementwise)", "special"),
     (ELEMENTWISE, "vector"),
     (r"math\.(abs[fi]|floor|ceil|fma)|tt\.(fp_to_fp|clampf|mulhiui|reduce|scan)", "vector"),
+    (r"ttg\.fp4_to_fp|tt\.elementwise_inline_asm", "vector"),
 )
 _VIEWS = (
     "tt.broadcast tt.expand_dims tt.trans tt.reshape tt.bitcast arith.bitcast tt.int_to_ptr "
     "tt.ptr_to_int ttg.memdesc_subslice ttg.memdesc_trans ttg.memdesc_reshape "
     "ttg.memdesc_reinterpret ttng.reinterpret_tensor_descriptor ttng.tmem_subslice"
 )
-_NEEDS_FAMILY = {"ttng.warp_group_dot": "wgmma", "ttng.tc_gen5_mma": "tcgen05"}
+_NEEDS_FAMILY = {"ttng.warp_group": "wgmma", "ttng.tc_gen5": "tcgen05"}
 _ACCESS_BYTES = 16  # a thread's widest access, which needs one address
+_SMALL_TILE_BYTES = 1024  # An access that wastes less than this is not worth a finding.
 _ALLOCATION_SPACING_BYTES = 1 << 44  # wide enough that no two allocations overlap
-
-
-class Occupancy(Struct, frozen=True):
-    """How a block shares the GPU with the others."""
-
-    active_sms: int
-    resident_blocks: int = 1  # on one multiprocessor, where they hide each other's latency
-    from_dram: Sequence[float] = ()  # for each load in the text: the part that misses L2
+_WARP_GROUP_ROWS, _TCGEN05_ROWS = 64, 128  # One instruction multiplies this many rows.
 
 
 class Triton(Lowering):
-    """Lowers one thread block, priced at one multiprocessor's share of the GPU."""
+    """Lowers one thread block. A copy's time depends on the other blocks, so it is set later."""
 
-    def __init__(self, job: KernelJob, grid: Sequence[int], share: Occupancy) -> None:
+    # A block's phases depend on each other, so its units overlap only in part. This is assumed.
+    exposed_share = 0.5
+
+    def __init__(
+        self, job: KernelJob, sm: Multiprocessor, grid: Sequence[int], spills: dict[int, int]
+    ) -> None:
+        """`spills` has the bytes that a block holds beyond its registers, by line."""
         super().__init__(job)
-        self.share = share
-        self.sm = job.device.multiprocessor or Multiprocessor()
+        self.sm, self._spills = sm, spills
         self.block_ids = [self.register(0) for _ in "xyz"]
         self.grid = [self.register(size) for size in grid]
-        self.loads: list[list[int]] = []  # for each load in the text: what says where it reads
+        self.loads: dict[int, list[int]] = {}  # by line: what says where it reads
+        self.uncoalesced: list[tuple[int, int, int]] = []  # bytes moved, bytes used, and line
         self.arguments: set[int] = set()
-        self.shared_bytes = 0
+        self.memory: dict[int, dict[int, Contents]] = {}
+        self.specialised = any(op.name == "ttg.warp_specialize" for op in every_op(job.module.ops))
         self._masks: dict[int, int] = {}  # by tensor: the scalar that is false if all of it is
+        self._strides: dict[int, Strides] = {}
+        self._constants: dict[int, int] = {}
+        self._tables: dict[int, tuple[int, int]] = {}  # by pointer: its buffer and its default
         self._arriving: dict[int, str] = {}  # by loaded value: the task that brings it
-        self._last_copy = Task("copy", DMA, 0)
         self._groups, self._dots, self._stores = (self.register(n) for n in range(3))
         groups: dict[str, Handler] = {
             _VIEWS: self.alias,
             "tt.splat arith.constant": self._uniform,
             "arith.andi": self._and,
-            "tt.make_range": lambda op: self.bind(op, self.register(op.attribute("start") or 0)),
+            "tt.make_range": self._range,
             "tt.get_program_id": lambda op: self.bind(op, self.block_ids[_axis(op)]),
             "tt.get_num_programs": lambda op: self.bind(op, self.grid[_axis(op)]),
             "tt.addptr ttg.memdesc_index": self._add_pointer,
             "ttg.convert_layout": self._convert,
-            "ttg.local_alloc": self._allocate,
+            "ttg.local_alloc": partial(self._allocate, "shared"),
+            "ttng.tmem_alloc": partial(self._allocate, "tmem"),
             "ttg.global_scratch_alloc": lambda op: self.bind(op, self._new_address()),
             "tt.load": self._load,
             "tt.store tt.atomic_rmw tt.atomic_cas": self._store,
@@ -83,31 +92,32 @@ class Triton(Lowering):
             "ttg.async_commit_group": self._commit,
             "ttg.async_wait": lambda op: self._wait(op, self._groups, op.attribute("num")),
             "ttng.async_tma_copy_global_to_local": self._tma_load,
-            "ttng.async_tma_copy_local_to_global": self._tma_store,
-            "ttng.async_tma_store_wait": partial(self._wait_pending, self._stores),
+            "ttng.async_tma_copy_local_to_global ttng.async_tma_reduce": self._tma_store,
+            "ttng.async_tma_store_wait": lambda op: self._wait_pending(op, self._stores),
+            "ttng.init_barrier": partial(self._count_arrivals, "init"),
+            "ttng.arrive_barrier ttng.barrier_expect": partial(self._count_arrivals, "arrive"),
             "ttng.wait_barrier": self._wait_barrier,
-            "tt.dot": self._dot,
-            "ttng.warp_group_dot ttng.tc_gen5_mma": self._asynchronous_dot,
-            "ttng.warp_group_dot_wait": partial(self._wait_pending, self._dots),
-            "ttg.warp_specialize": self._refuse_partitions,
+            "tt.dot tt.dot_scaled": self._dot,
+            "ttng.warp_group_dot": self._warp_group_dot,
+            "ttng.warp_group_dot_wait": lambda op: self._wait_pending(op, self._dots),
+            "ttng.tc_gen5_mma ttng.tc_gen5_mma_scaled": self._tcgen05_dot,
+            "ttng.tc_gen5_commit": lambda op: self._after_dots(op, *self.read(op)[:2]),
+            "ttg.warp_specialize": self._partitions,
         }
         self.handle(groups)
 
     def lower_block(self) -> list[KernelOp]:
-        unmatched = set(self.overrides.arguments) | set(self.overrides.elements)
+        given, elements = self.overrides.arguments, self.overrides.elements
         for name, text in self.kernel.arguments.items():
             if "!tt." in text:
-                self.scope[name] = self._new_address()
+                self.scope[name] = self._pointer(name)
+            elif name in elements:
+                cause = f"{name} is a scalar, and has no elements"
+                raise MetError(cause, field="--arg", fix=f"write it as --arg {name}=N")
             else:
-                self.scope[name] = self.register(self.overrides.arguments.get(name, name))
-                unmatched -= {name} - set(self.overrides.elements)
+                self.scope[name] = register = self.register(given.get(name, name))
+                self._constants |= {register: given[name]} if name in given else {}
         self.arguments = set(self.scope.values())
-        if unmatched:
-            raise MetError(
-                f"{min(unmatched)} is not an integer argument",
-                field="--arg",
-                fix="name the scalar that is loaded from it",
-            )
         with self.nested() as body:
             self.region(self.kernel.blocks)
             for channel in (self._groups, self._dots, self._stores):
@@ -116,7 +126,28 @@ class Triton(Lowering):
                 )
         return body
 
+    def _pointer(self, name: str) -> int:
+        """A pointer argument, with the scalars behind it that `--arg` gives."""
+        base = len(self.registers) * _ALLOCATION_SPACING_BYTES
+        pointer = self._new_address()
+        cells, default = self.overrides.elements.get(name, {}), self.overrides.arguments.get(name)
+        if default is None and cells:
+            default = sum(cells.values()) // len(cells)
+            text = f"Any element of {name} that --arg does not give is taken to be {default:,}."
+            fix = f"give them all with --arg '{name}=[N,N,...]', or the rest with --arg {name}=N"
+            self.findings.append(Finding("elements_assumed", "assumed", text, fix))
+        if default is not None:
+            self._tables[pointer] = (pointer, self.register(default))
+            self.memory[pointer] = {base + index: value for index, value in cells.items()}
+        return pointer
+
     def region(self, blocks: list[MlirBlock], index: int = 0) -> list[int]:
+        # Each pass through a region stores what it spills and loads it again, through L2.
+        if ops := [op for op in blocks[index].ops if op.line in self._spills]:
+            worst = max(ops, key=lambda op: self._spills[op.line])
+            time_ns = 2 * self._spills[worst.line] / self.sm.l2_bytes_per_cycle / self.sm.clock_ghz
+            work = replace(self.place(worst, "spills"), unit_ns=(("spill", time_ns),))
+            self.emit(Priced((Task("spills", COMPUTE, ceil(time_ns), work=work),)))
         # A wait inside a region may not run, so the ops after the region must wait again.
         arriving = dict(self._arriving)
         yielded = super().region(blocks, index)
@@ -133,6 +164,25 @@ class Triton(Lowering):
     def evaluates(self, op: MlirOp) -> bool:
         return True
 
+    def carrying(self, first: int) -> int:
+        register = self.register(0)
+        self._strides[register] = self._strides.get(first, ())
+        return register
+
+    def scalar(self, operation: str, left: int, right: int) -> int:
+        result = super().scalar(operation, left, right)
+        strides = [self._strides.get(register, ()) for register in (left, right)]
+        constant = self._constants.get(left if strides[1] else right)
+        self._strides[result] = combined(operation, strides[0], strides[1], constant)
+        if operation == "add" and left in self._tables:
+            self._tables[result] = self._tables[left]
+        return result
+
+    def choose(self, condition: int, chosen: int, otherwise: int) -> int:
+        result = super().choose(condition, chosen, otherwise)
+        self._strides[result] = self._strides.get(chosen) or self._strides.get(otherwise, ())
+        return result
+
     def cost(self, op: MlirOp) -> bool:
         unit = next((unit for form, unit in _UNITS if re.fullmatch(form, op.name)), None)
         if unit is not None:
@@ -143,53 +193,73 @@ class Triton(Lowering):
         self._charge_tile(op, "vector")
 
     def _charge_tile(self, op: MlirOp, unit: str) -> None:
-        self.read(op)
+        operands, sm = self.read(op), self.sm
         tile = max(shapes(op.text), key=lambda each: each.bytes, default=MlirType("", (), "i32"))
         cycles = {
-            "vector": tile.elements / self.sm.vector_lanes,
-            "special": tile.elements / self.sm.special_lanes,
-            "shared": tile.bytes / self.sm.shared_bytes_per_cycle,
+            "vector": tile.elements / sm.vector_lanes,
+            "special": tile.elements / sm.special_lanes,
+            "shared": tile.bytes * self._readers(op) / sm.shared_bytes_per_cycle,
+            "tmem": tile.bytes / sm.tensor_memory_bytes_per_cycle,
         }
+        if tile.element in ("i32", "i64") and any(map(self._strides.get, operands)):
+            cycles["vector"] *= 2 / _ACCESS_BYTES  # Only the first index of an access is needed.
         if unit:
-            self.charge(op, unit, ceil(cycles[unit]) / self.sm.clock_ghz)
+            self.charge(op, unit, ceil(cycles[unit]) / sm.clock_ghz)
         self.define(op)
+
+    def _readers(self, op: MlirOp) -> int:
+        """How many warps each read the same part of a matmul's operand from shared memory."""
+        operand = re.search(r"opIdx = ([01]), parent = (#\w+)", op.text.rpartition("->")[2])
+        return self._warps(operand[2])[1 - int(operand[1])] if operand else 1
+
+    def _warps(self, layout: str) -> tuple[int, int]:
+        """A layout's warps along the rows, and along the columns."""
+        text = self.module.aliases.get(layout, "")
+        found = re.search(r"warpsPerCTA = \[(?:\d+, )*(\d+), (\d+)\]", text)
+        return (int(found[1]), int(found[2])) if found else (1, 1)
 
     def _new_address(self) -> int:
         return self.register(len(self.registers) * _ALLOCATION_SPACING_BYTES)
 
-    def _transfer(self, op: MlirOp, size: int, where: list[int] | None) -> Task:
-        """A load from `where`, or with None a store, at this multiprocessor's share of the rate."""
-        from_dram, sm = 1.0, self.sm
-        if where is not None:
-            from_dram = self.share.from_dram[len(self.loads)] if self.share.from_dram else 1.0
-            self.loads.append(where)
-        dram_ns = size * from_dram * self.share.active_sms / self.device.roofline.dram_gb_per_s
-        l2_ns = size / (sm.l2_bytes_per_cycle * sm.clock_ghz)
-        latency_ns = sm.l2_latency_ns + from_dram * (sm.dram_latency_ns - sm.l2_latency_ns)
+    def _transfer(self, op: MlirOp, tile: MlirType, where: list[int], *, stores: bool) -> Task:
+        """A copy, as if its block had the GPU to itself. `where` is its pointer, or its coordinates."""
+        element_bytes, sm = ceil(tile.bits / 8), self.sm
+        if "tma" in op.name:
+            runs, run_bytes = tile.elements // tile.dims[-1], tile.dims[-1] * element_bytes
+        else:
+            strides = self._strides.get(where[0], ())
+            runs, run_bytes = contiguous_runs(strides, tile.elements, element_bytes)
+        if runs * run_bytes >= 2 * tile.bytes >= _SMALL_TILE_BYTES:
+            self.uncoalesced.append((runs * run_bytes, tile.bytes, op.line))
+        if not stores:
+            self.loads[op.line] = where
+        l2_ns = runs * run_bytes / (sm.l2_bytes_per_cycle * sm.clock_ghz)
+        dram_ns = runs * (run_bytes + sm.dram_run_bytes) / self.device.roofline.dram_gb_per_s
         work = replace(
-            self.place(op, "store" if where is None else "load"),
-            loaded_bytes=0 if where is None else size,
-            stored_bytes=size if where is None else 0,
+            self.place(op, "store" if stores else "load"),
+            loaded_bytes=0 if stores else tile.bytes,
+            stored_bytes=tile.bytes if stores else 0,
             unit_ns=(("dram", dram_ns), ("l2", l2_ns)),
         )
-        hidden_ns = round(latency_ns / self.share.resident_blocks)
-        return Task("copy", DMA, ceil(max(dram_ns, l2_ns)), (ISSUE.name,), hidden_ns, work)
+        # A partition's stores must not hold up the loads that another has issued since.
+        stream = f"{DMA} out" if stores and self.specialised else DMA
+        return Task("copy", stream, ceil(l2_ns), (ISSUE.name,), work=work)
 
     def _issue(self, op: MlirOp, task: Task, when: int) -> None:
         run = Priced((ISSUE, task))
         self.emit(run if when == self.one else Branch(when, ([run], []), ((), ()), op.line))
 
-    def _multiply(self, op: MlirOp) -> tuple[int, float]:
-        """A matmul's FLOPs, and its time in ns on one multiprocessor."""
-        left, right, *_ = shapes(op.text)
-        flops = 2 * left.elements * right.dims[-1]
-        peak = {"i8": "int8", "f8": "fp8", "f1": "fp16"}.get(left.element[:2], "bf16")
-        return flops, flops * self.device.sms / self.matmul_tflops(peak, left) / 1e3
-
     def _uniform(self, op: MlirOp) -> None:
         """A tensor whose elements are all equal can serve as a mask for the whole tile."""
         (self.alias if op.name == "tt.splat" else self.constant)(op)
-        self._masks[self.scope[op.results[0]]] = self.scope[op.results[0]]
+        register = self.scope[op.results[0]]
+        self._masks[register] = register
+        if op.name == "arith.constant" and isinstance(value := self.registers[register], int):
+            self._constants[register] = value
+
+    def _range(self, op: MlirOp) -> None:
+        self.bind(op, register := self.register(op.attribute("start") or 0))
+        self._strides[register] = ((1, shapes(op.text)[0].elements),)
 
     def _and(self, op: MlirOp) -> None:
         left, right = (self._masks.get(each, self.one) for each in self.read(op))
@@ -208,10 +278,9 @@ class Triton(Lowering):
         self.cost(op)
         self.alias(op)
 
-    def _allocate(self, op: MlirOp) -> None:
-        self.shared_bytes += shapes(op.text)[-1].bytes
-        self._charge_tile(op, "shared" if op.operands else "")
-        self.bind(op, self._new_address())
+    def _allocate(self, unit: str, op: MlirOp) -> None:
+        self._charge_tile(op, unit if op.operands else "")
+        self.define(op, [self._new_address() for _ in op.results])
 
     def _when(self, op: MlirOp, mask: Sequence[int]) -> int:
         """Whether an access with this mask, if it has one, moves anything."""
@@ -226,27 +295,32 @@ class Triton(Lowering):
 
     def _load(self, op: MlirOp) -> None:
         pointer, *rest = self.read(op)
-        task = replace(self._transfer(op, _tile(op).bytes, [pointer]), name=f"load {op.line}")
+        tile = _tile(op)
+        task = replace(self._transfer(op, tile, [pointer], stores=False), name=f"load {op.line}")
         self._issue(op, task, self._when(op, rest[:1]))
-        self._arriving[self.define(op)[0]] = task.name
+        (result,) = self.define(op)
+        self._arriving[result] = task.name
+        if tile.dims and tile.element in ("i32", "i64"):
+            self._strides[result] = ((FAR, tile.elements),)  # Loaded indices may lie anywhere.
+        elif not tile.dims and pointer in self._tables:
+            buffer, default = self._tables[pointer]
+            self.out.append(ScalarLoad(result, buffer, pointer, default))
 
     def _store(self, op: MlirOp) -> None:
-        mask = self.read(op)[2:3] if op.name != "tt.atomic_cas" else []
-        self._issue(op, self._transfer(op, _tile(op).bytes, None), self._when(op, mask))
+        operands = self.read(op)
+        mask = operands[2:3] if op.name != "tt.atomic_cas" else []
+        self._issue(op, self._transfer(op, _tile(op), operands, stores=True), self._when(op, mask))
         self.define(op)
 
     def _copy(self, op: MlirOp) -> None:
         pointer, _, *rest = self.read(op)
-        task = self._transfer(op, _tile(op).bytes, [pointer])
+        task = self._transfer(op, _tile(op), [pointer], stores=False)
         self._issue(op, task, self._when(op, rest[:1]))
-        self._last_copy = task
         self.define(op)
 
     def _commit(self, op: MlirOp) -> None:
         """Copies finish in order, so a group is ready when a marker behind them is."""
-        work = self.place(op, "load")
-        marker = Task("", DMA, 0, (), self._last_copy.latency_ns, work)
-        self._start(op, self._groups, marker, self.one)
+        self._start(op, self._groups, Task("", DMA, 0, work=self.place(op, "load")), self.one)
         self.define(op)
 
     def _start(self, op: MlirOp, channel: int, task: Task, when: int) -> None:
@@ -255,63 +329,149 @@ class Triton(Lowering):
     def _wait(self, op: MlirOp, channel: int, keep: int | None, when: int | None = None) -> None:
         when = self.one if when is None else when
         self.emit(Wait(channel, self.register(keep or 0), True, when, self.place(op, "wait")))
+        self.charge(op, "barrier", self.sm.barrier_cycles / self.sm.clock_ghz)
         self.define(op)
 
-    def _wait_pending(self, channel: int, op: MlirOp) -> None:
+    def _wait_pending(self, op: MlirOp, channel: int) -> None:
         self._wait(op, channel, op.attribute("pendings"))
 
+    def _signal(
+        self, op: MlirOp, kind: str, step: tuple[int, int], task: Task, when: int
+    ) -> None:
+        """A step on a barrier between partitions: its address, and a count or a phase."""
+
+        def make(address: int, amount: int) -> Signal:
+            return Signal(f"barrier {address:x}", (task,), kind, amount=amount)
+
+        self.emit(Priced((ISSUE,)), Mark(step, make, when, op.line))
+
+    def _count_arrivals(self, kind: str, op: MlirOp) -> None:
+        barrier, *predicate = self.read(op)
+        if self.specialised:
+            count = 1 if "expect" in op.name else int(re.findall(r", (\d+)", op.text)[0])
+            step, marker = (barrier, self.register(count)), Task("", COMPUTE, 0)
+            self._signal(op, kind, step, marker, self._when(op, predicate))
+
+    def _on_barrier(self, op: MlirOp, barrier: int, task: Task, arrivals: int, when: int) -> None:
+        if self.specialised:
+            self._signal(op, "arrive", (barrier, arrivals), task, when)
+        else:
+            self._start(op, barrier, task, when)
+
     def _wait_barrier(self, op: MlirOp) -> None:
-        barrier, _, *predicate = self.read(op, values(op.text.partition(" deps ")[0]))
-        self._wait(op, barrier, 0, self._when(op, predicate))
+        barrier, phase, *predicate = self.read(op, values(op.text.partition(" deps ")[0]))
+        if self.specialised:
+            task = Task("wait", COMPUTE, 1, work=self.place(op, "wait"))
+            self._signal(op, "wait", (barrier, phase), task, self._when(op, predicate))
+        else:
+            self._wait(op, barrier, 0, self._when(op, predicate))
 
     def _tma_load(self, op: MlirOp) -> None:
         *where, _, barrier, predicate = self.read(op)
-        task = self._transfer(op, shapes(op.text)[-1].bytes, where)
-        self._start(op, barrier, task, self._when(op, [predicate]))
+        task = self._transfer(op, shapes(op.text)[-1], where, stores=False)
+        self._on_barrier(op, barrier, task, self.zero, self._when(op, [predicate]))
 
     def _tma_store(self, op: MlirOp) -> None:
-        self._start(op, self._stores, self._transfer(op, shapes(op.text)[-1].bytes, None), self.one)
+        task = self._transfer(op, shapes(op.text)[-1], [], stores=True)
+        self._start(op, self._stores, task, self.one)
+
+    def _partitions(self, op: MlirOp) -> None:
+        """Lower the partitions one after another. `partitions.merged` runs them side by side."""
+        captured = self.read(op)
+        headers = re.findall(r"partition\d+\((.*?)\) num_warps", op.text)
+        for number, header in enumerate(headers, 1):
+            outer = self.scope, self._groups, self._dots, self._stores
+            self.scope = dict(zip(values(header), captured, strict=True))
+            self._groups, self._dots, self._stores = (self._new_address() for _ in range(3))
+            self.emit(Priced((Signal("", (), "enter", amount=number),)))
+            self.region(op.regions[number])
+            self.scope, self._groups, self._dots, self._stores = outer
+        self.emit(Priced((Signal("", (), "enter"),)))
+        results = self.region(op.regions[0])
+        self.emit(Priced((Signal("", (), "join"),)))
+        self.define(op, results)
+
+    def _multiply(self, op: MlirOp, result: MlirType) -> tuple[int, float]:
+        """A matmul's FLOPs, and its time in ns on one multiprocessor's tensor cores."""
+        for prefix, family in _NEEDS_FAMILY.items():
+            if op.name.startswith(prefix) and self.device.mma_family != family:
+                raise MetError(
+                    f"{op.name} needs {family}, which {self.device.id} does not have",
+                    line=op.line,
+                    fix="name a GPU of the kind that this was compiled for",
+                )
+        left = shapes(op.text)[0]
+        flops = 2 * left.elements * result.dims[-1]
+        peak = {"i8": "int8", "f8": "fp8", "f1": "fp16"}.get(left.element[:2], "bf16")
+        if scaled := re.search(r"lhs = (\w+) rhs = (\w+)", op.text):
+            flops *= 2 if scaled[1] == "e2m1" else 1  # Each byte holds two FP4 values.
+            narrow = "mxfp4" if scaled[1] == scaled[2] == "e2m1" else "fp8"
+            peak = "bf16" if "16" in scaled[0] else narrow
+        tflops = self.matmul_tflops(peak, left) * self.sm.sustained_matmul
+        return flops, flops * self.device.sms / tflops / 1e3
 
     def _dot(self, op: MlirOp) -> None:
         self.read(op)
-        flops, time_ns = self._multiply(op)
+        result, layout = shapes(op.text)[-1], op.text.rpartition("->")[2]
+        if "#blocked" in layout or result.bits == 64:
+            # Exact FP32 runs on the vector lanes. So, at best, does FP64.
+            flops = 2 * shapes(op.text)[0].elements * result.dims[-1]
+            flops_per_ns = 2 * self.sm.vector_lanes * self.sm.clock_ghz
+            self.peak_tflops = max(self.peak_tflops, flops_per_ns * self.device.sms / 1e3)
+            self.charge(op, "vector", flops / flops_per_ns / self.sm.sustained_matmul)
+        else:
+            flops, time_ns = self._multiply(op, result)
+            self.charge(op, "tensor", time_ns / self.sm.mma_sync_share)
         self.charge_flops(op, flops, flops)
-        self.charge(op, "tensor", time_ns)
         self.define(op)
 
-    def _asynchronous_dot(self, op: MlirOp) -> None:
-        if self.device.mma_family != _NEEDS_FAMILY[op.name]:
-            raise MetError(
-                f"{op.name} needs {_NEEDS_FAMILY[op.name]}, which {self.device.id} does not have",
-                line=op.line,
-                fix="name a GPU of the kind that this was compiled for",
-            )
-        operands = self.read(op)
-        flops, time_ns = self._multiply(op)
-        work = replace(
-            self.place(op, "matmul"),
-            flops=flops,
-            padded_flops=flops,
-            unit_ns=(("tensor", time_ns),),
-        )
-        task = Task("", TENSOR, ceil(time_ns), (ISSUE.name,), 0, work)
-        channel, when = self._dots, self.one
-        if op.name == "ttng.tc_gen5_mma":
-            # Operands: a, b, accumulator, whether to add to it, predicate, barrier[predicate].
-            when = self._when(op, operands[4:5])
-            channel = operands[5] if len(operands) > 5 else channel
-        self._start(op, channel, task, when)
-        if re.search(r"isAsync = true|is_async", op.text):
+    def _matmul_task(self, op: MlirOp, result: MlirType, rows: int, left_reads: int) -> Task:
+        """An asynchronous matmul, in instructions of `rows` rows that each read the right side."""
+        flops, time_ns = self._multiply(op, result)
+        left, right, *_ = shapes(op.text)
+        instructions = ceil(result.dims[-2] / rows)
+        padding = instructions * rows / result.dims[-2]
+        read_bytes = left.bytes * left_reads + right.bytes * instructions
+        shared_ns = read_bytes / self.sm.shared_bytes_per_cycle / self.sm.clock_ghz
+        work = replace(self.place(op, "matmul"), flops=flops, padded_flops=round(flops * padding))
+        work = replace(work, unit_ns=(("tensor", time_ns * padding), ("shared", shared_ns)))
+        latency_ns = round(self.sm.matmul_latency_cycles / self.sm.clock_ghz)
+        duration_ns = ceil(max(time_ns * padding, shared_ns))
+        return Task("matmul", TENSOR, duration_ns, (ISSUE.name,), latency_ns, work)
+
+    def _warp_group_dot(self, op: MlirOp) -> None:
+        self.read(op)
+        left, *_, result = shapes(op.text)
+        layout = "".join(re.findall(r"#\w+", op.text.rpartition("->")[2])[:1])
+        left_reads = self._warps(layout)[1] if left.kind == "memdesc" else 0
+        task = self._matmul_task(op, result, _WARP_GROUP_ROWS, left_reads)
+        self._start(op, self._dots, task, self.one)
+        # The warps feed it one instruction at a time, and do little else meanwhile.
+        feeding_ns = int(task.duration_ns * self.exposed_share)
+        self.emit(Priced((Task("feed", COMPUTE, feeding_ns, work=self.place(op, "feed matmul")),)))
+        if "isAsync = true" in op.text:
             self.define(op)
         else:
-            self._wait(op, channel, 0)
+            self._wait(op, self._dots, 0)
 
-    def _refuse_partitions(self, op: MlirOp) -> None:
-        raise MetError(
-            "warp specialisation runs several programs in one block, and met sim follows one",
-            line=op.line,
-            fix="dump the kernel with warp_specialize=False",
-        )
+    def _tcgen05_dot(self, op: MlirOp) -> None:
+        # Its operands are a, b, the accumulator, any two scales, whether to add, a predicate,
+        # and then each barrier with a predicate of its own.
+        operands = self.read(op)[6 if op.name.endswith("scaled") else 4 :]
+        in_tensor_memory = "tensor_memory" in op.text.split("memdesc")[1]
+        task = self._matmul_task(op, shapes(op.text)[2], _TCGEN05_ROWS, int(not in_tensor_memory))
+        self._issue(op, task, self._when(op, operands[:1]))
+        for barrier, predicate in zip(operands[1::2], operands[2::2], strict=True):
+            self._after_dots(op, barrier, predicate)
+        if "is_async" not in op.text and len(operands) == 1:
+            self.emit(Priced((Task("use", COMPUTE, 0, (task.name,), work=self.place(op)),)))
+        self.define(op)
+
+    def _after_dots(self, op: MlirOp, barrier: int, *predicate: int) -> None:
+        """Arrive on a barrier once the matmuls that were issued so far have ended."""
+        latency_ns = round(self.sm.matmul_latency_cycles / self.sm.clock_ghz)
+        marker = Task("", TENSOR, 0, (ISSUE.name,), latency_ns, self.place(op, "matmul"))
+        self._on_barrier(op, barrier, marker, self.one, self._when(op, predicate))
 
 
 def _axis(op: MlirOp) -> int:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from met.errors import MetError
+from met.findings import Finding
 from met.kernelsim.frontends.mlir import DUMP_AGAIN, MlirFunction
 from met.kernelsim.frontends.tpu import WORD_BYTES, Buffer, TpuLowering
 from met.kernelsim.program import Assume, KernelIr, KernelOp, Start, Wait, reachable, sources
@@ -118,10 +119,11 @@ def _check_vmem(lowering: TpuLowering, buffers: list[Buffer], windows: list[_Win
     in_vmem = [buffer for buffer in buffers if buffer.space == "vmem"]
     used_bytes = sum(buffer.shape.bytes * counts.get(buffer.address, 1) for buffer in in_vmem)
     if used_bytes > lowering.core.vmem_mib << 20:
-        lowering.notes[
+        text = (
             f"Its buffers take {used_bytes / 2**20:.1f} MiB, and {lowering.device.id} has "
             f"{lowering.core.vmem_mib} MiB of VMEM: this kernel would not compile there."
-        ] = None
+        )
+        lowering.findings.append(Finding("vmem_limit", "refused", text, "use smaller blocks"))
 
 
 class _Pipeline:
