@@ -21,6 +21,7 @@ from met.commands.plan.document import PlanDocument
 from met.commands.run.build import RunDocument
 from met.commands.run.quality import QualityDocument
 from met.commands.search.document import SearchDocument
+from met.commands.sim.ranking import RankingDocument
 from met.commands.sim.report import SimDocument
 from met.files import write_text
 from met.render.text import SCHEMA
@@ -34,7 +35,7 @@ DOCUMENTS = {
     "circuit matrix": MatrixDocument,
     "circuit diff": PlanDiff,
     "circuit run": RunDocument | QualityDocument,
-    "sim": SimDocument,
+    "sim": SimDocument | RankingDocument | FitDocument,
     "cost fit": FitDocument,
     "cost predict": PredictionDocument,
     "cost score": ScoreDocument,

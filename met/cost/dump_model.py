@@ -4,11 +4,10 @@ The simulator splits its time into terms, and the cost circuit gives a factor on
 """
 
 from collections.abc import Sequence
-from math import fsum
 from pathlib import Path
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, json
 from msgspec.structs import replace
 
 from met.cost.calibration import FOLDER, check_stored_residuals, check_stored_schema, load_table
@@ -38,20 +37,17 @@ class DumpTerms(Struct, frozen=True):
 
     terms_ns: tuple[float, ...]  # in the order of `TERMS`
     dram_use: float
+    matmul_use: float  # the share of the time that its FLOPs would take at the peak
 
     @property
     def axes(self) -> tuple[float]:
         return (self.dram_use,)
 
-    @property
-    def compute_share(self) -> float:
-        return self.terms_ns[TERMS.index("compute")] / fsum(self.terms_ns)
-
 
 class DumpFit(Struct, frozen=True, forbid_unknown_fields=True):
     device: str
     rows: int
-    most_compute_share: float  # A kernel that computes for more of its time is unlike those timed.
+    matmul_use: tuple[float, float]  # A kernel outside this range is unlike those that were timed.
     coefficients: Coefficients
     # These are sorted 16.16 ratios of measured to simulated time, on shapes left out of the fit.
     residuals: tuple[Annotated[int, Meta(gt=0, le=LARGEST)], ...]
@@ -68,8 +64,12 @@ def read_fits(path: Path) -> tuple[DumpFit, ...]:
     check_stored_schema(path, data.get("schema") if isinstance(data, dict) else None, SCHEMA)
     fits = convert(data, DumpCalibration, path).fits
     for index, fit in enumerate(fits):
-        check_stored_residuals(path, f"fits[{index}].residuals", fit.residuals or [ONE])
+        check_stored_residuals(path, f"fits[{index}].residuals", fit.residuals)
     return fits
+
+
+def fits_text(source: str, fits: Sequence[DumpFit]) -> str:
+    return json.format(json.encode(DumpCalibration(SCHEMA, source, tuple(fits)))).decode() + "\n"
 
 
 def factor_of(coefficients: Sequence[int], terms: DumpTerms) -> float:
@@ -87,9 +87,9 @@ class DumpModel:
         self._tree, self._device, self._alpha = tree, device, alpha
 
     def covers(self, terms: DumpTerms) -> bool:
-        """Whether kernels like this one were timed on this device, and some were left out."""
-        timed = self.fit.device == self._device and bool(self.fit.residuals)
-        return timed and terms.compute_share <= self.fit.most_compute_share
+        """Whether kernels like this one were timed on this device."""
+        low, high = self.fit.matmul_use
+        return self.fit.device == self._device and low <= terms.matmul_use <= high
 
     def margin(self, terms: DumpTerms) -> Bound:
         """The 16.16 factor from a time to its upper bound, and the level that it reaches."""
@@ -98,6 +98,6 @@ class DumpModel:
             # The nearest evidence is how far off a matmul is whose kernel or device was not timed.
             matmuls = load_table(self._tree, "gemm").residuals
             pools += [matmuls["kernel"], matmuls["device"]]
-        bounds = [conformal_bound(pool, self._alpha) for pool in pools if pool]
+        bounds = [conformal_bound(pool, self._alpha) for pool in pools]
         widest = max(ONE, *(bound.residual for bound in bounds))
         return Bound(widest, min(bound.level for bound in bounds))

@@ -18,7 +18,7 @@ from met.kernelsim.frontends.triton import Triton
 from met.kernelsim.partitions import merged
 from met.kernelsim.program import KernelIr
 from met.kernelsim.resolver import resolve
-from met.kernelsim.resources import Liveness, Resources, refusals, resources_of
+from met.kernelsim.resources import Liveness, Resources, launch_findings, resources_of
 from met.kernelsim.thread_blocks import BLOCK, block_kinds, dram_shares, last_sm, with_tasks
 from met.timeline.stream import DMA, Item, Repeat, Task, TaskGroup, Work
 
@@ -55,14 +55,14 @@ class GpuRun:
         self.lowering = lowering = Triton(job, self.sm, self.grid, spills)
         body = lowering.lower_block()
         self._block = KernelIr(lowering.registers, body)
-        self.findings = list(self._limits(job, needs, live.cluster_blocks))
+        self.findings = list(self._limits(job, needs, live))
         resident = min(needs.resident_blocks, ceil_div(blocks, job.device.sms))
         self.spread = Spread(blocks, min(job.device.sms, blocks), resident)
 
         axes = zip(lowering.block_ids, lowering.grid, (BLOCK, "row", "plane"), strict=True)
         for index, bound, trip in axes:
             body = [lowering.counting("grid", index, bound, body, trip)]
-        resolved = resolve(KernelIr(lowering.registers, body, lowering.memory))
+        resolved = resolve(KernelIr(lowering.registers, body, lowering.memory, lowering.missing))
         self.notes = resolved.notes
         kinds = block_kinds(resolved.items)
         # What each distinct task does, and how often the whole grid runs it.
@@ -123,13 +123,13 @@ class GpuRun:
         duration_ns = max(task.duration_ns, ceil(dram_ns / sm.sustained_dram))
         return replace(task, duration_ns=duration_ns, latency_ns=latency_ns, work=work)
 
-    def _limits(self, job: KernelJob, needs: Resources, cluster_blocks: int) -> Iterator[Finding]:
+    def _limits(self, job: KernelJob, needs: Resources, live: Liveness) -> Iterator[Finding]:
         device = self.device
         if device.multiprocessor is None:
             text = f"The limits of a multiprocessor of {device.id} are not known."
             yield Finding("limits_unknown", "unknown", text, "give it a `multiprocessor` table")
         else:
-            yield from refusals(needs, self.sm, self.grid)
+            yield from launch_findings(live, self.sm, self.grid)
         target = re.search(r'ttg\.target = "\w+:(\w+)"', " ".join(o.text for o in job.module.ops))
         if target and not re.fullmatch(rf"(sm_)?{target[1]}[af]?", device.arch):
             text = f"It was compiled for {target[1]}, and the device is {device.arch}."
@@ -144,8 +144,8 @@ class GpuRun:
             text = f"Line {line} is not coalesced: it moves {moved:,} B to use {used:,} B."
             fix = "give neighbouring threads neighbouring addresses"
             yield Finding("uncoalesced", "info", text, fix)
-        if cluster_blocks > 1:
-            text = f"Each cluster of {cluster_blocks} blocks is timed as one block on one SM."
+        if live.cluster_blocks > 1:
+            text = f"Each cluster of {live.cluster_blocks} blocks is timed as one block on one SM."
             yield Finding("cluster", "assumed", text)
 
 

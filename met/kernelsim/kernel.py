@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from met.cost.dump_model import DumpModel, DumpTerms, factor_of
 from met.cost.fixed import multiply_ns
 from met.errors import MetError
-from met.findings import Finding, gravest_first, verdict_of
+from met.findings import Finding, gravest_first, texts_of, verdict_of
 from met.hardware.device import Device
 from met.kernelsim.frontends.builder import KernelJob
 from met.kernelsim.frontends.llo import Llo
@@ -60,6 +60,10 @@ class Simulation(Struct, frozen=True):
     terms: DumpTerms | None = None  # None for a kernel that cannot launch, and so has no time
     upper_ns: int | None = None
     bound_level: float | None = None
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return texts_of(self.findings)
 
     @property
     def launchable(self) -> bool | None:
@@ -154,10 +158,11 @@ class _Simulator(Struct, frozen=True):
             items = [*_launch(run.sm.launch_ns), *run.items]
         tree = schedule(items, name)
         if items:
-            terms = _terms(analyze(tree, overlap=False), run.sm.launch_ns)
+            matmul_ns = _roofline_ns(lowering, totals["flops"], 0)
+            terms = _terms(analyze(tree, overlap=False), run.sm.launch_ns, matmul_ns)
         if terms and model:
             # The timeline is stretched to the corrected time, which never beats the roofline.
-            least_ns = _roofline_ns(lowering, totals["flops"], run.dram_ns) + run.sm.launch_ns
+            least_ns = _roofline_ns(lowering, totals["flops"], run.dram_ns)
             factor = max(factor_of(model.fit.coefficients, terms), least_ns / max(tree.end_ns, 1))
             stretch = partial(_stretched, factor)
             tree = schedule([with_tasks(item, stretch) for item in items], name)
@@ -212,11 +217,13 @@ def _stretched(factor: float, task: Task) -> Task:
     return replace(task, duration_ns=duration_ns, latency_ns=latency_ns)
 
 
-def _terms(analysis: Analysis, launch_ns: int) -> DumpTerms:
+def _terms(analysis: Analysis, launch_ns: int, matmul_ns: int) -> DumpTerms:
     """Split the time into the launch, computing, copying and waiting with nothing to copy."""
     work_ns = max(analysis.total_ns - launch_ns, 1)
     threads = analysis.stream(COMPUTE)
-    on_copies_ns = sum(s.total_ns for s in analysis.stalls if s.stream == COMPUTE and s.cause == DMA)
+    on_copies_ns = sum(
+        s.total_ns for s in analysis.stalls if s.stream == COMPUTE and s.cause == DMA
+    )
     threads_ns = threads.busy_ns + threads.stall_ns - launch_ns - on_copies_ns
     compute_ns = min(max(threads_ns, analysis.stream(TENSOR).busy_ns), work_ns)
     latency_ns = max(work_ns - max(compute_ns, analysis.stream(DMA).busy_ns), 0)
@@ -225,7 +232,7 @@ def _terms(analysis: Analysis, launch_ns: int) -> DumpTerms:
     dram_ns, l2_ns = (max(busy_ns.get(unit, 0), 1) for unit in ("dram", "l2"))
     from_dram_ns = copying_ns * dram_ns / (dram_ns + l2_ns)
     terms_ns = (launch_ns, compute_ns, from_dram_ns, copying_ns - from_dram_ns, latency_ns)
-    return DumpTerms(terms_ns, dram_ns / work_ns)
+    return DumpTerms(terms_ns, dram_ns / work_ns, matmul_ns / (work_ns + launch_ns))
 
 
 def _bound_by(analysis: Analysis) -> str:

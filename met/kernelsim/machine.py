@@ -103,6 +103,8 @@ class Machine:
         self.executed = 0
         self.notes: dict[str, None] = {}
         self._run_loop = run_loop
+        self._missing = [name.lstrip("%") for name in dict.fromkeys(program.missing.values())]
+        self._untaken: dict[int, Body] = {}  # by line: the arm that each branch last left out
         self._longer_arms: dict[int, int] = {}
 
     def run(self, body: Body, items: list[Item]) -> None:
@@ -167,8 +169,28 @@ class Machine:
         value = self.registers[register]
         if isinstance(value, str):
             cause = f"{what} depends on {value}, which is known only at run time"
-            raise MetError(cause, line=line, fix=f"pass --arg {value}=N")
+            raise MetError(cause, line=line, fix=self._pass_missing(value))
         return value
+
+    def _pass_missing(self, value: str) -> str:
+        every = " ".join(f"--arg {name}=N" for name in self._missing)
+        if len(self._missing) > 1:
+            return f"give every operand that steers the kernel: {every}"
+        if every and self._missing != [value.lstrip("%")]:
+            return f"pass --arg {value}=N, or give the operand that holds it: {every}"
+        return f"pass --arg {value}=N"
+
+    def _deadlock(self, line: int) -> MetError:
+        lines = ["deadlock: no copy was started that would satisfy this wait", *self.notes]
+        lines += [
+            f"The branch on line {at} did not take the arm that starts copies."
+            for at, arm in self._untaken.items()
+            if any(isinstance(step, Start) for step in walk(arm))
+        ]
+        fix = "start a copy of that size on the same semaphore first, or check each --arg"
+        if self._missing and self.notes:
+            fix = self._pass_missing(self._missing[0])
+        return MetError("\n".join(lines), line=line, fix=fix)
 
     def _select(self, select: Select) -> Contents:
         condition = self.registers[select.condition]
@@ -217,12 +239,7 @@ class Machine:
         amount = self._known(wait.amount, "this wait's size", line)
         names = (self.channels.drain if wait.keep else self.channels.take)(channel, amount)
         if names is None:
-            guessed = "".join(f"\n{note}" for note in self.notes)
-            raise MetError(
-                f"deadlock: no copy was started that would satisfy this wait{guessed}",
-                line=line,
-                fix="start a copy of that size on the same semaphore first, or check each --arg",
-            )
+            raise self._deadlock(line)
         if names:
             items.append(Task("wait", COMPUTE, WAIT_NS, names, work=wait.work))
 
@@ -236,6 +253,7 @@ class Machine:
             ] = None
         else:
             arm = 1 - self.guards.differ(condition, 0)
+        self._untaken[branch.line] = branch.arms[1 - arm]
         inside: list[Item] = []
         self.run(branch.arms[arm], inside)
         self.move(branch.moves[arm])

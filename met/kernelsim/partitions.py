@@ -67,7 +67,8 @@ def _programs(block: TaskGroup) -> dict[int, deque[Task | Signal]]:
     """Each partition's steps. Number 0 is the default warps, which start and join the others."""
     programs: defaultdict[int, deque[Task | Signal]] = defaultdict(deque)
     marker = (Task("partition", COMPUTE, 0),)
-    current, running = 0, []
+    current = 0
+    running: list[int] = []
 
     def hand_over(name: str, source: int, target: int) -> None:
         programs[source].append(Signal(name, marker, "arrive", amount=1))

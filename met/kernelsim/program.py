@@ -111,14 +111,18 @@ class Loop(Struct, frozen=True):
 
 
 KernelOp: TypeAlias = (
-    Scalar | Select | Assume | ScalarLoad | ScalarStore | Priced | Start | Wait | Mark
-) | Branch | Loop
+    (Scalar | Select | Assume | ScalarLoad | ScalarStore | Priced | Start | Wait | Mark)
+    | Branch
+    | Loop
+)
 
 
 class KernelIr(Struct, frozen=True):
     registers: Sequence[Contents]  # what each holds at the start
     body: Body
     memory: dict[int, dict[int, Contents]] = {}  # by buffer, then by address
+    # The operands that --arg has not given, by a register that holds one, or by `~buffer`.
+    missing: dict[int, str] = {}
 
 
 def walk(body: Body) -> Iterator[KernelOp]:
@@ -178,7 +182,9 @@ def prune(program: KernelIr) -> KernelIr:
                 roots += (*step.values, step.when)
             case Branch() | Loop():
                 roots.append(step.condition)
-    return replace(program, body=_kept(program.body, reachable(roots, sources(program.body))))
+    live = reachable(roots, sources(program.body))
+    missing = {key: name for key, name in program.missing.items() if key in live}
+    return replace(program, body=_kept(program.body, live), missing=missing)
 
 
 def _kept(body: Body, live: set[int]) -> list[KernelOp]:

@@ -18,8 +18,10 @@ from met.kernelsim.frontends.mlir import MlirBlock, MlirOp, shapes
 
 MAX_BLOCK_THREADS = 1024
 MAX_GRID = (2**31 - 1, 65_535, 65_535)
-# A thread's addresses, counters and operands on their way to a matmul. It is set against ptxas.
+# These two were set against ptxas. A thread needs registers for its addresses and counters. It
+# shares a matmul's operand with another warp, and holds no more than a slice of it at a time.
 _WORKING_REGISTERS = 30
+_OPERAND_BYTES = 96
 _REGISTER_GRANULE = 8
 _ALLOCATIONS = {"ttg.local_alloc": "shared", "ttng.tmem_alloc": "tensor"}
 _VIEW = re.compile(r"ttg\.memdesc_\w+|ttng\.tmem_subslice|tt\.(broadcast|expand_dims|splat)")
@@ -54,13 +56,14 @@ class Liveness:
         self._lines: list[int] = []
         self._visit(next(iter(job.functions.values())).blocks, {}, self.warps)
         self.shared_bytes, self.tensor_bytes = (max(self._live(s)) for s in ("shared", "tensor"))
+        self.most_shared_bytes = max(self._live("shared", "scratch"))
         needs = (ceil_div(size, 4) + _WORKING_REGISTERS for size in self._live("registers"))
         self.registers_by_line = dict(zip(self._lines, needs, strict=False))
 
-    def _live(self, space: str) -> Iterator[int]:
+    def _live(self, *spaces: str) -> Iterator[int]:
         changes: Counter[int] = Counter()
         for value in self._values:
-            if value.space == space:
+            if value.space in spaces:
                 changes[value.born] += value.size // self.cluster_blocks
                 changes[value.last_use] -= value.size // self.cluster_blocks
         return accumulate(changes[position] for position in range(len(self._lines) + 1))
@@ -105,11 +108,17 @@ class Liveness:
             return []
         if op.name in _ALLOCATIONS:
             return [self._new(_ALLOCATIONS[op.name], types[-1].bytes)]
-        # Constants and indices are worked out again, and a matmul reads its operands in slices.
-        holds_data = op.name == "tt.load" or ("f" in types[-1].element and "!tt.ptr" not in op.text)
-        if not holds_data or op.name == "arith.constant" or "dot_op" in op.text.rpartition("->")[2]:
+        if op.name == "ttg.convert_layout" and "dot_op" not in op.text:
+            self._new("scratch", types[-1].bytes).last_use += 1
+        # Constants and indices are worked out again where they are needed.
+        tile, loaded = types[-1], op.name.endswith("load")
+        if op.name == "arith.constant" or not (loaded or re.match(r"b?f", tile.element)):
             return []
-        return [self._new("registers", ceil_div(types[-1].bytes, warps * self.warp_threads))]
+        if op.name == "tt.addptr" or tile.kind != "tensor":
+            return []
+        size = ceil_div(tile.bytes, warps * self.warp_threads)
+        is_operand = "dot_op" in op.text.rpartition("->")[2]
+        return [self._new("registers", min(2 * size, _OPERAND_BYTES) if is_operand else size)]
 
     def _control(self, op: MlirOp, scope: dict[str, _Value], warps: int) -> list[int]:
         began, outer = len(self._lines), self._values[:] if op.name != "scf.if" else []
@@ -149,15 +158,16 @@ def resources_of(live: Liveness, sm: Multiprocessor) -> Resources:
     return Resources(*needs, max(room[scarcest], 1), scarcest)
 
 
-def refusals(needs: Resources, sm: Multiprocessor, grid: Sequence[int]) -> Iterator[Finding]:
+def launch_findings(live: Liveness, sm: Multiprocessor, grid: Sequence[int]) -> Iterator[Finding]:
+    threads = live.all_warps * live.warp_threads
     shared_limit = (sm.shared_kib - sm.reserved_shared_kib) << 10
     smaller = "use smaller tiles, or fewer stages"
     limits = [
-        ("shared_memory", "B of shared memory", needs.shared_bytes, shared_limit, smaller),
-        ("threads", "threads", needs.threads, MAX_BLOCK_THREADS, "use fewer warps"),
+        ("shared_memory", "B of shared memory", live.shared_bytes, shared_limit, smaller),
+        ("threads", "threads", threads, MAX_BLOCK_THREADS, "use fewer warps"),
     ]
     if tensor_limit := sm.tensor_memory_kib << 10:
-        tensor_bytes = needs.tensor_memory_bytes
+        tensor_bytes = live.tensor_bytes
         limits.append(("tensor_memory", "B of tensor memory", tensor_bytes, tensor_limit, smaller))
     for axis, blocks, most in zip("xyz", grid, MAX_GRID, strict=True):
         limits.append(("grid", f"blocks along {axis}", blocks, most, "spread them over the axes"))
@@ -165,3 +175,9 @@ def refusals(needs: Resources, sm: Multiprocessor, grid: Sequence[int]) -> Itera
         if needed > most:
             text = f"It cannot launch: it needs {needed:,} {what}, and the limit is {most:,}."
             yield Finding(f"{code}_limit", "refused", text, fix)
+    if live.shared_bytes <= shared_limit < live.most_shared_bytes:
+        text = (
+            f"Its buffers fit, but a change of layout may take its shared memory as far as "
+            f"{live.most_shared_bytes:,} B, and the limit is {shared_limit:,}."
+        )
+        yield Finding("shared_memory_tight", "unknown", text, "check `kernel.metadata.shared`")

@@ -82,7 +82,7 @@ def block_kinds(items: Sequence[Item]) -> Counter[TaskGroup]:
 
 
 def last_sm(
-    items: Sequence[Item], priced: dict[TaskGroup, TaskGroup], sms: int, resident: int
+    items: Sequence[Item], priced: dict[TaskGroup, Item], sms: int, resident: int
 ) -> list[Item]:
     """The waves of the multiprocessor that ends last. A block goes to the one that is free first.
 

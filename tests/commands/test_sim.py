@@ -1,9 +1,10 @@
 import gzip
 import json
+from pathlib import Path
 
 import pytest
 
-from met.commands.sim import command
+from met.commands.sim import dumps
 from tests.kernelsim.dumps import SMEM, load, mosaic, start, ttgir, wait
 
 KERNEL = mosaic(
@@ -84,7 +85,7 @@ def test_bad_input_exits_2_with_its_cause(sim, content, options, words):
 
 
 def test_size_limits_hold_for_plain_and_unpacked_text(sim, monkeypatch):
-    monkeypatch.setattr(command, "MAX_DUMP_BYTES", 1 << 20)
+    monkeypatch.setattr(dumps, "MAX_DUMP_BYTES", 1 << 20)
     big = KERNEL.encode() + b"\n" * (1 << 20)
     assert sim(big, *ON_TPU).refused("larger than the limit")
     assert sim(gzip.compress(big), *ON_TPU).refused("unpacks to more")
@@ -94,3 +95,67 @@ def test_size_limits_hold_for_plain_and_unpacked_text(sim, monkeypatch):
 def test_llo_for_the_other_mxu_family_is_refused(met, shared, chip, device):
     path = shared / "kernel-ir" / chip / "dma_double.llo.mlir"
     assert met("sim", path, "--device", device).refused("MXUs", chip)
+
+
+def test_what_a_program_printed_around_the_module_is_skipped(sim):
+    printed = f"The kernel jaxpr:\n{{ lambda ; a:i32[]. let\n  in () }}\n\n{KERNEL}\nDone in 3 s\n"
+    found = sim(printed, *ON_TPU, "--arg", "0=2", "--format", "json").json
+    assert found["dma_bytes"] == 2 * 4096
+    assert sim(printed, *ON_TPU).refused("kernel.mlir:17")
+    assert sim(printed + KERNEL, *ON_TPU).refused("Fix:")
+
+
+def test_one_error_names_every_operand_that_steers_the_kernel(sim):
+    kernel = mosaic(
+        *(f"%{name}0 = memref.load %{name}[%c0] : {SMEM}" for name in "stu"),
+        "%first = arith.cmpi ne, %t0, %c0 : i32",
+        *("scf.for %i = %c0 to %s0 step %c1 : i32 {", "scf.if %first {", start(), "}", wait(), "}"),
+    )
+    kernel = kernel.replace("@k(", f"@k(%t: {SMEM}, %u: {SMEM}, ").replace("= 5 :", "= 0 :")
+    assert sim(kernel, *ON_TPU).refused("kernel: --arg t=N --arg s=N\n")
+    assert sim(kernel, *ON_TPU, "--arg", "t=1", "--arg", "s=[2,0,0,0]", "--format", "json").json
+    assert sim(kernel, *ON_TPU, "--arg", "t=0", "--arg", "s=2").refused("did not take the arm")
+
+
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+LARGE, SMALL = EXAMPLES / "matmul.ttgir", EXAMPLES / "matmul_small.ttgir"
+ON_H100 = ("--device", "h100-sxm", "--format", "json")
+
+
+def test_a_gpus_time_is_that_of_its_timeline_and_lies_between_its_roofline_and_bound(met):
+    found = met("sim", LARGE, "--grid", 1024, *ON_H100).json
+    assert found["roofline_ns"] < found["total_ns"] < found["upper_ns"]
+    assert (found["total_ns"], found["launchable"]) == (found["tree"]["duration_ns"], True)
+    elsewhere = met("sim", LARGE, "--grid", 1024, "--device", "h20", "--format", "json").json
+    assert "outside_fit" in [finding["code"] for finding in elsewhere["findings"]]
+
+
+def test_dumps_are_ranked_and_one_that_cannot_launch_comes_last(met, tmp_path):
+    huge = tmp_path / "huge.ttgir"
+    huge.write_text(LARGE.read_text().replace("memdesc<4x", "memdesc<9x"))
+    grids = ("--grid", 1024, "--grid", 4096, "--grid", 1024)
+    ranking = met("sim", huge, SMALL, LARGE, *grids, *ON_H100).json["ranking"]
+    found = [(row["rank"], Path(row["file"])) for row in ranking]
+    assert found == [(1, LARGE), (2, SMALL), (None, huge)]
+    assert met("sim", huge, SMALL, *grids, *ON_H100).refused("3 times, for 2 files")
+    for format in ("table", "tree", "html"):
+        shown = met("sim", huge, "--grid", 1, "--device", "h100-sxm", "--format", format)
+        assert "cannot launch" in shown.out
+
+
+def test_a_fit_on_a_teams_timings_moves_the_times_in_its_tree(met, tmp_path, monkeypatch):
+    def total_us(path, grid):
+        return met("sim", path, "--grid", grid, *ON_H100).json["total_ns"] / 1e3
+
+    monkeypatch.chdir(tmp_path)
+    met("init")
+    before_us = total_us(LARGE, 896)
+    runs = [(path, grid) for path in (LARGE, SMALL) for grid in (256, 512, 768, 1024)]
+    rows = [f"{path};{grid};{1.5 * total_us(path, grid):.0f}\r\n" for path, grid in runs]
+    Path("times.csv").write_text("\ufeffFile;Grid;Measured_us\r\n" + "".join(rows))
+    (fitted,) = met("sim", "times.csv", "--fit", "kernels", *ON_H100).json["fits"]
+    assert fitted["left_out_error"] < 0.1
+    assert total_us(LARGE, 896) == pytest.approx(1.5 * before_us, rel=0.1)
+    assert met("sim", LARGE, "--grid", 1, "--fit", "kernels", *ON_H100).refused("no measured time")
+    Path("kernels/calibration/sim.json").write_text('{"schema": 2}')
+    assert met("sim", LARGE, "--grid", 1, *ON_H100).refused("sim.json")

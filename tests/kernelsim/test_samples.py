@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-from met.commands.sim.command import read_dump
+from met.commands.sim.dumps import read_dump
 from met.hardware.registry import load_registry
 from met.kernelsim.kernel import simulate
 from met.timeline.events import counted

@@ -56,9 +56,15 @@ def fit(
 
     Example: met cost fit gemm.csv --out kernels/calibration
     """
-    opened, folder, notes = open_tree(tree), _calibration_folder(out), Notes()
+    opened, folder, notes = open_tree(tree), calibration_folder(out), Notes()
     with progress("Fitting") as update:
         fits = Calibrator(opened, alpha, checkpoints, update, notes).fit(tables, folder)
+    report_fits(fits, notes, folder, format, None)
+
+
+def report_fits(
+    fits: list[Fitted], notes: Notes, folder: Path, format: str, out: Path | None
+) -> None:
     if folder.resolve().name != FOLDER:
         notes.texts.append(
             "To use this calibration, move its files to kernels/calibration in your tree."
@@ -69,7 +75,7 @@ def fit(
         )
     document = FitDocument(tuple(fits), tuple(notes.texts))
     as_csv = records_csv(Fitted.__struct_fields__, document.fits)
-    emit(document, format, None, {"table": _fits_text, "csv": lambda _: as_csv})
+    emit(document, format, out, {"table": _fits_text, "csv": lambda _: as_csv})
     say_notes(document.notes)
 
 
@@ -127,7 +133,7 @@ def score(
     say_notes(document.notes)
 
 
-def _calibration_folder(out: Path) -> Path:
+def calibration_folder(out: Path) -> Path:
     """Where a fit goes: `out`, or its calibration folder if `out` is a tree."""
     folder = out / FOLDER if (out / "DEVICES.toml").is_file() else out
     if folder.resolve() == BUILT_IN / FOLDER:

@@ -1,10 +1,5 @@
-"""`met sim`: read a kernel dump, plain or gzipped, and simulate it on a device."""
+"""`met sim`: simulate one kernel's dump on a device, rank several, or fit their timings."""
 
-import gzip
-import io
-import re
-import zlib
-from math import prod
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -12,57 +7,99 @@ import typer
 
 from met.commands.output import emit, progress, say, write
 from met.commands.shared import FORMAT, DeviceOption, OutOption, TreeOption, open_tree
-from met.commands.sim import report
+from met.commands.sim import ranking, report
+from met.commands.sim.dumps import Dump, given_dumps, is_table, read_dump
+from met.cost.conformal import DEFAULT_ALPHA, check_alpha
+from met.cost.dump_model import DumpModel
 from met.errors import MetError
-from met.files import decode_text, read_bytes
+from met.hardware.device import Device
 from met.hardware.registry import load_registry
-from met.kernelsim.kernel import simulate
+from met.kernelsim.kernel import Simulation, simulate
+from met.progress import Progress, silent
 from met.render.text import record_json, sections
 from met.timeline.text import tree_text
 from met.timeline.trace import trace_text
 
-_WHOLE = r"\d{1,3}(?:[,_]\d{3}){1,5}|\d{1,18}"
-MAX_GRID_STEPS = 10**15
-MAX_DUMP_BYTES = 64 << 20
-_GZIP, _BYTECODE = b"\x1f\x8b", b"ML\xefR"
-
 
 def sim(
-    file: Annotated[Path, typer.Argument(help="A Mosaic, LLO or TTGIR dump, plain or gzipped.")],
+    files: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="FILE...", help="Mosaic, LLO or TTGIR dumps, or a CSV table that lists some."
+        ),
+    ],
     device: DeviceOption,
     arg: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=N", help="Set a scalar of the dump, with or without its %."),
     ] = None,
     grid: Annotated[
-        str | None,
-        typer.Option(metavar="X,Y,Z", help="Triton's launch grid, or another for a TPU kernel."),
+        list[str] | None,
+        typer.Option(metavar="X,Y,Z", help="The launch grid: one for all files, or one for each."),
     ] = None,
     trace: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a timeline for Perfetto.")
     ] = None,
+    fit: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Fit the table's measured_us, and save the fit here."),
+    ] = None,
+    alpha: Annotated[
+        float, typer.Option(metavar="F", help="The share of times that may exceed the upper bound.")
+    ] = DEFAULT_ALPHA,
     format: Annotated[Literal["table", "tree", "json", "csv", "html"], FORMAT] = "table",
     out: OutOption = None,
     tree: TreeOption = None,
 ) -> None:
-    """Simulate a kernel's compiler dump, and say where it waits.
+    """Simulate one GPU or TPU kernel from its compiler dump: does it launch, and how fast is it?
 
-    `--format tree` adds the folded events, and `--format csv` lists the stalls.
+    Several dumps are ranked, fastest first. For one, `--format tree` adds the folded events, and
+    `--format csv` lists the stalls. To simulate a server under traffic, use `met estimate`.
 
-    Example: met sim matmul.ttgir --device h100-sxm --grid 32,32 --trace matmul.json
+    Example: met sim examples/matmul.ttgir --device h100-sxm --grid 1024
     """
-    args, sizes = _args(arg or []), None if grid is None else _grid(grid)
-    paths = [path.resolve() for path in (file, trace, out) if path and not path.is_char_device()]
-    if len(set(paths)) < len(paths):
+    check_alpha(alpha)
+    dumps = given_dumps(files, grid or [], arg or [])
+    written = [path.resolve() for path in (trace, out) if path and not path.is_char_device()]
+    read = {path.resolve() for path in (*files, *(dump.path for dump in dumps))}
+    if len(set(written) - read) < len(written):
         cause = "the dump, --trace and --out must be different files"
         raise MetError(cause, fix="give each its own name")
-    target = load_registry(open_tree(tree)).device(device)
-    with progress(f"Simulating {file.name}") as update:
-        text = read_dump(file)
-        try:
-            result = simulate(text, target, args, sizes, progress=update)
-        except MetError as error:
-            raise error.at(file=file) from None
+    alone = len(files) == 1 and not is_table(files[0]) and fit is None
+    if not alone and (trace or format in ("tree", "html")):
+        cause = f"{'--trace' if trace else f'--format {format}'} shows one dump"
+        raise MetError(cause, fix="give one dump, or rank them with --format table, json or csv")
+    opened = open_tree(tree)
+    target = load_registry(opened).device(device)
+    model = DumpModel(opened, target.card, alpha)
+    if alone:
+        with progress(f"Simulating {files[0].name}") as update:
+            result = _simulated(dumps[0], target, model, update)
+        _report(result, trace, format, out)
+        return
+    results = []
+    with progress("Simulating") as update:
+        for done, dump in enumerate(dumps):
+            update(done, len(dumps))
+            results.append(_simulated(dump, target, model, silent))
+    if fit is None:
+        renderers = {"table": ranking.ranking_text, "csv": ranking.ranking_csv}
+        emit(ranking.ranked(dumps, results), format, out, renderers)
+    else:
+        from met.commands.sim.fit import fit_and_report  # A fit needs NumPy.
+
+        fit_and_report(dumps, results, target.card, fit, alpha, format, out)
+
+
+def _simulated(dump: Dump, device: Device, model: DumpModel, update: Progress) -> Simulation:
+    text = read_dump(dump.path)
+    try:
+        return simulate(text, device, dump.args, dump.grid, model=model, progress=update)
+    except MetError as error:
+        raise error.at(file=dump.path) from None
+
+
+def _report(result: Simulation, trace: Path | None, format: str, out: Path | None) -> None:
     if trace is not None:
         write(trace_text(result.tree), trace)
         say(f"Wrote {trace}; open it at https://ui.perfetto.dev")
@@ -74,51 +111,3 @@ def sim(
         "html": report.sim_page,
     }
     emit(result, format, out, renderers)
-
-
-def _args(pairs: list[str]) -> dict[str, int]:
-    args: dict[str, int] = {}
-    for pair in pairs:
-        found = re.fullmatch(rf"\s*%?([^=\s]+)\s*=\s*([-+]?(?:{_WHOLE})|true|false)\s*", pair, re.I)
-        if not found:
-            cause = f"{pair!r} is not a name and a whole number"
-            raise MetError(cause, field="--arg", fix="write it as --arg %0=37")
-        number = found[2].lower().replace("true", "1").replace("false", "0")
-        value = int(number.replace(",", ""))
-        if args.setdefault(found[1], value) != value:
-            raise MetError(f"{found[1]} is given two values", field="--arg", fix="keep one")
-    return args
-
-
-def _grid(text: str) -> list[int]:
-    parts = re.split(r"\s*[,xX*\u00d7]\s*|\s+", text.strip("()[], "))
-    if not all(re.fullmatch(r"[1-9][0-9]{0,15}", part) for part in parts):
-        cause = f"{text!r} is not a list of sizes above zero"
-        raise MetError(cause, field="--grid", fix="write it as 32,32")
-    sizes = [int(part) for part in parts]
-    if prod(sizes) > MAX_GRID_STEPS:
-        cause = f"has more than the limit of {MAX_GRID_STEPS:,} steps"
-        raise MetError(cause, field="--grid", fix="give a smaller grid")
-    return sizes
-
-
-def read_dump(path: Path) -> str:
-    data = read_bytes(path, MAX_DUMP_BYTES)
-    if data.startswith(_GZIP):
-        data = _unpacked(data, path)
-    if data.startswith(_BYTECODE):
-        raise MetError("is MLIR bytecode", file=path, fix="give the dump's text form")
-    return decode_text(data, path)
-
-
-def _unpacked(packed: bytes, path: Path) -> bytes:
-    try:
-        with gzip.GzipFile(fileobj=io.BytesIO(packed)) as stream:
-            data = stream.read(MAX_DUMP_BYTES + 1)
-    except (EOFError, OSError, zlib.error):
-        cause = "is a truncated or damaged gzip file"
-        raise MetError(cause, file=path, fix="copy the file again") from None
-    if len(data) > MAX_DUMP_BYTES:
-        cause = f"unpacks to more than the limit of {MAX_DUMP_BYTES >> 20} MiB"
-        raise MetError(cause, file=path, fix="check that this is the right file")
-    return data

@@ -4,10 +4,22 @@ from collections.abc import Iterable
 
 from msgspec.structs import asdict
 
-from met.kernelsim.kernel import IrDialect, Simulation, Spread
+from met.findings import Finding
+from met.kernelsim.gpu import Spread
+from met.kernelsim.kernel import IrDialect, Simulation
+from met.kernelsim.resources import Resources
 from met.render.markup import Html, bullets, caption, join, meter, section, table
 from met.render.page import Tile, page, tiles
-from met.render.text import duration, facts_text, notes_text, plain, records_csv, sections, size
+from met.render.text import (
+    duration,
+    facts_text,
+    notes_text,
+    plain,
+    plural,
+    records_csv,
+    sections,
+    size,
+)
 from met.timeline.analysis import Analysis
 from met.timeline.html import timeline
 from met.timeline.text import TreeNode, stalls_text, streams_text, tree_node, units_text
@@ -19,6 +31,12 @@ MOST_STALLS = 30
 class SimDocument(Analysis, frozen=True, kw_only=True):
     """On a GPU, the tree is of the SM that finishes last; FLOPs and bytes are the grid's."""
 
+    total_ns: int | None  # type: ignore[assignment]  # None on a GPU where it cannot launch
+    upper_ns: int | None
+    bound_level: float | None
+    launchable: bool | None
+    findings: tuple[Finding, ...]
+    resources: Resources | None
     kernel: str
     dialect: IrDialect
     device: str
@@ -31,8 +49,15 @@ class SimDocument(Analysis, frozen=True, kw_only=True):
 
 
 def sim_document(result: Simulation) -> SimDocument:
+    figures = asdict(result.analysis)
+    figures["total_ns"] = result.total_ns
     return SimDocument(
-        **asdict(result.analysis),
+        **figures,
+        upper_ns=result.upper_ns,
+        bound_level=result.bound_level,
+        launchable=result.launchable,
+        findings=result.findings,
+        resources=result.resources,
         kernel=plain(result.kernel),
         dialect=result.dialect,
         device=result.device,
@@ -51,8 +76,12 @@ def summary_text(result: Simulation) -> str:
     if analysis.padded_flops != analysis.flops:
         flops += f" ({analysis.padded_flops:,} with padding)"
     unknown = ", ".join(f"{name} ({count:,})" for name, count in result.unknown_ops.items())
+    title, notes = plain(_title(result)) + "\n", notes_text(_notes(result))
+    if result.total_ns is None:
+        return sections(title, facts_text(_launch_facts(result)), notes)
     facts = {
         "Simulated": f"{duration(analysis.total_ns)}, bound by {result.bound_by}",
+        **_launch_facts(result),
         "Roofline": duration(result.roofline_ns),
         "Stalled": f"{duration(analysis.stall_ns)}, {duration(analysis.dma_stall_ns)} of it on DMA",
         "Matrix FLOPs": flops,
@@ -62,13 +91,35 @@ def summary_text(result: Simulation) -> str:
     if spread:
         facts["Blocks"] = f"{spread.blocks:,} on {spread.sms} SMs; below is the SM that ends last"
     return sections(
-        plain(_title(result)) + "\n",
+        title,
         facts_text(facts),
         streams_text(analysis) if analysis.streams else "",
         units_text(analysis) if analysis.units else "",
         stalls_text(analysis) if analysis.stalls else "",
-        notes_text(result.notes),
+        notes,
     )
+
+
+def _launch_facts(result: Simulation) -> dict[str, str]:
+    facts = {}
+    if result.upper_ns is not None:
+        facts["At most"] = f"{duration(result.upper_ns)}, at a level of {result.bound_level:.0%}"
+    if result.resources or not result.launchable:
+        facts["Launches"] = {True: "yes", False: "no", None: "unknown"}[result.launchable]
+    if needs := result.resources:
+        shared = f"{size(needs.shared_bytes)} of shared memory"
+        facts["A block"] = (
+            f"{needs.warps} warps, {shared}, about {needs.registers} registers a thread"
+        )
+    if needs and result.total_ns is not None:
+        blocks = plural(needs.resident_blocks, "block")
+        facts["Occupancy"] = f"room for {blocks} on an SM, limited by {needs.limited_by}"
+    return facts
+
+
+def _notes(result: Simulation) -> list[str]:
+    notes = (f"{each.text} Fix: {each.fix}." if each.fix else each.text for each in result.findings)
+    return list(notes)
 
 
 def stalls_csv(result: Simulation) -> str:
@@ -91,23 +142,26 @@ def sim_page(result: Simulation) -> str:
         "sim",
         _title(result),
         tiles(_tiles(result)),
-        section("Timeline", blocks, timeline(result.tree)),
+        section("Timeline", blocks, timeline(result.tree) if analysis.total_ns else None),
         section("Where it waits", _stalls(analysis)),
         section("Streams", _utilisation("stream", streams)),
         section("Units", _utilisation("unit", units)),
         section("Unknown ops, each priced as one plain op", table(("op", "n"), unknown, ("n",))),
-        section("Notes", bullets(result.notes)),
+        section("Notes", bullets(_notes(result))),
     )
 
 
 def _tiles(result: Simulation) -> list[Tile]:
     analysis = result.analysis
+    if result.total_ns is None:
+        return [Tile("Launches", "no", result.findings[0].text, True)]
     flops = f"{analysis.flops:,} matrix FLOPs"
     if analysis.padded_flops != analysis.flops:
         flops += f"; {analysis.padded_flops:,} with padding"
     unknown = Tile("Unknown ops", f"{len(result.unknown_ops):,}", "their cost is a guess", True)
     return [
         Tile("Simulated", duration(analysis.total_ns), f"bound by {result.bound_by}"),
+        *([Tile("At most", duration(result.upper_ns), "upper bound")] if result.upper_ns else []),
         Tile("Roofline", duration(result.roofline_ns), flops),
         Tile("Stalled", duration(analysis.stall_ns), f"{duration(analysis.dma_stall_ns)} on DMA"),
         Tile("Loaded", size(analysis.loaded_bytes), f"{size(analysis.stored_bytes)} stored"),

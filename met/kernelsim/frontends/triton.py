@@ -52,8 +52,9 @@ _WARP_GROUP_ROWS, _TCGEN05_ROWS = 64, 128  # One instruction multiplies this man
 class Triton(Lowering):
     """Lowers one thread block. A copy's time depends on the other blocks, so it is set later."""
 
-    # A block's phases depend on each other, so its units overlap only in part. This is assumed.
-    exposed_share = 0.5
+    # A block's phases depend on each other, so its units overlap only in part. The share was
+    # chosen with the published speeds of attention in view.
+    exposed_share = 0.4
 
     def __init__(
         self, job: KernelJob, sm: Multiprocessor, grid: Sequence[int], spills: dict[int, int]
@@ -64,6 +65,7 @@ class Triton(Lowering):
         self.block_ids = [self.register(0) for _ in "xyz"]
         self.grid = [self.register(size) for size in grid]
         self.loads: dict[int, list[int]] = {}  # by line: what says where it reads
+        self.missing: dict[int, str] = {}
         self.uncoalesced: list[tuple[int, int, int]] = []  # bytes moved, bytes used, and line
         self.arguments: set[int] = set()
         self.memory: dict[int, dict[int, Contents]] = {}
@@ -71,7 +73,8 @@ class Triton(Lowering):
         self._masks: dict[int, int] = {}  # by tensor: the scalar that is false if all of it is
         self._strides: dict[int, Strides] = {}
         self._constants: dict[int, int] = {}
-        self._tables: dict[int, tuple[int, int]] = {}  # by pointer: its buffer and its default
+        self._pointees: dict[int, str] = {}  # by pointer: the argument that it points into
+        self._defaults: dict[str, int] = {}  # by argument: what any element not in `memory` holds
         self._arriving: dict[int, str] = {}  # by loaded value: the task that brings it
         self._groups, self._dots, self._stores = (self.register(n) for n in range(3))
         groups: dict[str, Handler] = {
@@ -116,7 +119,10 @@ class Triton(Lowering):
                 raise MetError(cause, field="--arg", fix=f"write it as --arg {name}=N")
             else:
                 self.scope[name] = register = self.register(given.get(name, name))
-                self._constants |= {register: given[name]} if name in given else {}
+                if name in given:
+                    self._constants[register] = given[name]
+                else:
+                    self.missing[register] = name
         self.arguments = set(self.scope.values())
         with self.nested() as body:
             self.region(self.kernel.blocks)
@@ -134,11 +140,13 @@ class Triton(Lowering):
         if default is None and cells:
             default = sum(cells.values()) // len(cells)
             text = f"Any element of {name} that --arg does not give is taken to be {default:,}."
-            fix = f"give them all with --arg '{name}=[N,N,...]', or the rest with --arg {name}=N"
+            fix = f"set the others with --arg {name}=N"
             self.findings.append(Finding("elements_assumed", "assumed", text, fix))
         if default is not None:
-            self._tables[pointer] = (pointer, self.register(default))
-            self.memory[pointer] = {base + index: value for index, value in cells.items()}
+            # The register that holds the default also numbers the buffer.
+            self._defaults[name] = buffer = self.register(default)
+            self.memory[buffer] = {base + index: value for index, value in cells.items()}
+        self._pointees[pointer] = name
         return pointer
 
     def region(self, blocks: list[MlirBlock], index: int = 0) -> list[int]:
@@ -174,8 +182,8 @@ class Triton(Lowering):
         strides = [self._strides.get(register, ()) for register in (left, right)]
         constant = self._constants.get(left if strides[1] else right)
         self._strides[result] = combined(operation, strides[0], strides[1], constant)
-        if operation == "add" and left in self._tables:
-            self._tables[result] = self._tables[left]
+        if operation == "add" and left in self._pointees:
+            self._pointees[result] = self._pointees[left]
         return result
 
     def choose(self, condition: int, chosen: int, otherwise: int) -> int:
@@ -201,7 +209,7 @@ class Triton(Lowering):
             "shared": tile.bytes * self._readers(op) / sm.shared_bytes_per_cycle,
             "tmem": tile.bytes / sm.tensor_memory_bytes_per_cycle,
         }
-        if tile.element in ("i32", "i64") and any(map(self._strides.get, operands)):
+        if tile.element in ("i1", "i32", "i64") and any(map(self._strides.get, operands)):
             cycles["vector"] *= 2 / _ACCESS_BYTES  # Only the first index of an access is needed.
         if unit:
             self.charge(op, unit, ceil(cycles[unit]) / sm.clock_ghz)
@@ -222,7 +230,7 @@ class Triton(Lowering):
         return self.register(len(self.registers) * _ALLOCATION_SPACING_BYTES)
 
     def _transfer(self, op: MlirOp, tile: MlirType, where: list[int], *, stores: bool) -> Task:
-        """A copy, as if its block had the GPU to itself. `where` is its pointer, or its coordinates."""
+        """A copy, as if its block were alone. `where` is its pointer, or its coordinates."""
         element_bytes, sm = ceil(tile.bits / 8), self.sm
         if "tma" in op.name:
             runs, run_bytes = tile.elements // tile.dims[-1], tile.dims[-1] * element_bytes
@@ -302,9 +310,11 @@ class Triton(Lowering):
         self._arriving[result] = task.name
         if tile.dims and tile.element in ("i32", "i64"):
             self._strides[result] = ((FAR, tile.elements),)  # Loaded indices may lie anywhere.
-        elif not tile.dims and pointer in self._tables:
-            buffer, default = self._tables[pointer]
-            self.out.append(ScalarLoad(result, buffer, pointer, default))
+        elif not tile.dims and (name := self._pointees.get(pointer)):
+            if (default := self._defaults.get(name)) is not None:
+                self.out.append(ScalarLoad(result, default, pointer, default))
+            else:
+                self.missing[result] = name
 
     def _store(self, op: MlirOp) -> None:
         operands = self.read(op)
@@ -335,9 +345,7 @@ class Triton(Lowering):
     def _wait_pending(self, op: MlirOp, channel: int) -> None:
         self._wait(op, channel, op.attribute("pendings"))
 
-    def _signal(
-        self, op: MlirOp, kind: str, step: tuple[int, int], task: Task, when: int
-    ) -> None:
+    def _signal(self, op: MlirOp, kind: str, step: tuple[int, int], task: Task, when: int) -> None:
         """A step on a barrier between partitions: its address, and a count or a phase."""
 
         def make(address: int, amount: int) -> Signal:

@@ -47,7 +47,13 @@ def lower_tpu_kernel(lowering: TpuLowering, grid: Sequence[int] | None) -> Kerne
         step = [lowering.counting(f"grid axis {axis}", indices[axis], lowering.grid[axis], step)]
     lowering.emit(*step)
     pipeline.drain()
-    return KernelIr(lowering.registers, lowering.out, lowering.memory)
+    missing = {
+        ~buffer.address: buffer.name
+        for buffer in buffers[: len(buffers) - (kernel.op.attribute("scratch_operands") or 0)]
+        if isinstance(lowering.registers[buffer.unwritten], str)
+        and len(lowering.memory.get(buffer.address, ())) < buffer.shape.elements
+    }
+    return KernelIr(lowering.registers, lowering.out, lowering.memory, missing)
 
 
 def _bounds(kernel: MlirFunction, grid: Sequence[int] | None) -> Sequence[int]:
