@@ -9,6 +9,7 @@ import msgspec
 from met.commands.check.document import DeploymentsDocument
 from met.commands.cost.command import FitDocument, PredictionDocument, ScoreDocument
 from met.commands.device import DeviceDocument, DevicesDocument
+from met.commands.diagnose.document import DiagnoseDocument
 from met.commands.diff import PlanDiff
 from met.commands.estimate.document import EstimateDocument, SweepDocument
 from met.commands.kernels.check import CheckDocument
@@ -30,6 +31,7 @@ FOLDER = Path(__file__).resolve().parents[1] / "met" / "schemas"
 DOCUMENTS = {
     "check": DeploymentsDocument,
     "circuit plan": PlanDocument,
+    "diagnose": DiagnoseDocument,
     "circuit estimate": EstimateDocument | SweepDocument,
     "circuit search": SearchDocument,
     "circuit matrix": MatrixDocument,
