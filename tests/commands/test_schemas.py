@@ -24,6 +24,7 @@ EXAMPLES = [
     ("circuit diff", "l40s.plan b200.plan"),
     ("circuit run", "tiny --device b200 --prompt-tokens 1,2 --max-new-tokens 1 --weights fp8"),
     ("sim", "kernel.mlir --device tpu-v5e"),
+    ("diagnose", "server.log --device l4"),
     ("cost fit", "gemm.csv --out fitted"),
     ("cost predict", "gemm.csv --out priced.csv"),
     ("cost score", "gemm.csv"),
@@ -47,6 +48,7 @@ def inputs(met, tmp_path, monkeypatch):
         met("plan", MODEL, "--device", device, "--format", "plan", "--out", f"{device}.plan")
     write_checkpoint(tmp_path / "tiny", *seeded("llama"))
     (tmp_path / "start.sh").write_text(f"vllm serve {MODEL}\nvllm serve $UNSET")
+    (tmp_path / "server.log").write_text(f"vllm non-default args: {{'model': '{MODEL}'}}\nKilled")
     (tmp_path / "kernel.mlir").write_text(mosaic(start(), wait()))
     (tmp_path / "kernel.cu").write_text('#include "absent.h"\n__global__ void k() {}\n')
     rows = (
