@@ -14,7 +14,7 @@ from met.formats import ceil_div, round_up
 from met.planner.limits import Limits
 from met.planner.plan import KernelChooser, Site
 
-_COMPRESSED_ALIGNMENT_BYTES = 576
+_TILE_BYTES = 576  # A compressed cache's page is a multiple of this.
 _SCAN_CHUNK_TOKENS = 128  # This is the `chunk_size` of every Nemotron-H config.
 
 
@@ -106,15 +106,15 @@ def make_pools(room: Room) -> list[KvPool]:
         make = _compressed_pool if compressed and len(_reaches(layers)) > 1 else _unpadded_pool
         pools = [make(held, room.block_tokens, drafts) for held in by_stage]
 
+    states = {"none": 1, "align": server.cached_states, "all": 0}[state_mode(room.chooser, limits)]
+
     def as_served(group: KvGroup) -> KvGroup:
         # Context-parallel GPUs each hold a block of their own for one entry of the table.
         split = 1 if group.cache.state_bytes or group.cache.chunk_tokens else settings.dcp
         return replace(
             group,
             block_tokens=group.block_tokens * split,
-            states={"none": 1, "align": server.cached_states, "all": 0}[
-                state_mode(room.chooser, limits)
-            ],
+            states=states,
             batches=limits.batches_in_flight if server.windows_hold_every_batch else 1,
         )
 
@@ -162,26 +162,17 @@ def _unpadded_pool(layers: Counter[Cache], block_tokens: int, draft_tokens: int)
 
 def _compressed_pool(layers: Counter[Cache], block_tokens: int, draft_tokens: int) -> KvPool:
     """DeepSeek-V4's pooled entries set the size of a block, and its windows take whole blocks."""
-    pages = {
-        cache: round_up(
-            cache.token_bytes * block_tokens // cache.ratio, _COMPRESSED_ALIGNMENT_BYTES
-        )
-        for cache in layers
-        if cache.ratio > 1
-    }
-    unit_bytes = sum(layers[cache] * page_bytes for cache, page_bytes in pages.items())
-    groups = [KvGroup(next(iter(pages)), block_tokens, unit_bytes)]
-    for cache in (one for one in layers if one.ratio == 1):
-        # An indexer's window has a small page, which lies beside that of its layer's attention.
-        alike = [
-            one
-            for one in layers
-            if (one.window_tokens, layers[one]) == (cache.window_tokens, layers[cache])
-        ]
-        if cache.token_bytes == max(one.token_bytes for one in alike):
-            tokens = 1 << max(max(pages.values()) // cache.token_bytes, 1).bit_length() - 1
-            count = max(round(layers[cache] / max(layers[one] for one in pages)), 1)
-            groups.append(KvGroup(cache, tokens, count * unit_bytes))
+    pooled = [cache for cache in layers if cache.ratio > 1]
+    pages = [round_up(one.token_bytes * block_tokens // one.ratio, _TILE_BYTES) for one in pooled]
+    unit_bytes = sum(layers[cache] * size for cache, size in zip(pooled, pages, strict=True))
+    groups = [KvGroup(pooled[0], block_tokens, unit_bytes)]
+    # An indexer's window has a small page, which lies beside the larger one of the same layers.
+    windows = sorted((one for one in layers if one.ratio == 1), key=lambda one: one.token_bytes)
+    for cache in {(one.window_tokens, layers[one]): one for one in windows}.values():
+        fitting_tokens = max(max(pages) // cache.token_bytes, 1)
+        tokens = 1 << (fitting_tokens.bit_length() - 1)  # A block is a power of two.
+        count = max(round(layers[cache] / max(layers[one] for one in pooled)), 1)
+        groups.append(KvGroup(cache, tokens, count * unit_bytes))
     return KvPool(tuple(groups), block_tokens, unit_bytes, draft_tokens)
 
 

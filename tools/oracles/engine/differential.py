@@ -21,6 +21,7 @@ from met.engines.launch import read_arguments
 from met.engines.load import load_engine
 from met.engines.settings import Settings
 from met.findings import verdict_of
+from met.planner.checks import runs_and_fits
 from met.planner.mend import assess
 from met.planner.overhead import Demand, OverheadFit
 from met.tree import find_tree
@@ -94,12 +95,14 @@ def compare(version: str, seed: int) -> Iterator[Outcome]:
         case = cases[row["key"]]
         command = read_arguments(engine, case.words(CHECKPOINTS))
         settings = Settings(engine=engine.name, **command.settings)
-        settings = replace(settings, kv_cache_memory_bytes=int(row["cache_mib"]) << 20)
+        settings = replace(settings, kv_cache_memory_bytes=int(row["cache_mib"] or 1) << 20)
         planner = Subject(workspace, command.checkpoint, settings).planner(case.device)
         # The oracle runs nothing, so met is asked to count no memory for running either.
         with patch.object(Demand, "activation_bytes", lambda demand, fit: 0):
             found = assess(planner, settings)
         findings, concurrency = (*command.findings, *found.findings), 0.0
+        if not row["cache_mib"]:  # Then a lack of room would be the right no for a wrong reason.
+            findings = tuple(one for one in findings if runs_and_fits([one])[1])
         if found.deployment:
             memory = found.deployment.memory
             concurrency = memory.concurrency(memory.limits.max_model_len)
