@@ -1,5 +1,6 @@
 """Whether a server starts, and if it does not, the nearest settings with which it does."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,7 +31,27 @@ class Assessment(Struct, frozen=True):
 
 
 def assess(planner: Planner, settings: Settings) -> Assessment:
-    """Every finding about a start. A layout or a value that the engine refuses is one of them."""
+    """Every finding about a start. A layout or a value that the engine refuses is one of them.
+
+    These are about a launch line, so their fixes spell each flag as the engine does.
+    """
+
+    def flag(match: re.Match[str]) -> str:
+        return planner.catalog.launch.flag(_BY_FLAG[match[0]]) if match[0] in _BY_FLAG else match[0]
+
+    def respelt(finding: Finding) -> Finding:
+        if not finding.fix:
+            return finding
+        fix = finding.fix
+        if finding.code == "no_room" and "--max-model-len" in fix:
+            fix += " That context is the limit; a mended line leaves room for met's own error."
+        return replace(finding, fix=re.sub(r"--[a-z][\w-]*", flag, fix))
+
+    found = _assess(planner, settings)
+    return replace(found, findings=tuple(map(respelt, found.findings)))
+
+
+def _assess(planner: Planner, settings: Settings) -> Assessment:
     for name, op in _BACKENDS.items():
         try:
             planner.catalog.backend(op, settings.backend(op))
@@ -56,7 +77,7 @@ def mend(planner: Planner, settings: Settings) -> Changes | None:
     seen = {settings}
 
     def search(tried: Settings) -> Settings | None:
-        found = assess(planner, tried)
+        found = _assess(planner, tried)
         for way in _ways_out(planner, tried, found):
             if (other := replace(tried, **way)) not in seen and len(seen) < _MOST_TRIALS:
                 seen.add(other)
@@ -69,7 +90,7 @@ def mend(planner: Planner, settings: Settings) -> Changes | None:
     # A step that led on to the mend may not be part of it.
     for name in ("expert_parallel", "dcp", *_KERNEL_SETTINGS):
         other = replace(mended, **{name: getattr(settings, name)})
-        if other != mended and verdict_of(assess(planner, other).findings) == "yes":
+        if other != mended and verdict_of(_assess(planner, other).findings) == "yes":
             mended = other
     values = {name: getattr(mended, name) for name in SETTINGS}
     return {

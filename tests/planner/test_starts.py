@@ -287,6 +287,8 @@ def test_a_mend_clears_a_doubt_that_it_can_and_changes_nothing_needless():
 
 def test_a_miss_gives_its_cause_in_numbers():
     assert "131,072 tokens needs 16.00 GiB" in judged(LLAMA_8B, "l4").findings[0].text
+    fix = judged(LLAMA_8B, "l4").findings[0].fix
+    assert "--tensor-parallel-size 2" in fix and "--tp " not in fix
     assert "weights (61.02 GiB)" in judged("Qwen/Qwen3-32B", "l4").findings[0].text
 
 

@@ -95,7 +95,7 @@ def compare(version: str, seed: int) -> Iterator[Outcome]:
         case = cases[row["key"]]
         command = read_arguments(engine, case.words(CHECKPOINTS))
         settings = Settings(engine=engine.name, **command.settings)
-        settings = replace(settings, kv_cache_memory_bytes=int(row["cache_mib"] or 1) << 20)
+        settings = replace(settings, kv_cache_memory_bytes=int(row["cache_mib"] or 0) << 20 or None)
         planner = Subject(workspace, command.checkpoint, settings).planner(case.device)
         # The oracle runs nothing, so met is asked to count no memory for running either.
         with patch.object(Demand, "activation_bytes", lambda demand, fit: 0):

@@ -29,7 +29,7 @@ def judge(words, cache_share, memory_bytes):
             and not config.model_config.model_arch_config.quantization_config
         )
         if weights_bytes > _SURELY_TOO_LARGE * memory_bytes and not shrinks:
-            return {"verdict": "no", "cache_mib": 1, "why": "weights exceed the memory"}
+            return {"verdict": "no", "cache_mib": 0, "why": "weights exceed the memory"}
         if weights_bytes > _SURELY_FIT * memory_bytes:
             return {"verdict": "", "why": "the weights nearly fill the memory"}
         cache_mib = int(cache_share * (0.9 * memory_bytes - weights_bytes)) >> 20
