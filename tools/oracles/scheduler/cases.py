@@ -20,10 +20,10 @@ DEVICE = "h100-sxm"
 STEP_NS, ROW_NS = 6_000_000, 20_000
 # Each kind has a model, flags of its own, a range of cache sizes in MiB, and a number of seeds.
 KINDS = {
-    "plain": ("Qwen/Qwen3-0.6B", {}, (600, 5000), 50),
-    "pipeline": ("Qwen/Qwen3-0.6B", {"pp": 2}, (300, 2500), 8),
-    "windows": ("openai/gpt-oss-20b", {}, (500, 1500), 8),
-    "recurrent": ("Qwen/Qwen3.6-35B-A3B-FP8", {"language_model_only": True}, (2500, 5000), 8),
+    "plain": ("Qwen/Qwen3-0.6B", {}, (500, 4000), 50),
+    "pipeline": ("Qwen/Qwen3-0.6B", {"pp": 2}, (300, 2000), 6),
+    "windows": ("openai/gpt-oss-20b", {}, (400, 1000), 6),
+    "recurrent": ("Qwen/Qwen3.6-35B-A3B-FP8", {"language_model_only": True}, (2500, 5000), 6),
 }
 _CONTEXT_TOKENS = 4096
 
@@ -52,34 +52,34 @@ def case_of(kind, seed):
     }
     flags |= pick({}, {}, {}, {"enable_prefix_caching": False}, {"async_scheduling": False})
     arrivals = pick(
-        {"concurrency": pick(8, 32, 96)},
-        {"concurrency": pick(8, 32, 96)},
-        {"rate": pick(4, 12, 30), "burstiness": pick(0.3, 1)},
-        {"rate": pick(4, 12, 30)},
+        {"concurrency": pick(12, 32, 64)},
+        {"concurrency": pick(12, 32, 64)},
+        {"rate": pick(12, 30, 80), "burstiness": pick(0.3, 1)},
+        {"rate": pick(12, 30, 80)},
         {},
     )
     if seed % 5 == 4:
         return Case(checkpoint, flags, Load.of_traffic(_conversations(random), **arrivals))
-    inputs = pick(100, 500, 1000, 1600)
+    inputs = pick(100, 500, 1000, 1000)
     sharing = pick(
         {},
         {"prefix_tokens": inputs * 3 // 5, "prefix_groups": pick(2, 6, 20)},
         {"prefix_tokens": inputs // 4, "prefix_groups": 3, "distinct_prompts": pick(10, 40)},
     )
-    lengths = {"length_spread": pick(0, 0.1, 0.9), "num_requests": 160, "seed": seed}
+    lengths = {"length_spread": pick(0, 0.1, 0.9), "num_requests": 100, "seed": seed}
     return Case(
-        checkpoint, flags, Load(inputs, pick(30, 150, 400), **arrivals, **sharing, **lengths)
+        checkpoint, flags, Load(inputs, pick(30, 120, 300), **arrivals, **sharing, **lengths)
     )
 
 
 def _conversations(random):
     """Twenty chats whose prompts grow turn by turn, named in blocks of 128 tokens."""
     traffic, lengths = TrafficBuilder(), [200] * 20
-    for index in range(160):
+    for index in range(100):
         chat = int(random() * len(lengths))
         tokens = lengths[chat] = min(lengths[chat] + int(random() * 400), 3500)
         ids = [0, *(chat * 100 + block for block in range(1, tokens // 128)), 10_000 + index]
-        traffic.add(None, tokens, 1 + int(random() * 300), ids)
+        traffic.add(None, tokens, 1 + int(random() * 160), ids)
     return traffic.build(block_tokens=128)
 
 

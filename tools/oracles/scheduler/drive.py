@@ -50,7 +50,7 @@ def drive(words, requests, clients, step_ns, row_ns):
     request_of = start.named("v1.request.Request")
     sampling = start.named("sampling_params.SamplingParams")
     output_of = start.named("v1.outputs.ModelRunnerOutput")
-    stages = config.parallel_config.pipeline_parallel_size
+    stages, depth = config.parallel_config.pipeline_parallel_size, config.max_concurrent_batches
     due, flight, sent = deque(requests), deque(), []
     idle_since, stage_free_ns = deque([0] * (clients or len(due))), [0] * stages
     sent_ns, first_ns = [], {}
@@ -84,7 +84,7 @@ def drive(words, requests, clients, step_ns, row_ns):
             stalled = 0 if rows else stalled + 1
             assert stalled < 100, "the scheduler makes no progress"
             most_running = max(most_running, len(scheduler.running))
-            if len(flight) < config.max_concurrent_batches:
+            if len(flight) < depth:
                 continue
         end_ns, step, output = flight.popleft()
         now_ns = max(now_ns, end_ns)
