@@ -30,6 +30,7 @@ replay: .venv/dev
 
 oracles: .venv/dev
 	$(BIN)/python -m tools.oracles.logits
+	$(BIN)/python -m tools.oracles.scheduler
 	PYTHONPATH=$$(echo .venv-transformers/lib/*/site-packages) $(BIN)/pytest -q tests/checkpoint/test_oracle.py
 
 # A GPU machine may have no network, so this installs nothing.

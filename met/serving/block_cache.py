@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from met.planner.cache import KvGroup
 from met.planner.memory import MemoryFit
@@ -36,7 +37,11 @@ class CacheLayout(Struct, frozen=True):
         for group in pool.groups:
             reach = group.cache.window_tokens or group.cache.chunk_tokens or longest_tokens
             stops = (group.cache.state_bytes and group.states) or reach < longest_tokens
-            (bounded if stops else growing).append(group)
+            if stops:
+                # A start is checked for the most that a request can hold, which is only brief.
+                bounded.append(replace(group, states=1, batches=1))
+            else:
+                growing.append(group)
         tokens = max((group.block_tokens for group in growing), default=pool.block_tokens)
         block_bytes = sum(group.block_bytes * tokens // group.block_tokens for group in growing)
         total_bytes = stage.usable_bytes - pool.unit_bytes  # vLLM never hands out its first block.
@@ -70,6 +75,7 @@ class _Run(Struct, eq=False):
     children: "dict[Segment, _Run]" = {}
     blocks: int = 0  # This many of them are computed, from the first on.
     holders: int = 0
+    used_at_blocks: int = 0  # This many blocks had been taken when a prompt last passed through.
 
 
 class _Lease(Struct):
@@ -86,7 +92,13 @@ class BlockCache:
         self.free_bytes = self.least_free_bytes = layout.total_bytes
         self._roots: dict[Segment, _Run] = {}
         self._idle: OrderedDict[_Run, None] = OrderedDict()
-        self._idle_blocks = 0
+        self._idle_blocks = self._taken_blocks = 0
+        # A window's blocks stay cached after it has passed them, so they too push others out.
+        self._idle_block_bytes = layout.block_bytes + sum(
+            group.block_bytes * layout.block_tokens // group.block_tokens
+            for group in layout.bounded
+            if group.cache.token_bytes
+        )
         self._leases: dict[Request, _Lease] = {}
 
     def warm(self, prefix: Segment) -> None:
@@ -116,6 +128,7 @@ class BlockCache:
         self.free_bytes -= taken_bytes + layout.blocks(hit_tokens) * layout.block_bytes
         self._leases[request] = lease = _Lease([], hit_blocks, bounded_bytes)
         if shares:
+            self._taken_blocks += layout.blocks(tokens) - hit_blocks
             self._hold(lease, request.segments)
         return True
 
@@ -164,10 +177,13 @@ class BlockCache:
         """The cached blocks at the start of a prompt, and how many of them no request holds."""
         self._evict()
         hit_blocks, idle_blocks, children = 0, 0, self._roots
+        # A prompt lets go of a window or a state once it is past it, even while it still runs.
+        stale_at_blocks = self._taken_blocks - self.free_bytes // self.layout.block_bytes
         for segment in segments:
             if (run := children.get(segment)) is None:
                 break
-            if hit_blocks == run.first_block:
+            stale = self.layout.bounded and run.used_at_blocks < stale_at_blocks
+            if hit_blocks == run.first_block and not stale:
                 hit_blocks += run.blocks
             if not run.holders:
                 idle_blocks += run.blocks
@@ -186,6 +202,7 @@ class BlockCache:
                 del self._idle[run]
                 self._idle_blocks -= run.blocks
             run.holders += 1
+            run.used_at_blocks = self._taken_blocks
             lease.runs.append(run)
             children, first_block = run.children, run.end_block
 
@@ -199,7 +216,7 @@ class BlockCache:
 
     def _evict(self) -> None:
         """Catch up with the blocks that were taken since the last look, or the last release."""
-        excess = self._idle_blocks - self.free_bytes // self.layout.block_bytes
+        excess = self._idle_blocks - self.free_bytes // self._idle_block_bytes
         while self._idle:
             oldest = next(iter(self._idle))
             # Blocks that nothing can ask for are as good as empty, once none is older.

@@ -64,10 +64,8 @@ class Estimator:
         service = replace(service, pool=replace(self.server.pool(load), workers=self.workers))
         if not self.prefill:
             return service
-        senders, receivers = (
-            replace(self.prefill.pool(load), workers=self.prefill_workers),
-            service.pool,
-        )
+        senders = replace(self.prefill.pool(load), workers=self.prefill_workers)
+        receivers = service.pool
         link = Topology(self.server.deployment.device).between(0, self.gpus - 1)
 
         def transfer_ns(tokens: int) -> float:
@@ -134,9 +132,13 @@ class Outcome:
 
     @property
     def meets_targets(self) -> bool:
-        """This is quicker than `estimate`, where the times miss even without their bounds."""
-        times_ms = self.metrics.at_ms(self._targets.percentile)
-        return self._targets.overshoot(*times_ms) <= 1 and self.estimate.meets(self._targets)
+        """As `estimate` would say, but it makes no further run that the answer does not need."""
+        targets, percentile = self._targets, self._targets.percentile
+        margins = [self._margin(name, percentile) or 1 for name in _MEANS]
+        uppers_ms = map(_widened_ms, self.metrics.at_ms(percentile), margins)
+        if not self._has_kernels or targets.overshoot(*uppers_ms) > 1 or self._utilisation >= 1:
+            return False
+        return not self._slowest or targets.overshoot(*self._slowest.at_ms(percentile)) <= 1
 
     @property
     def bound_level(self) -> float:
@@ -149,10 +151,8 @@ class Outcome:
             return ServingEstimate(
                 concurrency=load.concurrency, fits=True, runs=False, basis="roofline"
             )
-        (tpot_ms, ttft_ms), (tpot_upper_ms, ttft_upper_ms) = (
-            metrics.at_ms(None),
-            self.uppers_ms(None),
-        )
+        tpot_ms, ttft_ms = metrics.at_ms(None)
+        tpot_upper_ms, ttft_upper_ms = self.uppers_ms(None)
         at_percentile = None
         if percentile := targets.percentile:
             times_ms, uppers_ms = metrics.at_ms(percentile), self.uppers_ms(percentile)
@@ -216,10 +216,8 @@ class Outcome:
     def _ttft_range_ms(self) -> tuple[float, float] | None:
         if not self._slowest:
             return None
-        fastest, at = (
-            self._with_steps_scaled(1 / (self._margin("tpot") or 1)),
-            self._targets.percentile,
-        )
+        fastest = self._with_steps_scaled(1 / (self._margin("tpot") or 1))
+        at = self._targets.percentile
         times_ms = [metrics.at_ms(at)[1] for metrics in (fastest, self.metrics, self._slowest)]
         return min(times_ms), max(times_ms)
 
@@ -238,19 +236,20 @@ class Outcome:
             return "pools"
         return "queued" if self._limit else "steady"
 
-    def _margin(self, quantity: str) -> float | None:
+    def _margin(self, name: Quantity, percentile: float | None = None) -> float | None:
+        """A percentile has its own margins or none, and never the means'."""
+        quantity = f"{name}_tail" if percentile else name
         if quantity not in self._server.calibration.residuals:
             return None
         return self._bound(quantity).residual / ONE
 
     def uppers_ms(self, percentile: float | None) -> list[float | None]:
-        """The bounds on TPOT and TTFT. A percentile has its own margins, and never the means'."""
-        margins = [self._margin(f"{name}_tail" if percentile else name) for name in _MEANS]
-        times_ms, slowest_ms = (
-            each.at_ms(percentile) for each in (self.metrics, self._slowest or self.metrics)
-        )
+        """The bounds on TPOT and TTFT."""
+        margins = [self._margin(name, percentile) for name in _MEANS]
+        times_ms = self.metrics.at_ms(percentile)
+        slowest_ms = self._slowest.at_ms(percentile) if self._slowest else times_ms
         return [
-            margin and max(to_ms(1e6 * time_ms * margin), slow_ms)
+            margin and max(_widened_ms(time_ms, margin), slow_ms)
             for margin, time_ms, slow_ms in zip(margins, times_ms, slowest_ms, strict=True)
         ]
 
@@ -335,6 +334,10 @@ class Outcome:
 
 
 _MEANS: tuple[Quantity, ...] = ("tpot", "ttft")
+
+
+def _widened_ms(time_ms: float, margin: float) -> float:
+    return to_ms(1e6 * time_ms * margin)
 
 
 def _rate(per_s: float) -> float:

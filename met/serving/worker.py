@@ -113,8 +113,8 @@ class Worker:
             base_ns, slope_ns, _ = self._times.line(sequences, routed_rows, context)
             time_ns = base_ns + slope_ns * context
 
-        # A batch starts when the first stage is free and its own last step has ended.
-        start_ns = max(self.wake_ns, self._entry_ns, ends_ns[-pool.stages])
+        # A batch starts when the first stage is free and, to decode, when its last step has ended.
+        start_ns = max(self.wake_ns, self._entry_ns, ends_ns[-pool.stages] if sequences else 0)
         stage_ns = time_ns * pool.stage_share
         end_ns = max(start_ns + time_ns, ends_ns[-1] + stage_ns) if rows else ends_ns[-1]
         end_ns = max(end_ns, self.wake_ns)

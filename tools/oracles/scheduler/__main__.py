@@ -8,9 +8,8 @@ import sys
 from met.engines.settings import SETTINGS
 from met.serving.requests import arrivals_ns, requests_of
 from tools.oracles.engine import host
-from tools.oracles.scheduler.cases import DEVICE, KINDS, ROW_NS, STEP_NS, VERSIONS, case_of
+from tools.oracles.scheduler.cases import ANSWERS, DEVICE, KINDS, ROW_NS, STEP_NS, VERSIONS, case_of
 
-ANSWERS = host.ROOT / "tests" / "serving" / "vllm_scheduler.csv"
 _CHECKPOINTS = host.ROOT.parent / "shared" / "checkpoints"
 
 

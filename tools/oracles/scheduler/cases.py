@@ -1,6 +1,7 @@
 """Seeded loads, and what the simulator makes of them when a step's time is a simple formula."""
 
 from functools import cache
+from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from met.serving.traffic import TrafficBuilder
 from met.tree import Tree
 from met.workspace import Workspace
 
+ANSWERS = Path(__file__).resolve().parents[3] / "tests" / "serving" / "vllm_scheduler.csv"
 VERSIONS = ("0.24.0", "0.35.0")
 DEVICE = "h100-sxm"
 STEP_NS, ROW_NS = 6_000_000, 20_000

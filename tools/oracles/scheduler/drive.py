@@ -75,7 +75,9 @@ def drive(words, requests, clients, step_ns, row_ns):
             for stage in range(stages if rows else 0):
                 end_ns = max(end_ns, stage_free_ns[stage]) + (step_ns + row_ns * rows) / stages
                 stage_free_ns[stage] = end_ns
-            sampled = [[] if scheduler.requests[each].is_prefill_chunk else [7] for each in ids]
+            # Replies differ even where prompts are the same, as sampled ones do.
+            prefilling = {each for each in ids if scheduler.requests[each].is_prefill_chunk}
+            sampled = [[] if each in prefilling else [100 + int(each)] for each in ids]
             fields = {"req_ids": ids, "sampled_token_ids": sampled}
             if "req_id_to_index" in output_of.__dataclass_fields__:
                 fields["req_id_to_index"] = {each: index for index, each in enumerate(ids)}
