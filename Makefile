@@ -29,6 +29,8 @@ replay: .venv/dev
 	$(BIN)/python -m tools.replay $(if $(BASE),--base $(BASE)) $(ONLY)
 
 oracles: .venv/dev
+	$(BIN)/python -m tools.oracles.parser_check 0.24.0 0.35.0
+	MET_ORACLE_PYTHON=$${MET_ORACLE_PYTHON:-.cache/oracle-venv/bin/python} $(BIN)/pytest -q tests/commands/test_launch_lines.py
 	$(BIN)/python -m tools.oracles.logits
 	$(BIN)/python -m tools.oracles.scheduler
 	PYTHONPATH=$$(echo .venv-transformers/lib/*/site-packages) $(BIN)/pytest -q tests/checkpoint/test_oracle.py

@@ -63,6 +63,8 @@ class Parser:
             most = 1 if keys else {"0": 0, "1": 1, "?": 1}.get(option.takes, len(words))
             if not values:
                 while end < min(len(words), start + 1 + most) and not self._is_flag(words[end]):
+                    if end in unset and end > start + 1:
+                        break  # After a first value, a variable may as well hold more flags.
                     end += 1
                 values = list(words[start + 1 : end])
             places = tuple(range(start, end)) if placed else ()

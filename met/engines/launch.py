@@ -67,13 +67,13 @@ def read_arguments(
         elif not expands:
             text = f"{engine.name} ignores a file that is joined to {flag} by `=`."
             reader.findings.append(Finding("config_ignored", "assumed", text, "Use a space."))
-    if positional and reader.places.get("checkpoint"):
+    if positional and not reader.places.get("checkpoint"):
+        reader.values["checkpoint"] = positional.value
+        reader.places["checkpoint"] = positional.places
+    elif positional and positional.unset:
+        reader.read(f"${positional.unset}", positional.value, positional)
+    elif positional:
         reader.findings.append(launch.refusal("stray_argument", "two checkpoints are named"))
-    if positional:
-        reader.values["checkpoint"], reader.places["checkpoint"] = (
-            positional.value,
-            positional.places,
-        )
     reader.finish(flags)
     return Command(
         engine=engine.name,
@@ -102,9 +102,8 @@ class _Reader:
         self.copies = 1
         options, harmless = self.launch.options, self.launch.harmless
         self._settings = {spelling: name for name in options for spelling in options[name]}
-        self._harmless = " ".join(
-            harmless.values() if isinstance(harmless, dict) else harmless
-        ).split()
+        groups = harmless.values() if isinstance(harmless, dict) else harmless
+        self._harmless = " ".join(groups).split()
 
     def read_variable(self, name: str, value: str | None) -> None:
         release = self.launch.release
@@ -123,13 +122,10 @@ class _Reader:
         forms = {f"{spelling}={one}" for one in texts} | ({spelling} if value is True else set())
         meant = next((one for words, one in self.launch.means.items() if words in forms), {})
         name = self._settings.get(spelling)
-        if spelling in spellings_of(self.launch.attention_dp) or (
-            value is None and not given.unset
-        ):
+        is_none = value is None and not given.unset
+        if is_none or spelling in spellings_of(self.launch.attention_dp):
             return
-        if not (name or meant) and any(
-            _matches(pattern, spelling, forms) for pattern in self._harmless
-        ):
+        if not (name or meant) and any(_matches(one, spelling, forms) for one in self._harmless):
             self.ignored.append(spelling)
         elif given.unset:
             text = f"The value of ${given.unset} is not known, and may change whether it starts."
@@ -140,7 +136,7 @@ class _Reader:
                 self._set(implied, spelling, meant[implied], given)
             if name:
                 self._set(name, spelling, value, given)
-        elif isinstance(value, dict):
+        elif value and isinstance(value, dict):
             for key, inner in value.items():
                 self.read(f"{spelling}.{key}", inner, given)
         elif self._default(spelling) not in texts:

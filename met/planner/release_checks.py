@@ -62,33 +62,42 @@ def _version(launch: Launch) -> Iterator[Finding]:
 def _architecture(
     launch: Launch, release: Release, model: Model, settings: Settings
 ) -> Iterator[Finding]:
-    name = model.architecture
-    listed = release.table("architectures")
-    # An engine makes a pooling model, such as XForSequenceClassification, from the class X has.
+    name, listed = model.architecture, release.table("architectures")
+    # vLLM makes a pooling model, such as XForSequenceClassification, from the class that X has.
     causal = re.sub(r"(For\w+Classification|ForRewardModeling|Model)$", "ForCausalLM", name)
     if name not in listed and causal in listed and launch.options.get("convert"):
         name = causal
-    support = listed.get(name, "removed")
-    if name and (support == "removed" or release.lacks("architectures", name)):
-        cause = f"it does not list the architecture {name}"
-        fix = f"Use a version of {release.engine} that lists it."
-        # Both engines then try the class that Transformers or the checkpoint's own code has.
-        in_library = release.table("model_types").get(model.model_type) == "transformers"
-        falls_back = "transformers_backend" in release.table("traits")
-        if support != "removed":
-            cause = f"only a version near it lists the architecture {name}"
-        elif falls_back and (in_library or model.remote_model_type):
-            cause += ", and tries its Transformers backend, which met does not model"
-        elif release.lacks("architectures", name) != "unknown" and not launch.is_fork:
-            yield launch.refusal("architecture_unlisted", cause, fix, "refused")
-            return
-        yield launch.refusal("architecture_unlisted", cause, fix, "unknown")
-    elif name:
-        asked = {"pp": settings.pp > 1, "enable_lora": settings.enable_lora}
-        for setting, feature in (("pp", "pipeline stages"), ("enable_lora", "LoRA adapters")):
-            if asked[setting] and setting.removeprefix("enable_") not in support.split():
-                cause, fix = f"its {name} takes no {feature}", f"Remove {launch.flag(setting)}."
-                yield replace(launch.refusal("feature_unsupported", cause, fix), setting=setting)
+    if not name or "architectures" in (settings.hf_overrides or ""):
+        return
+    if listed.get(name) == "removed" or release.lacks("architectures", name):
+        yield _unlisted(launch, release, model)
+        return
+    asked = {"pp": settings.pp > 1, "enable_lora": settings.enable_lora}
+    for setting, feature in (("pp", "pipeline stages"), ("enable_lora", "LoRA adapters")):
+        if asked[setting] and setting.removeprefix("enable_") not in listed[name].split():
+            cause, fix = f"its {name} takes no {feature}", f"Remove {launch.flag(setting)}."
+            yield replace(launch.refusal("feature_unsupported", cause, fix), setting=setting)
+
+
+def _unlisted(launch: Launch, release: Release, model: Model) -> Finding:
+    """The engine stops, unless it has some other way to a class for the model."""
+    name, listed = model.architecture, release.table("architectures")
+    family = name.partition("For")[0]
+    kin = [one for one in listed if one.startswith(family) and listed[one] != "removed"]
+    in_library = release.table("model_types").get(model.model_type) == "transformers"
+    cause, is_sure = f"it does not list the architecture {name}", False
+    if name in kin:
+        cause = f"only a version near it lists the architecture {name}"
+    elif "transformers_backend" in release.table("traits") and (
+        in_library or model.remote_model_type
+    ):
+        cause += ", and tries its Transformers backend, which met does not model"
+    elif kin:  # The engines rename some families' architectures as they read the config.
+        cause += f", though it lists {max(kin, key=len)}"
+    else:
+        is_sure = release.is_bounded and not launch.is_fork
+    fix = f"Use a version of {release.engine} that lists it."
+    return launch.refusal("architecture_unlisted", cause, fix, "refused" if is_sure else "unknown")
 
 
 def _remote_code(

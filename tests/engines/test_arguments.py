@@ -1,3 +1,4 @@
+import json
 import shlex
 
 import pytest
@@ -6,6 +7,7 @@ from met.engines.launch import changed_variables, read_arguments, rewrite
 from met.engines.settings import Settings
 from met.findings import verdict_of
 from tests.plans import workspace
+from tools.oracles.parser_check import RECORDS, difference
 
 NEW = "vllm@0.35"
 
@@ -121,6 +123,9 @@ def test_an_unset_variable_matters_only_where_its_flag_does():
     assert verdict_of(read("--port $PORT", unset={2: "PORT"}).findings) == "yes"
     doubted = read("-tp $TP", unset={2: "TP"})
     assert verdict_of(doubted.findings) == "unknown" and "$TP" in said(doubted)
+    for words in (["a/b", "--served-model-name", "x", "$MORE"], ["--model", "a/b", "$MORE"]):
+        more = read_arguments(engine(NEW), words, unset={len(words) - 1: "MORE"})
+        assert verdict_of(more.findings) == "unknown" and "$MORE" in said(more)
 
 
 def test_no_value_of_a_secret_is_repeated():
@@ -180,3 +185,17 @@ def test_a_flag_that_the_release_lacks_is_respelt_or_dropped(name, words, mended
     respelt = [new for index, word in indexed for new in command.respelt.get(index, [word])]
     assert " ".join(respelt[1:]) == mended
     assert verdict_of(read(mended, name).findings) == "yes"
+
+
+@pytest.mark.parametrize("version", ["0.24.0", "0.35.0"])
+def test_random_lines_are_read_as_vllms_own_parser_read_them(version):
+    lines = (RECORDS / f"vllm-{version}.jsonl").read_text().splitlines()
+    records = [json.loads(line) for line in lines]
+
+    def differences(name, records):
+        rules = engine(name)
+        found = (difference(read_arguments(rules, words), answer) for words, answer in records)
+        return list(filter(None, found))
+
+    assert differences(f"vllm@{version}", records) == []
+    assert differences("vllm@0.19", records[:100])  # control: another release's flags

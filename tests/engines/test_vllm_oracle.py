@@ -4,13 +4,14 @@ import subprocess
 
 import pytest
 
-from tools.oracles.vllm_check import DEVICES, disagreements, wheel_source
+from tools.oracles.vllm_check import DEVICES, disagreements
+from tools.releases.source import wheel_source
 
 
 @pytest.fixture(scope="module", params=["0.24", "0.35"])
 def release(request):
     try:
-        return f"vllm@{request.param}", wheel_source(f"{request.param}.0")
+        return f"vllm@{request.param}", wheel_source("vllm", f"{request.param}.0")
     except subprocess.CalledProcessError:
         pytest.skip("needs to download vLLM's wheel")
 

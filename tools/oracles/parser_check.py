@@ -3,6 +3,7 @@
     python -m tools.oracles.parser_check 0.24.0 0.35.0
 
 The lines are seeded. They use every flag of the release, in each spelling and with common slips.
+The first of them are recorded with their answers, so that the tests need no vLLM.
 """
 
 import json
@@ -14,11 +15,15 @@ from collections.abc import Iterator
 from met.engines.launch import Command, read_arguments
 from met.engines.releases import Option
 from met.engines.rules import Engine
+from met.files import write_text
+from met.findings import verdict_of
 from met.tree import Tree
 from met.workspace import Workspace
+from tools.bench.harness import SHARED
 from tools.oracles.engine import host
 
-LINES = 3000
+LINES, RECORDED_LINES = 3000, 400
+RECORDS = host.ROOT / "tests/engines/parsed"
 # These name a file that the parser opens, or hold a format of their own.
 _LEFT_OUT = ("--config", "--chat-template", "--lora-modules", "--grpc-port", "--model")
 _SAMPLES = {
@@ -45,8 +50,8 @@ _COMPARED = {
 
 def ask(version: str, lines: list[list[str]]) -> list[dict]:
     """vLLM's answer to each line: its `refusal`, or the `values` that it parsed."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    worker = host.start(version, "tools.oracles.parser_worker", **pipes)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    worker = host.start(version, "tools.oracles.parser_worker", text=True, **pipes)
     output, _ = worker.communicate("\n".join(map(json.dumps, lines)))
     answers = [line[7:] for line in output.splitlines() if line.startswith("ANSWER ")]
     if len(answers) != len(lines):
@@ -87,31 +92,49 @@ def _words(dice: random.Random, flag: str, option: Option) -> list[str]:
 
 
 def difference(command: Command, answer: dict) -> str | None:
-    """How the two readings differ, if they do."""
-    refusals = [finding.text for finding in command.findings if finding.level == "refused"]
+    """How the two readings differ, if they do. A doubt about a refused line is no difference."""
+    verdict = verdict_of(command.findings)
     if "refusal" in answer:
-        return None if refusals else f"only vLLM refuses: {answer['refusal']}"
-    if refusals:
-        return f"only met refuses: {refusals[0]}"
+        return f"only vLLM refuses: {answer['refusal']}" if verdict == "yes" else None
+    if verdict == "no":
+        return f"only met refuses: {command.findings[0].text}"
     for ours, theirs in _COMPARED.items():
         if ours in command.settings and command.settings[ours] != answer["values"].get(theirs):
             return f"{ours} is {command.settings[ours]}, not {answer['values'].get(theirs)}"
     return None
 
 
-def compare(version: str, count: int = LINES) -> tuple[int, list[tuple[list[str], str]]]:
-    """How many lines vLLM refuses, and each line on which the two differ."""
+def compare(version: str) -> None:
     engine = engine_of(version)
-    lines = list(random_lines(engine, count))
-    answers = ask(version, lines)
-    pairs = zip(lines, answers, strict=True)
-    found = [(line, difference(read_arguments(engine, line), answer)) for line, answer in pairs]
-    return sum("refusal" in one for one in answers), [(line, why) for line, why in found if why]
+    lines = list(random_lines(engine, LINES))
+    commands, answers = [read_arguments(engine, line) for line in lines], ask(version, lines)
+    # met also makes checks that vLLM leaves until it builds its config, which needs a checkpoint.
+    refused = [at for at, one in enumerate(commands) if verdict_of(one.findings) == "no"]
+    later = [at for at in refused if "values" in answers[at]]
+    checkpoint = str(SHARED / "checkpoints/Qwen--Qwen3-8B")
+    again = ask(version, [[checkpoint, *lines[at][1:]] for at in later])
+    for at, answer in zip(later, again, strict=True):
+        answers[at] = answer
+    differences = list(map(difference, commands, answers))
+    for line, why in zip(lines, differences, strict=True):
+        if why:
+            print(" ".join(line), "::", why)
+    stopped = {at for at, answer in enumerate(answers) if "refusal" in answer}
+    print(
+        f"vLLM {version} refuses {len(stopped)} of {LINES} lines, and met "
+        f"{len(stopped & set(refused))} of those. They differ on {sum(map(bool, differences))}."
+    )
+    records = map(_record, lines[:RECORDED_LINES], answers)
+    write_text(RECORDS / f"vllm-{version}.jsonl", "".join(records))
+
+
+def _record(line: list[str], answer: dict) -> str:
+    if "refusal" in answer:
+        return json.dumps([line, {"refusal": answer["refusal"].partition(":")[0]}]) + "\n"
+    values = {name: one for name, one in answer["values"].items() if name in _COMPARED.values()}
+    return json.dumps([line, {"values": values}]) + "\n"
 
 
 if __name__ == "__main__":
-    for version in sys.argv[1:]:
-        refused, differences = compare(version)
-        for line, why in differences:
-            print(" ".join(line), "::", why)
-        print(f"vLLM {version} refuses {refused} of {LINES}; met differs on {len(differences)}.")
+    for name in sys.argv[1:]:
+        compare(name)

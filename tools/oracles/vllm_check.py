@@ -10,8 +10,6 @@ import json
 import re
 import subprocess
 import sys
-import tempfile
-import zipfile
 from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
@@ -24,6 +22,7 @@ from met.formats import Scheme
 from met.hardware.registry import load_registry
 from met.tree import Tree
 from tools.catalogs import load_catalog
+from tools.releases.source import wheel_source
 
 ROOT = Path(__file__).resolve().parents[2]
 DEVICES = ("t4", "a100-sxm-80", "a10g", "l40s", "h100-sxm", "b200", "b300", "rtx-5090", "gb10")
@@ -135,21 +134,6 @@ def disagreements(catalog: Catalog, source: Path) -> tuple[int, list[str]]:
     return compared, found
 
 
-def wheel_source(version: str) -> Path:
-    """The Python files of a vLLM release, downloaded once."""
-    folder = ROOT / ".cache" / f"vllm-{version}-python"
-    if not folder.is_dir():
-        folder.parent.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            download = ["download", "-q", "--no-deps", "--only-binary=:all:", "-d", scratch]
-            subprocess.run([sys.executable, "-m", "pip", *download, f"vllm=={version}"], check=True)
-            with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
-                names = [name for name in wheel.namelist() if name.endswith(".py")]
-                wheel.extractall(Path(scratch) / "python", names)
-            (Path(scratch) / "python").rename(folder)
-    return folder
-
-
 def _backend(name: str | None, query: Query) -> str | None:
     if name is None:
         return None
@@ -173,7 +157,7 @@ def main() -> int:
     registry, failed = load_registry(Tree()), False
     for name in DEVICES:
         catalog = load_catalog(Tree(), registry, arguments.engine, registry.device(name))
-        source = arguments.source or wheel_source(catalog.engine.partition("@")[2] + ".0")
+        source = arguments.source or wheel_source("vllm", catalog.engine.partition("@")[2] + ".0")
         compared, found = disagreements(catalog, source)
         print(f"{name}: {compared - len(found)} of {compared} agree", *found, sep="\n  ")
         failed |= bool(found)

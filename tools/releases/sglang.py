@@ -52,6 +52,8 @@ def _options(source: Source, server: Path) -> dict[str, Record]:
             nodes = [node for node in ast.walk(source.tree(registry)) if isinstance(node, ast.stmt)]
             if names := source.constant(registry, dict(assignments(nodes)).get(table)):
                 options[flag]["choices"] = ["auto", *names]
+    if (cli := source.module("sglang.cli.serve")) and '"--model-type"' in cli.read_text():
+        options["--model-type"] = {"default": "auto"}  # `sglang serve` takes it before it parses.
     if removed := source.find(main, "REMOVED_FLAGS"):
         for flag, advice in ast.literal_eval(ast.unparse(removed[1])).items():
             instead = re.findall(r"--[\w-]+", advice.split("instead")[0])

@@ -14,7 +14,7 @@ from met.errors import MetError
 from met.findings import Finding, gravest_first, texts_of, verdict_of
 from met.planner.checks import check, limit_findings, model_findings
 from met.planner.deployment import Deployment
-from met.planner.release_checks import launch_line
+from met.planner.release_checks import launch_line, release_findings
 from met.progress import Progress, silent
 from met.serving.load import Load, Targets
 from met.serving.search import OperatingPoint, curve, search_device, variants
@@ -63,13 +63,16 @@ class Search:
         planner, asked = self.subject.planner(device), self.subject.settings
         base, fixed = settings_for(asked, self.load, planner.model), frozenset(asked.given())
         gpu = planner.catalog.device
+        judged: dict[str, list[Deployment]] = {"yes": [], "unknown": [], "no": []}
         for settings in variants(planner.model, gpu, base, fixed, self.scope.max_gpus):
             if (deployment := planner.fitting(settings)) and deployment.runs:
                 deployment = planner.with_enough_states(deployment)
-                refusals = [one for one in limit_findings(deployment) if one.level == "refused"]
-                self._refusals += refusals
-                if not refusals:
-                    yield self.subject.workspace.server(deployment)
+                findings = [*limit_findings(deployment)]
+                findings += release_findings(planner.catalog.launch, planner.model, settings)
+                self._refusals += [one for one in findings if one.level == "refused"]
+                judged[verdict_of(findings)].append(deployment)
+        # A layout that may not start is offered only where no other is known to.
+        yield from map(self.subject.workspace.server, judged["yes"] or judged["unknown"])
 
     def run(self, progress: Progress = silent) -> doc.SearchDocument:
         load, targets = self.load, self.targets
@@ -177,10 +180,8 @@ class Search:
             texts["fp8_cache_chosen"] = (
                 "An FP8 cache changes the model's output a little; --kv-dtype auto rules it out."
             )
-        if settings.weights or settings.precision == "recipe" or settings.draft_tokens:
-            texts["command_incomplete"] = (
-                "Commands neither quantise the checkpoint nor turn speculation on."
-            )
+        if settings.precision == "recipe":
+            texts["command_incomplete"] = "Commands serve the checkpoint as it is, with no recipe."
         if any(one.circuit.layout.gpus > one.device.gpus_per_node for one in listed):
             texts["needs_multi_node_flags"] = (
                 "A layout that spans nodes also needs the engine's own multi-node flags."

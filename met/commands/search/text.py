@@ -39,7 +39,10 @@ def search_table(document: SearchDocument) -> str:
         limit = paragraph("Limit", document.limited_by or "")
         sections.append(f"{heading}\n{_rows([document.nearest])}{limit}")
     if best := next(iter(document.candidates), document.nearest):
-        line = best.command or "No line starts this plan from this checkpoint."
+        line = (
+            best.command
+            or "No line starts this plan. A what-if may need a checkpoint that is stored so."
+        )
         sections.append(f"Serve   {plain(line)}\n")
     if document.separate_pools:
         sections.append(paragraph("Pools", pools_words(document.separate_pools)))
