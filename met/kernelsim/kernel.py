@@ -172,11 +172,15 @@ class _Simulator(Struct, frozen=True):
         # A GPU's threads write their own results, so only its loads count as copies.
         analysis = replace(analyze(tree, overlap=False), dma_bytes=totals["loaded_bytes"], **totals)
         result = self._result(lowering, tree, analysis, run.dram_ns, findings)
-        result = replace(result, spread=run.spread, resources=run.resources, terms=terms)
-        if margin is None:
-            return result if terms else replace(result, bound_by="cannot launch")
-        upper_ns = multiply_ns(analysis.total_ns, margin.residual)
-        return replace(result, upper_ns=upper_ns, bound_level=margin.level)
+        return replace(
+            result,
+            bound_by=_bound_by(analysis, terms) if terms else "cannot launch",
+            spread=run.spread,
+            resources=run.resources,
+            terms=terms,
+            upper_ns=multiply_ns(analysis.total_ns, margin.residual) if margin else None,
+            bound_level=margin.level if margin else None,
+        )
 
     def _result(
         self,
@@ -214,7 +218,8 @@ def _launch(time_ns: int) -> list[Item]:
 
 def _stretched(factor: float, task: Task) -> Task:
     duration_ns, latency_ns = ceil(task.duration_ns * factor), round(task.latency_ns * factor)
-    return replace(task, duration_ns=duration_ns, latency_ns=latency_ns)
+    work = replace(task.work, unit_ns=tuple((unit, ns * factor) for unit, ns in task.work.unit_ns))
+    return replace(task, duration_ns=duration_ns, latency_ns=latency_ns, work=work)
 
 
 def _terms(analysis: Analysis, launch_ns: int, matmul_ns: int) -> DumpTerms:
@@ -235,17 +240,22 @@ def _terms(analysis: Analysis, launch_ns: int, matmul_ns: int) -> DumpTerms:
     return DumpTerms(terms_ns, dram_ns / work_ns, matmul_ns / (work_ns + launch_ns))
 
 
-def _bound_by(analysis: Analysis) -> str:
-    """A saturated stream, else whatever the compute stream spends longest on."""
+def _bound_by(analysis: Analysis, terms: DumpTerms | None = None) -> str:
+    """A saturated stream, else whatever the kernel spends longest on."""
     for stream, name in ((TENSOR, "compute"), (DMA, "memory bandwidth")):
         if analysis.stream(stream).utilisation >= _SATURATED:
             return name
-    launch_ns = analysis.stream(LAUNCH).busy_ns
-    on_tensor_ns = sum(stall.total_ns for stall in analysis.stalls if stall.cause == TENSOR)
-    spent_ns = {
-        "compute": analysis.stream(COMPUTE).busy_ns + on_tensor_ns,
+    spent_ns: dict[str, float] = {
+        "compute": analysis.stream(COMPUTE).busy_ns,
         "waiting for copies": analysis.dma_stall_ns,
-        "waiting for results": analysis.stall_ns - analysis.dma_stall_ns - on_tensor_ns - launch_ns,
-        "its launch": launch_ns,
+        "waiting for results": analysis.stall_ns - analysis.dma_stall_ns,
     }
+    if terms:
+        launch_ns, compute_ns, dram_ns, l2_ns, latency_ns = terms.terms_ns
+        spent_ns = {
+            "compute": compute_ns,
+            "memory bandwidth": dram_ns + l2_ns,
+            "waiting for copies": latency_ns,
+            "its launch": launch_ns,
+        }
     return max(spent_ns, key=spent_ns.__getitem__)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from met.errors import MetError
-from met.timeline.stream import COMPUTE, Item, Repeat, Task, TaskGroup
+from met.timeline.stream import COMPUTE, Item, Repeat, Task, TaskGroup, Work
 
 MAX_MERGED_TASKS = 500_000
 
@@ -66,7 +66,7 @@ def _tasks(step: Task | Signal) -> list[Task]:
 def _programs(block: TaskGroup) -> dict[int, deque[Task | Signal]]:
     """Each partition's steps. Number 0 is the default warps, which start and join the others."""
     programs: defaultdict[int, deque[Task | Signal]] = defaultdict(deque)
-    marker = (Task("partition", COMPUTE, 0),)
+    marker = (Task("", COMPUTE, 0, work=Work("another partition")),)
     current = 0
     running: list[int] = []
 

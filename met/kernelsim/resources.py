@@ -10,11 +10,12 @@ from itertools import accumulate
 
 from msgspec import Struct
 
+from met.errors import MetError
 from met.findings import Finding
 from met.formats import ceil_div, round_up
 from met.hardware.cores import Multiprocessor
 from met.kernelsim.frontends.builder import KernelJob
-from met.kernelsim.frontends.mlir import MlirBlock, MlirOp, shapes
+from met.kernelsim.frontends.mlir import DUMP_AGAIN, MlirBlock, MlirOp, shapes
 
 MAX_BLOCK_THREADS = 1024
 MAX_GRID = (2**31 - 1, 65_535, 65_535)
@@ -81,7 +82,11 @@ class Liveness:
             used = [scope.get(name) for name in op.operands]
             for value in filter(None, used):
                 value.last_use = len(self._lines)
-            results = self._results(op, scope, warps)
+            try:
+                results = self._results(op, scope, warps)
+            except ValueError:
+                cause = f"this {op.name} has a shape that no machine holds"
+                raise MetError(cause, line=op.line, fix=DUMP_AGAIN) from None
             for name, value in zip(op.results, results, strict=False):
                 hidden.setdefault(name, scope.get(name))
                 scope[name] = value

@@ -12,6 +12,7 @@ KERNEL = mosaic(
     *("scf.for %i = %c0 to %0 step %c1 : i32 {", start(), wait(), "tpu.novel %i : i32", "}"),
 )
 ON_TPU = ("--device", "tpu-v5e")
+ON_GPU = ("--device", "h100-sxm", "--grid")
 
 
 @pytest.fixture
@@ -76,6 +77,7 @@ def test_a_grid_is_read_as_people_write_it(sim, grid):
         (KERNEL, ("--device", "h100-sxm"), "is not a TPU"),
         (ttgir(), (*ON_TPU, "--grid", "1"), "is not a GPU"),
         (ttgir(), ("--device", "h100-sxm"), "--grid"),
+        (ttgir(f"%v = tt.load %p : tensor<{2**70}xf32>"), (*ON_GPU, "1"), "kernel.mlir:7"),
         (ttgir(), ("--device", "h100-sxm", "--grid", "0,4"), "above zero"),
     ],
     ids=lambda each: each[:20] if isinstance(each, str) else "",

@@ -22,7 +22,7 @@ from met.kernelsim.machine import ISSUE
 from met.kernelsim.partitions import Signal
 from met.kernelsim.program import Assume, Branch, KernelOp, Mark, Priced, ScalarLoad, Start, Wait
 from met.kernelsim.scalars import Contents
-from met.timeline.stream import COMPUTE, DMA, TENSOR, Task
+from met.timeline.stream import COMPUTE, DMA, TENSOR, Task, Work
 
 # The unit that works on each element; "" for none. The first pattern that matches wins.
 _UNITS = (
@@ -357,7 +357,10 @@ class Triton(Lowering):
         barrier, *predicate = self.read(op)
         if self.specialised:
             count = 1 if "expect" in op.name else int(re.findall(r", (\d+)", op.text)[0])
-            step, marker = (barrier, self.register(count)), Task("", COMPUTE, 0)
+            step, marker = (
+                (barrier, self.register(count)),
+                Task("", COMPUTE, 0, work=Work("barrier")),
+            )
             self._signal(op, kind, step, marker, self._when(op, predicate))
 
     def _on_barrier(self, op: MlirOp, barrier: int, task: Task, arrivals: int, when: int) -> None:
