@@ -8,7 +8,6 @@ Run it with `python -m tools.triton_dumps`, after `pip install triton==3.9.0`.
 # Triton reads the annotations of a kernel, so its arguments cannot have Python's.
 import gzip
 import json
-import os
 import re
 import subprocess
 import tempfile
@@ -95,7 +94,8 @@ def compiled(kernel, arch, tile, stages, warps):
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     registers, stack_bytes = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     return {
-        "ttgir": built.asm["ttgir"].replace(f"{Path(__file__).resolve().parent}{os.sep}", ""),
+        # A location keeps its file's name, without the folders of the machine that compiled it.
+        "ttgir": re.sub(r'loc\("[^"]*/', 'loc("', built.asm["ttgir"]),
         "shared_bytes": built.metadata.shared,
         "registers": registers,
         "spilled_bytes": stack_bytes,

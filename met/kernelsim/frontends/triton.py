@@ -18,6 +18,7 @@ from met.kernelsim.frontends.builder import KernelJob
 from met.kernelsim.frontends.lowering import ELEMENTWISE, Handler, Lowering
 from met.kernelsim.frontends.mlir import MlirBlock, MlirOp, MlirType, every_op, shapes, values
 from met.kernelsim.frontends.strides import FAR, Strides, combined, contiguous_runs
+from met.kernelsim.frontends.tensor_cores import TensorCores
 from met.kernelsim.machine import ISSUE
 from met.kernelsim.partitions import Signal
 from met.kernelsim.program import Assume, Branch, KernelOp, Mark, Priced, ScalarLoad, Start, Wait
@@ -42,7 +43,6 @@ _VIEWS = (
     "tt.ptr_to_int ttg.memdesc_subslice ttg.memdesc_trans ttg.memdesc_reshape "
     "ttg.memdesc_reinterpret ttng.reinterpret_tensor_descriptor ttng.tmem_subslice"
 )
-_NEEDS_FAMILY = {"ttng.warp_group": "wgmma", "ttng.tc_gen5": "tcgen05"}
 _ACCESS_BYTES = 16  # a thread's widest access, which needs one address
 _SMALL_TILE_BYTES = 1024  # An access that wastes less than this is not worth a finding.
 _ALLOCATION_SPACING_BYTES = 1 << 44  # wide enough that no two allocations overlap
@@ -62,6 +62,7 @@ class Triton(Lowering):
         """`spills` has the bytes that a block holds beyond its registers, by line."""
         super().__init__(job)
         self.sm, self._spills = sm, spills
+        self._tensor_cores = TensorCores(self, sm)
         self.block_ids = [self.register(0) for _ in "xyz"]
         self.grid = [self.register(size) for size in grid]
         self.loads: dict[int, list[int]] = {}  # by line: what says where it reads
@@ -206,7 +207,7 @@ class Triton(Lowering):
         cycles = {
             "vector": tile.elements / sm.vector_lanes,
             "special": tile.elements / sm.special_lanes,
-            "shared": tile.bytes * self._readers(op) / sm.shared_bytes_per_cycle,
+            "shared": tile.bytes * self._tensor_cores.readers(op) / sm.shared_bytes_per_cycle,
             "tmem": tile.bytes / sm.tensor_memory_bytes_per_cycle,
         }
         if tile.element in ("i1", "i32", "i64") and any(map(self._strides.get, operands)):
@@ -214,17 +215,6 @@ class Triton(Lowering):
         if unit:
             self.charge(op, unit, ceil(cycles[unit]) / sm.clock_ghz)
         self.define(op)
-
-    def _readers(self, op: MlirOp) -> int:
-        """How many warps each read the same part of a matmul's operand from shared memory."""
-        operand = re.search(r"opIdx = ([01]), parent = (#\w+)", op.text.rpartition("->")[2])
-        return self._warps(operand[2])[1 - int(operand[1])] if operand else 1
-
-    def _warps(self, layout: str) -> tuple[int, int]:
-        """A layout's warps along the rows, and along the columns."""
-        text = self.module.aliases.get(layout, "")
-        found = re.search(r"warpsPerCTA = \[(?:\d+, )*(\d+), (\d+)\]", text)
-        return (int(found[1]), int(found[2])) if found else (1, 1)
 
     def _new_address(self) -> int:
         return self.register(len(self.registers) * _ALLOCATION_SPACING_BYTES)
@@ -402,25 +392,6 @@ class Triton(Lowering):
         self.emit(Priced((Signal("", (), "join"),)))
         self.define(op, results)
 
-    def _multiply(self, op: MlirOp, result: MlirType) -> tuple[int, float]:
-        """A matmul's FLOPs, and its time in ns on one multiprocessor's tensor cores."""
-        for prefix, family in _NEEDS_FAMILY.items():
-            if op.name.startswith(prefix) and self.device.mma_family != family:
-                raise MetError(
-                    f"{op.name} needs {family}, which {self.device.id} does not have",
-                    line=op.line,
-                    fix="name a GPU of the kind that this was compiled for",
-                )
-        left = shapes(op.text)[0]
-        flops = 2 * left.elements * result.dims[-1]
-        peak = {"i8": "int8", "f8": "fp8", "f1": "fp16"}.get(left.element[:2], "bf16")
-        if scaled := re.search(r"lhs = (\w+) rhs = (\w+)", op.text):
-            flops *= 2 if scaled[1] == "e2m1" else 1  # Each byte holds two FP4 values.
-            narrow = "mxfp4" if scaled[1] == scaled[2] == "e2m1" else "fp8"
-            peak = "bf16" if "16" in scaled[0] else narrow
-        tflops = self.matmul_tflops(peak, left) * self.sm.sustained_matmul
-        return flops, flops * self.device.sms / tflops / 1e3
-
     def _dot(self, op: MlirOp) -> None:
         self.read(op)
         result, layout = shapes(op.text)[-1], op.text.rpartition("->")[2]
@@ -431,31 +402,17 @@ class Triton(Lowering):
             self.peak_tflops = max(self.peak_tflops, flops_per_ns * self.device.sms / 1e3)
             self.charge(op, "vector", flops / flops_per_ns / self.sm.sustained_matmul)
         else:
-            flops, time_ns = self._multiply(op, result)
+            flops, time_ns = self._tensor_cores.multiply(op, result)
             self.charge(op, "tensor", time_ns / self.sm.mma_sync_share)
         self.charge_flops(op, flops, flops)
         self.define(op)
-
-    def _matmul_task(self, op: MlirOp, result: MlirType, rows: int, left_reads: int) -> Task:
-        """An asynchronous matmul, in instructions of `rows` rows that each read the right side."""
-        flops, time_ns = self._multiply(op, result)
-        left, right, *_ = shapes(op.text)
-        instructions = ceil(result.dims[-2] / rows)
-        padding = instructions * rows / result.dims[-2]
-        read_bytes = left.bytes * left_reads + right.bytes * instructions
-        shared_ns = read_bytes / self.sm.shared_bytes_per_cycle / self.sm.clock_ghz
-        work = replace(self.place(op, "matmul"), flops=flops, padded_flops=round(flops * padding))
-        work = replace(work, unit_ns=(("tensor", time_ns * padding), ("shared", shared_ns)))
-        latency_ns = round(self.sm.matmul_latency_cycles / self.sm.clock_ghz)
-        duration_ns = ceil(max(time_ns * padding, shared_ns))
-        return Task("matmul", TENSOR, duration_ns, (ISSUE.name,), latency_ns, work)
 
     def _warp_group_dot(self, op: MlirOp) -> None:
         self.read(op)
         left, *_, result = shapes(op.text)
         layout = "".join(re.findall(r"#\w+", op.text.rpartition("->")[2])[:1])
-        left_reads = self._warps(layout)[1] if left.kind == "memdesc" else 0
-        task = self._matmul_task(op, result, _WARP_GROUP_ROWS, left_reads)
+        left_reads = self._tensor_cores.warps(layout)[1] if left.kind == "memdesc" else 0
+        task = self._tensor_cores.task(op, result, _WARP_GROUP_ROWS, left_reads)
         self._start(op, self._dots, task, self.one)
         # The warps feed it one instruction at a time, and do little else meanwhile.
         feeding_ns = int(task.duration_ns * self.exposed_share)
@@ -470,7 +427,9 @@ class Triton(Lowering):
         # and then each barrier with a predicate of its own.
         operands = self.read(op)[6 if op.name.endswith("scaled") else 4 :]
         in_tensor_memory = "tensor_memory" in op.text.split("memdesc")[1]
-        task = self._matmul_task(op, shapes(op.text)[2], _TCGEN05_ROWS, int(not in_tensor_memory))
+        task = self._tensor_cores.task(
+            op, shapes(op.text)[2], _TCGEN05_ROWS, int(not in_tensor_memory)
+        )
         self._issue(op, task, self._when(op, operands[:1]))
         for barrier, predicate in zip(operands[1::2], operands[2::2], strict=True):
             self._after_dots(op, barrier, predicate)
@@ -480,7 +439,7 @@ class Triton(Lowering):
 
     def _after_dots(self, op: MlirOp, barrier: int, *predicate: int) -> None:
         """Arrive on a barrier once the matmuls that were issued so far have ended."""
-        latency_ns = round(self.sm.matmul_latency_cycles / self.sm.clock_ghz)
+        latency_ns = self._tensor_cores.latency_ns
         marker = Task("", TENSOR, 0, (ISSUE.name,), latency_ns, self.place(op, "matmul"))
         self._on_barrier(op, barrier, marker, self.one, self._when(op, predicate))
 
