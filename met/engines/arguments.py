@@ -19,6 +19,7 @@ from met.tree import overlay
 
 MAX_KEY_DEPTH = 16
 _SIZE = r"\d+(?:\.\d+)?[kmgt]|\d+[KMGT]"
+_PAIR = r"(\w+)=(\d{1,9})"
 _WANTED = {"int": "a whole number", "count": "a count such as 4096 or 32k", "float": "a number"}
 _BOUNDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
 
@@ -178,7 +179,9 @@ class Parser:
         if option.optional and value in ("", "None"):
             value = None
         elif not (given.unset or isinstance(value, bool)):
-            if option.kind == "json" and isinstance(value, str):
+            if self._holds_pairs(value):
+                value = {key: int(count) for key, count in re.findall(_PAIR, value)}
+            elif option.kind == "json" and isinstance(value, str):
                 with suppress(MetError):
                     value = parse_json(value, flag)
             is_list = isinstance(value, list) and option.kind != "json"
@@ -193,6 +196,11 @@ class Parser:
                     return
         places = self.given[flag].places if flag in self.given else ()
         self.given[flag] = Given(value, places + given.places, given.unset)
+
+    def _holds_pairs(self, value: Any) -> bool:
+        """Old releases of vLLM take `image=2,video=1` in place of JSON."""
+        release, is_pairs = self.launch.release, re.fullmatch(f"{_PAIR}(,{_PAIR})*", str(value))
+        return bool(is_pairs and release and "pairs_as_json" in release.table("traits"))
 
     def _malformed(self, flag: str, value: Any) -> Finding | None:
         option, refusal = self.options.get(flag, Option()), self.launch.refusal

@@ -51,6 +51,8 @@ def test_a_what_if_that_needs_another_checkpoint_has_no_line(met):
     for words in ("Qwen/Qwen3-8B --weights int4", "Qwen/Qwen3-32B-AWQ --weights fp8"):
         found = met("search", *f"{words} --tp 1 {LOAD}".split()).json
         assert found["candidates"][0]["command"] == ""
+    load = LOAD.removesuffix(" --format json")
+    assert met("search", *f"{words} --tp 1 {load} --emit compose".split()).refused("--emit")
 
 
 def test_a_checkpoints_own_config_class_must_be_trusted(shared):

@@ -199,3 +199,9 @@ def test_random_lines_are_read_as_vllms_own_parser_read_them(version):
 
     assert differences(f"vllm@{version}", records) == []
     assert differences("vllm@0.19", records[:100])  # control: another release's flags
+
+
+def test_only_old_releases_take_pairs_in_place_of_json():
+    old, new = (read("--limit-mm-per-prompt image=2,video=0", name) for name in ("vllm@0.8", NEW))
+    assert old.settings["limit_mm_per_prompt"] == '{"image": 2, "video": 0}'
+    assert verdict_of(new.findings) == "no"

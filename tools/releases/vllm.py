@@ -30,6 +30,7 @@ _REGISTRIES = {
 # Each behaviour that only some releases have, with the module and the text that show it.
 _TRAITS = {
     "config_negates": ("vllm.utils.argparse_utils", 'f"--no-{key}"'),
+    "pairs_as_json": ("vllm.engine.arg_utils", "def nullable_kvs"),
     "transformers_backend": ("vllm.model_executor.models.registry", '"transformers"'),
 }
 

@@ -20,6 +20,11 @@ def deployment_text(platform: Platform, document: SearchDocument, subject: Subje
         cause = "no deployment meets the targets, so there is none to write"
         raise MetError(cause, field="--emit", fix="leave it out, to see the nearest one")
     best = document.candidates[0]
+    if not best.command:
+        cause = "no launch line starts this plan, so there is none to write"
+        raise MetError(
+            cause, field="--emit", fix="search with a checkpoint that is stored that way"
+        )
     pool = worker_pool(subject, document.engine, best.device, best.command, best.gpus)
     return write_deployment(
         platform, document.checkpoint, [replace(pool, replicas=best.replicas or 1)]
