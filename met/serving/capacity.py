@@ -1,19 +1,16 @@
 """The most requests a second that a service gets through, and the most that hold some targets."""
 
 from collections.abc import Callable
-from itertools import chain
-from math import fsum
 
 from msgspec.structs import replace
 
-from met.serving.load import MAX_CONCURRENCY, Load
+from met.formats import ceil_div
+from met.serving.load import Load
 from met.serving.service import Pool, Service
-from met.serving.simulator import simulate
+from met.serving.simulator import longest_tokens, midstream_ends_ns
 from met.serving.traffic import Traffic, TrafficBuilder
 
-_OVERLOAD = 1.25  # There are this many clients for each request that can run.
-_FEWEST_CLIENTS, _FEWEST_TRACED = 16, 2000
-_WAVES = 4
+_FEWEST_TIMED, _FEWEST_TRACED = 100, 2000
 _PRECISION = 0.02
 _LEAST_SHARE = 1 / 256  # Targets that fail at this share of the peak rate hold at no rate.
 
@@ -26,23 +23,19 @@ def peak_requests_per_s(service: Service, load: Load) -> float:
     if service.prefill:
         step_prompts = 1 + service.prefill.max_num_batched_tokens // load.prefill_tokens
         room += 2 * step_prompts * service.prefill.workers * service.prefill.ranks
-    clients = min(max(int(_OVERLOAD * room * replicas), _FEWEST_CLIENTS), MAX_CONCURRENCY)
-    traffic = load.traffic and _sample(load.traffic, max(_WAVES * clients, _FEWEST_TRACED))
-    requests = len(traffic) if traffic else _WAVES * clients
-    overload = replace(
-        load,
-        concurrency=clients,
-        rate=None,
-        traffic=traffic,
-        num_requests=requests,
-        replicas=replicas,
-    )
-    run = simulate(service, overload)
-    # This is Little's law, over the requests that see neither the start nor the end.
-    steady = [index for index in range(clients, requests - clients) if run.end_ns[index]]
-    in_flight_s = fsum(run.end_ns[index] - run.sent_ns[index] for index in steady) / 1e9
-    # Requests that are rejected take no time, but are part of the rate.
-    return (requests - 2 * clients) * clients / (in_flight_s or 1) * load.replicas / replicas
+    room *= replicas
+    # The first requests to end are not typical. That lasts longer where lengths vary widely, or
+    # where a prefill pool sets the pace.
+    early = 2 * room if load.traffic or service.prefill else 5 * room // 4
+    ends = early + room * ceil_div(_FEWEST_TRACED if load.traffic else _FEWEST_TIMED, room)
+    requests, traffic, served_share = ends + 2 * room, load.traffic, 1.0
+    if traffic:
+        traffic, served_share = _sample(traffic, requests, longest_tokens(service))
+        requests, ends = len(traffic), len(traffic) - 2 * room
+    at_once = replace(load, concurrency=0, rate=None, traffic=traffic, replicas=replicas)
+    ends_ns = midstream_ends_ns(service, replace(at_once, num_requests=requests), room, ends)
+    rate = (ends - 1 - early) * 1e9 / (ends_ns[-1] - ends_ns[early] or ends_ns[-1])
+    return rate / served_share * load.replicas / replicas
 
 
 def highest_rate(holds: Callable[[float], bool], peak: float, known: float | None) -> float:
@@ -67,15 +60,17 @@ def _most_running(pool: Pool, load: Load) -> int:
     return pool.workers * pool.ranks * (1 + min(cached, pool.max_num_seqs, fed))
 
 
-def _sample(traffic: Traffic, requests: int) -> Traffic:
-    """Requests from all over a trace, without their times. Prefixes need the whole, in order."""
-    sample, total = TrafficBuilder(), len(traffic)
-    if traffic.block_ids:
-        requests = max(requests, total)
+def _sample(traffic: Traffic, requests: int, context_tokens: int) -> tuple[Traffic, float]:
+    """Requests from all over a trace, without their times, and the share that is not rejected."""
+    lengths = map(int.__add__, traffic.input_tokens, traffic.output_tokens)
+    served = [index for index, tokens in enumerate(lengths) if tokens <= context_tokens]
+    if traffic.block_ids:  # Prefixes hit only if every request is there, in its order.
+        requests = max(requests, len(served))
+    sample = TrafficBuilder()
     for number in range(requests):
-        lap, index = divmod(number * max(total // requests, 1), total)
-        blocks = traffic.blocks_of(index)
+        lap, place = divmod(number * max(len(served), requests) // requests, len(served))
+        index = served[place]
         # A trace that is too short goes round again, as prompts that were not seen before.
-        ids = chain([blocks[0] ^ lap << 40], blocks[1:]) if blocks else ()
+        ids = [block ^ lap << 40 for block in traffic.blocks_of(index)]
         sample.add(None, traffic.input_tokens[index], traffic.output_tokens[index], ids)
-    return sample.build(traffic.name, traffic.block_tokens)
+    return sample.build(traffic.name, traffic.block_tokens), len(served) / len(traffic)

@@ -4,7 +4,7 @@ run = simulate(server.service(load), load)
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
 from itertools import count, cycle, islice
 from math import fsum, inf
@@ -17,6 +17,7 @@ from met.serving.scheduler import Scheduler
 from met.serving.service import Pool, Service
 from met.serving.worker import FRACTIONS, DecodeTimes, Worker
 
+_GOLDEN = 0.6180339887498949  # Its multiples, less their whole parts, spread evenly.
 _MOST_SAMPLES = 256
 _REQUESTS_PER_UPDATE = 4096
 # As in SGLang's router, a replica with this share of a prompt cached gets the request, unless it
@@ -42,10 +43,18 @@ def simulate(
     if most_waves and clients and not load.traffic:
         requests = min(requests, max(most_waves, 3) * clients)
     run = Run(requests, logs_steps=logs_steps)
-    _Simulation(service, load, run, skips).play(progress)
+    for _ in _Simulation(service, load, run, skips).play(progress):
+        pass
     steady = range(requests - 2 * clients, requests - clients)
     run.repeated += islice(cycle(steady), load.requests - requests)
     return run
+
+
+def midstream_ends_ns(service: Service, load: Load, under_way: int, ends: int) -> list[float]:
+    """When the first requests end, in a run that starts with some `under_way` in their replies."""
+    run = Run(load.requests, logs_steps=False)
+    simulation = _Simulation(service, load, run, skips=True)
+    return list(islice(simulation.play(silent, under_way), ends))
 
 
 class _Simulation:
@@ -67,9 +76,7 @@ class _Simulation:
         # Each rank's frontend, and its link to the decode pool, takes one request at a time.
         self._frontend_free_ns: defaultdict[Scheduler, float] = defaultdict(float)
         self._link_free_ns: defaultdict[Scheduler, float] = defaultdict(float)
-        self._longest_tokens = min(
-            map(_longest_tokens, filter(None, [service.pool, service.prefill]))
-        )
+        self._longest_tokens = longest_tokens(service)
 
     def _start(self, pool: Pool, *, prefill_only: bool) -> list[list[Scheduler]]:
         """The ranks of one pool in each replica. Ranks that share nothing are workers too."""
@@ -97,7 +104,8 @@ class _Simulation:
                 rank.cache.warm((0, load.prefix_tokens))
         return replicas
 
-    def play(self, progress: Progress) -> None:
+    def play(self, progress: Progress, under_way: int = 0) -> Iterator[float]:
+        """Yield the time at which each request ends."""
         run, ends, wakes, workers = self._run, self._ends, self._wakes, self._workers
         total = len(run.sent_ns)
         requests, arrivals = requests_of(self._load, total), arrivals_ns(self._load, total)
@@ -112,9 +120,14 @@ class _Simulation:
                 if not ends:
                     break
                 now_ns, _, request, rank = heappop(ends)
-                idle_clients += self._end(request, rank, now_ns)
+                if self._end(request, rank, now_ns):
+                    idle_clients += 1
+                    yield now_ns
             elif send_ns <= wake_ns:
                 now_ns, request = max(now_ns, send_ns), next(requests)
+                if request.index < under_way:
+                    request.prefilled = True
+                    request.made_tokens = int(request.index * _GOLDEN % 1 * request.output_tokens)
                 idle_clients -= self._send(request, now_ns)
                 due_ns = next(arrivals, inf)
                 if not request.index % _REQUESTS_PER_UPDATE:
@@ -143,6 +156,9 @@ class _Simulation:
             run.rejected.append(index)
             return False
         rank = self._route(request)
+        if request.made_tokens:  # It was under way when the run began.
+            self._deliver(request, rank, now_ns)
+            return True
         work_ns = (frontend.request_ns + frontend.token_ns * request.input_tokens) // 1
         free_ns = self._frontend_free_ns[rank] = max(self._frontend_free_ns[rank], now_ns) + work_ns
         run.ready_ns[index] = ready_ns = free_ns + frontend.latency_ns // 1
@@ -159,7 +175,8 @@ class _Simulation:
         ready_ns = start_ns + self._service.transfer_ns(request.input_tokens) // 1
         link_free_ns[rank] = link_free_ns[receiver] = ready_ns
         # The client's first token is the one that the decode worker makes.
-        request.prefilled, request.made_tokens = True, 0
+        request.prefilled = True
+        request.made_tokens -= 1
         self._deliver(request, receiver, ready_ns)
         return False
 
@@ -224,6 +241,10 @@ class _Simulation:
         if limited_ns := max(waits, key=lambda limited_ns: fsum(limited_ns.values())):
             run.queueing_share = fsum(limited_ns.values()) / max(run.end_ns)
             run.limit = max(limited_ns, key=limited_ns.__getitem__)
+
+
+def longest_tokens(service: Service) -> int:
+    return min(_longest_tokens(pool) for pool in (service.pool, service.prefill) if pool)
 
 
 def _longest_tokens(pool: Pool) -> int:

@@ -181,6 +181,13 @@ def test_the_peak_rate_is_that_of_a_batch_that_is_always_full():
     assert peak == pytest.approx(3 * 8 / (100 * 0.01 + 8 * 0.04), rel=0.03)
 
 
+def test_the_slower_pool_sets_the_peak_rate():
+    # One prefill worker fills 2,048 tokens in 91.92 ms. Each decode worker ends 8 a second.
+    for workers, peak in ((2, 16), (4, 2.048 / 0.09192)):
+        service = Service(pool(max_num_seqs=8, workers=workers), prefill=pool())
+        assert peak_requests_per_s(service, Load(1000, 100)) == pytest.approx(peak, rel=0.03)
+
+
 @pytest.mark.parametrize("most", [0, 0.7, 41, 99.5])
 def test_bisection_finds_the_highest_rate_from_below(most):
     assert 0.98 * most <= highest_rate(lambda rate: rate <= most, 100, None) <= most
@@ -199,13 +206,13 @@ def drawn(seed, stages=(1, 1, 1, 2, 3)):
     policy = SchedulerPolicy(
         mixes_prefill=pick((True, True, False)),
         balances_ranks=pick((False, True)),
-        reserves_replies=pick((0, 0, 0.1, 1)),
+        reserves_replies=pick((0, 0, 0, 0.1, 1)),
     )
-    blocks = pick((1500, 3000, 100_000)) // block_tokens
+    blocks = pick((1200, 1200, 2000, 100_000)) // block_tokens
     drawn_pool = pool(
         step_ns=sloped_ns,
         cache=CacheLayout(blocks, block_tokens, 1, bounded, drafts, pick((True, True, False))),
-        max_num_seqs=pick((4, 64)),
+        max_num_seqs=pick((4, 64, 64)),
         max_num_batched_tokens=pick((64, 512, 8192)),
         policy=policy,
         chunks_prefill=pick((True, True, False)),
@@ -218,10 +225,10 @@ def drawn(seed, stages=(1, 1, 1, 2, 3)):
     service = Service(drawn_pool, Frontend(pick((0, MS)), pick((0, 4000)), pick((0, 9 * MS))))
     if pick((False, False, True)):
         service = replace(service, prefill=drawn_pool, transfer_ns=lambda tokens: 9000 * tokens)
-    inputs = pick((1, 40, 400))
+    inputs = pick((1, 100, 400))
     return service, Load(
         inputs,
-        pick((1, 20, 150)),
+        pick((1, 60, 200, 200)),
         **pick(({"concurrency": 12}, {"rate": 3}, {"rate": 40, "burstiness": 0.4}, {})),
         **pick(({}, {"prefix_tokens": inputs // 2, "prefix_groups": 3}, {"distinct_prompts": 7})),
         acceptance=0.6,
