@@ -12,10 +12,11 @@ from met.findings import Finding
 from met.manifests.config import config_of
 from met.manifests.docker import read_docker_run
 from met.manifests.images import read_image
-from met.manifests.secrets import is_secret, without_secrets
+from met.manifests.secrets import without_secrets
 from met.manifests.site import Launch, Site
 from met.manifests.values import GAP, gaps, opaque, shown, unset
 from met.manifests.yaml_tables import TEMPLATE, template_error
+from met.secrets import is_secret
 
 PROGRAMS: dict[tuple[str, ...], str] = {
     ("vllm", "serve"): "vllm",

@@ -2,26 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 
 from met.manifests.values import gaps, opaque
+from met.secrets import SECRET_SHAPE, SECRET_WORD, is_secret
 
-_SECRET = r"(?:token|keys?|apikey|secrets?|password|passwd|pass|credentials?|auth|authorization)"
-_SECRET_NAME = re.compile(
-    rf"(?:^|[_.-]){_SECRET}$|secret|password|^--(api(.k\w*)?|hf.t\w*)$", re.IGNORECASE
-)
-_WITHIN_A_VALUE = re.compile(
-    r"\b(?:hf_[A-Za-z0-9]{16,}|sk-[\w-]{12,}|gh[pousr]_\w{20,}|nvapi-[\w-]{12,}|AKIA\w{16})"
-    r"|(?<=://)[^/@\s]{1,500}(?=@)"
-    rf"|(?:(?:\b|_)(?:{_SECRET}|sig|signature)(?:[\"']\s*:\s*[\"']|=))(?P<value>[^\"'&,]+)",
-    re.IGNORECASE,
+_NAMED_VALUE = re.compile(
+    rf"((?:\b|_)(?:{SECRET_WORD}|sig|signature)(?:[\"']\s*:\s*[\"']|=))[^\"'&,]+", re.IGNORECASE
 )
 _SHORTEST_SECRET = 8  # A shorter value, such as `1` or `none`, also stands in innocent words.
-
-
-@lru_cache(maxsize=4096)
-def is_secret(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name))
 
 
 def without_secrets(words: Sequence[str], variables: Mapping[str, str]) -> list[str]:
@@ -42,9 +30,6 @@ def without_secrets(words: Sequence[str], variables: Mapping[str, str]) -> list[
             word = gap
         for value, name in held.items():
             word = word.replace(value, name)
-        masked.append(_WITHIN_A_VALUE.sub(_masked, word))
+        word = SECRET_SHAPE.sub(opaque("SECRET"), word)
+        masked.append(_NAMED_VALUE.sub(rf"\1{opaque('SECRET')}", word))
     return masked
-
-
-def _masked(found: re.Match[str]) -> str:
-    return found[0].removesuffix(found["value"] or found[0]) + opaque("SECRET")

@@ -17,10 +17,10 @@ from tree_sitter import Language, Node, Parser
 
 from met.errors import MetError
 from met.findings import Finding
-from met.manifests.secrets import is_secret
 from met.manifests.shell_words import Expander, Truth, Variables, both, source
 from met.manifests.site import Run, Site
 from met.manifests.values import GAP, count, opaque, pinned_versions, within_limit
+from met.secrets import is_secret
 
 # A comment in backticks is a common way to annotate a long command, and the parser trips on it.
 _INLINE_COMMENT = re.compile(r"`#[^`\n]*`")

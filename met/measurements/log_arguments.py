@@ -7,12 +7,13 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from met.measurements.log_rules import LogRules
+from met.secrets import SECRET_SHAPE, SECRET_WORD
 
 HIDDEN = "***"
 _MOST_CHARACTERS = 1 << 17
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[][(){},]""")
 _ITEM = re.compile(r"""\s*['"]?(\w+)['"]?(?:=|: ?)(.*)""")
-_SECRET_NAME = re.compile(r"(^|_)(keys?|token|secrets?|password|credentials?|headers)($|_)")
+_SECRET_NAME = re.compile(f"(^|_)({SECRET_WORD}|headers)($|_)")
 _UNSET: tuple[Any, ...] = (None, False, "", "auto", "none", "{}", [], {})
 _NOT_SECRET = frozenset({"none", "null", "true", "false", "bearer", "basic", HIDDEN})
 
@@ -22,6 +23,7 @@ class Secrets:
 
     def __init__(self, text: str, rules: LogRules) -> None:
         held = {found[1] for pattern in rules.secrets for found in re.finditer(pattern, text)}
+        held.update(SECRET_SHAPE.findall(text))
         words = {word for one in held for word in re.findall(r"""[^\s'",:=&\[\]\\]{3,}""", one)}
         secret = (word for word in words if word.lower() not in _NOT_SECRET)
         self._words = sorted(secret, key=lambda word: (-len(word), word))

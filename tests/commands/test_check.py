@@ -136,6 +136,8 @@ def test_the_worst_of_the_allowed_gpus_decides(met, tmp_path):
         f"{SMALL} --otlp-traces-endpoint https://me:opensesame@host/x?token=opensesame -tp 3",
         f'{SMALL} --model-loader-extra-config \'{{"secret_key": "opensesame"}}\' -tp 3',
         f"{SMALL} --served-model-name hf_opensesame0123456789 -tp 3",
+        f"{SMALL} --served-model-name xoxb-12345-opensesame eyJhbGciOi.opensesame -tp 3",
+        f'{SMALL} --model-loader-extra-config \'{{"x": "Bearer opensesame"}}\' -tp 3',
         f"{SMALL} '--api-key opensesame'",
         f"{SMALL} --api-kye opensesame",
         f"cat >c.yaml <<E\napi-key: opensesame\nE\n{SMALL} --config c.yaml -tp 3",

@@ -256,6 +256,7 @@ def test_sglang_sums_one_ranks_pools_and_mends_its_fraction(diagnose):
         ARGUMENTS % "'tokenizer': 'https://user:SECRET@example.org/x'",
         ARGUMENTS % "'model_tag': 'https://example.org/x?sig=SECRET'",
         SGLANG.replace("api_key=None", "admin_api_key='SECRET'"),
+        ARGUMENTS % "'proxy_auth': 'SECRET'",
         VLLM + "+ export HF_TOKEN=SECRET\n",
         VLLM + "+ vllm serve x --api-key SECRET\n",
         VLLM + "Authorization: Bearer SECRET\n",
