@@ -101,11 +101,6 @@ def read_lines(path: Path, limit_bytes: int) -> Generator[str, None, None]:
         raise unreadable(path, error) from None
 
 
-def plain_name(written: str) -> str:
-    """A column's name in lower case, with `_` for its spaces, hyphens and brackets."""
-    return re.sub(r"[\s()-]+", "_", written.lower()).strip("_")
-
-
 def read_text(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> str:
     data = read_bytes(path, limit_bytes)
     # The files that met ships are UTF-8, so a plan from them need not import the decoder.

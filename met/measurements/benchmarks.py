@@ -7,8 +7,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from met.csv_files import plain_name
 from met.errors import MetError
-from met.files import KERNELS, convert, parse_json, plain_name, read_text, read_versioned_toml
+from met.files import KERNELS, convert, parse_json, read_text, read_versioned_toml
 from met.measurements.serving_rows import SERVING_COLUMNS, TABLE_NAMES
 from met.measurements.timings import MAX_TABLE_BYTES, Sheet, column_of
 

@@ -27,6 +27,7 @@ from met.formats import ceil_div, parse_format
 from met.hardware.device import Device
 from met.loader.files import from_path
 from met.loader.instances import apply_recipe
+from met.loader.load import folder_in
 from met.measurements.serving_rows import TIME_COLUMNS, Measurement, RunLabels, Workers
 from met.planner.deployment import Deployment, load
 from met.planner.plan import KernelChooser
@@ -173,10 +174,8 @@ class Replayer:
                 return self._find(replace(labels, model=name, checkpoint=""))
         name = labels.model
         folders = [Path(name)] if is_id(name) or Path(name).is_absolute() else []
-        if self._checkpoints and is_id(name):
-            folders[:0] = [self._checkpoints / name.replace("/", "--"), self._checkpoints / name]
-        for folder in folders:
-            if (folder / "config.json").is_file():
+        for folder in (folder_in(self._checkpoints, name), *folders):
+            if folder and (folder / "config.json").is_file():
                 return from_path(folder, silent)
         # A run names the base model of a quantised variant, which may be the one that is pinned.
         labelled = labels.precision or labels.gemm_quant or labels.moe_quant

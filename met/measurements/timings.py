@@ -1,19 +1,19 @@
 """Read a table of timings, CSV or Parquet, as columns of text that repeat."""
 
-import csv
 import io
 from array import array
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from itertools import chain, count, islice
+from itertools import count
 from pathlib import Path
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from met.csv_files import CsvFile, column_names
 from met.errors import MetError, install_extra
-from met.files import decode_text, plain_name, read_bytes
+from met.files import decode_text, read_bytes
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.int64]
@@ -21,8 +21,6 @@ Indices = NDArray[np.int64]
 MAX_TABLE_BYTES = 512 << 20
 MAX_ROWS = 20_000_000
 _CHUNK_CELLS = 1 << 14  # cells held as text before they are coded
-_SEPARATORS = ",;\t|"
-_TITLE_LINES = 20  # how far down a header is looked for
 
 
 class Column(Struct, frozen=True):
@@ -134,16 +132,6 @@ def column_of(cells: Sequence[str]) -> Column:
     return coder.column()
 
 
-def _named(path: Path, header: Sequence[str], columns: Sequence[Column]) -> dict[str, Column]:
-    named: dict[str, Column] = {}
-    for index, (written, column) in enumerate(zip(header, columns, strict=True)):
-        name = plain_name(written) or f"column {index + 1}"
-        if name in named:
-            raise MetError("is in the header twice", file=path, field=name, fix="keep one column")
-        named[name] = column
-    return named
-
-
 def _read_parquet(path: Path, data: bytes) -> Sheet:
     try:
         import pyarrow as pa
@@ -167,68 +155,30 @@ def _read_parquet(path: Path, data: bytes) -> Sheet:
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         cause = f"is not a Parquet table of plain columns ({error})"
         raise MetError(cause, file=path, fix="export or download it again") from None
-    return Sheet(path, tuple(table.column_names), _named(path, table.column_names, columns), None)
-
-
-def _find_header(lines: list[str], known: Collection[str]) -> tuple[int, str]:
-    """The line and separator that yield the most known column names."""
-
-    def known_names(line: str, separator: str) -> int:
-        return sum(plain_name(cell.replace('"', "")) in known for cell in line.split(separator))
-
-    choices = [(line, separator) for line in range(len(lines)) for separator in _SEPARATORS]
-    return max(choices, key=lambda choice: known_names(lines[choice[0]][:10_000], choice[1]))
+    named = dict(zip(column_names(table.column_names, path), columns, strict=True))
+    return Sheet(path, tuple(table.column_names), named, None)
 
 
 def _read_csv(path: Path, text: str, known: Collection[str]) -> Sheet:
     if not text or text.isspace():
         raise MetError("is empty", file=path, fix="give a header row, then a row for each timing")
-    body = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline="")
-    head = list(islice(body, _TITLE_LINES))
-    skipped, separator = _find_header(head, known)
-    reader = csv.reader(
-        chain(head[skipped:], body), delimiter=separator, skipinitialspace=True, strict=True
-    )
+    table = CsvFile(path, io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8", newline=""), known)
+    while table.header and not table.header[-1].strip():
+        table.header.pop()
+    coders = {name: _Coder() for name in column_names(table.header, path)}
     cells: list[str] = []
     lines = array("q")
 
     def flush() -> None:
-        for index, coder in enumerate(coders):
-            coder.add(cells[index::width])
+        for index, coder in enumerate(coders.values()):
+            coder.add(cells[index :: len(coders)])
         cells.clear()
 
-    try:
-        header = next(reader)
-        while header and not header[-1].strip():
-            header.pop()
-        width, coders = len(header), [_Coder() for _ in header]
-        for row in reader:
-            if len(row) != width or not row or not row[0] or row[0] == header[0]:
-                if _is_filler(row, header):
-                    continue
-                if len(row) < width or "".join(row[width:]).strip():
-                    raise MetError(
-                        f"has {len(row)} cells, and the header has {width}",
-                        file=path,
-                        line=skipped + reader.line_num,
-                        field=f"row {len(lines) + 1}",
-                        fix=f"give each column one cell, and quote any that holds {separator!r}",
-                    )
-                del row[width:]
-            cells += row
-            lines.append(reader.line_num)
-            if len(cells) > _CHUNK_CELLS:
-                flush()
-    except csv.Error as error:
-        line = skipped + reader.line_num
-        raise MetError(
-            f"is not valid CSV ({error})", file=path, line=line, fix="mend the quotes near there"
-        ) from None
+    for line, row in table.rows():
+        cells += row
+        lines.append(line)
+        if len(cells) > _CHUNK_CELLS:
+            flush()
     flush()
-    columns = _named(path, header, [coder.column() for coder in coders])
-    return Sheet(path, tuple(header), columns, np.array(lines) + skipped, separator != ",")
-
-
-def _is_filler(row: list[str], header: list[str]) -> bool:
-    """An empty row, a comment, or the header again where two files were joined."""
-    return not "".join(row).strip() or row[0].startswith("#") or row[: len(header)] == header
+    columns = {name: coder.column() for name, coder in coders.items()}
+    return Sheet(path, tuple(table.header), columns, np.array(lines), table.separator != ",")

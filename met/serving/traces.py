@@ -1,28 +1,26 @@
 """Read a traffic trace, CSV or JSON Lines, one row at a time. Its columns say what it is."""
 
-import csv
 import re
 from array import array
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from itertools import chain, islice, product
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from met.csv_files import COMMENT, TITLE_LINES, CsvFile, column_names, plain_name
 from met.engines.settings import MAX_TOKENS
 from met.errors import MetError
-from met.files import KERNELS, convert, parse_json, plain_name, read_lines, read_versioned_toml
+from met.files import KERNELS, convert, parse_json, read_lines, read_versioned_toml
 from met.findings import Finding
 from met.serving.traffic import MAX_REQUESTS, Traffic, TrafficBuilder
 
 MAX_TRACE_BYTES = 8 << 30
-_TITLE_LINES = 20  # The header is looked for this far down.
 _IDS = "hash_ids"
 _TIME_LIKE = re.compile(r"(t|ts|time_?(stamp)?|date_?(time)?|arriv.*|created|sent|start)(_\w+)?")
 _DECIMAL_COMMA = re.compile(r"(?<=\d),(?=\d+\s*$)")
-_COMMENT = re.compile(r"#(?![A-Z][A-Z/0]+[!?]?$)")  # A spreadsheet's errors begin with # too.
 _COUNT = re.compile(r"\d{1,15}(\.00?)?|\d(\.\d{1,20})?[eE]\+?\d\d?")
 _PER_SECOND = {"s": 1, "ms": 1000}
 _UNIX_TIMES_S = (1e9, 1e10)  # These are the years 2001 and 2286.
@@ -68,7 +66,7 @@ def _table(
     path: Path, lines: Iterator[str], formats: list[_Format]
 ) -> tuple[int, dict[str, Any], Rows]:
     """The header's line, each column's key in a row by its plain name, and the rows."""
-    head = list(islice(lines, _TITLE_LINES))
+    head = list(islice(lines, TITLE_LINES))
     start = "".join(head).lstrip()
     if not start:
         raise MetError("is empty", fix="give a header row, then a row for each request")
@@ -77,17 +75,8 @@ def _table(
         line, first = next(records, (1, {}))
         return line, {plain_name(key): key for key in first}, chain([(line, first)], records)
     known = {name for form in formats for name in (form.input, form.output)}
-
-    def names(line: int, separator: str) -> list[str]:
-        return [plain_name(cell.replace('"', "")) for cell in head[line].split(separator)]
-
-    choices = product(range(len(head)), ",;\t|")
-    skipped, separator = max(choices, key=lambda choice: len(known.intersection(names(*choice))))
-    rows = _csv_rows(chain(head[skipped:], lines), separator, skipped)
-    header = [plain_name(cell) for cell in next(rows)[1]]
-    if twice := [name for name in header if name and header.count(name) > 1]:
-        raise MetError("is in the header twice", field=twice[0], fix="keep one column")
-    return skipped + 1, {name: index for index, name in enumerate(header)}, rows
+    table = CsvFile(path, chain(head, lines), known)
+    return table.header_line, column_names(table.header, path), _csv_rows(table)
 
 
 def _json_rows(path: Path, lines: Iterator[str], *, is_list: bool) -> Rows:
@@ -104,25 +93,12 @@ def _json_rows(path: Path, lines: Iterator[str], *, is_list: bool) -> Rows:
             raise MetError(f"is not a request ({error})", line=line, fix=fix) from None
 
 
-def _csv_rows(lines: Iterator[str], separator: str, skipped: int) -> Rows:
-    """The header, then the rows but for empty ones, comments and the header's repeats."""
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    try:
-        header = next(reader)
-        yield skipped + 1, header
-        for cells in reader:
-            if not "".join(cells).strip() or _COMMENT.match(cells[0]) or cells == header:
-                continue
-            if "".join(cells[len(header) :]).strip():
-                cause = f"has {len(cells)} cells, and the header has {len(header)}"
-                fix = f"give each column one cell, and write numbers without {separator!r}"
-                raise MetError(cause, line=skipped + reader.line_num, fix=fix)
-            # A comma can be a decimal point only where it does not separate the cells.
-            plain = cells if separator == "," else [_DECIMAL_COMMA.sub(".", cell) for cell in cells]
-            yield skipped + reader.line_num, plain
-    except csv.Error as error:
-        cause, line = f"is not valid CSV ({error})", skipped + reader.line_num
-        raise MetError(cause, line=line, fix="mend the quotes near there") from None
+def _csv_rows(table: CsvFile) -> Rows:
+    # A comma can be a decimal point only where it does not separate the cells.
+    has_commas = table.separator != ","
+    for line, cells in table.rows(allow_short=True):
+        if not COMMENT.match(cells[0]):  # A request may be commented out.
+            yield line, [_DECIMAL_COMMA.sub(".", cell) for cell in cells] if has_commas else cells
 
 
 def _recognise(columns: dict[str, Any], formats: list[_Format], line: int) -> _Format:

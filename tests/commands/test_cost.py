@@ -112,6 +112,7 @@ def test_predict_writes_a_file_that_it_can_read_again(met, write, predict):
     [
         ((HEADER + ROW).replace("\n", "\r\n"), "utf-16"),
         ((HEADER + ROW).replace(",", ";").replace(".", ","), "utf-8-sig"),
+        (HEADER + "# A padded comment" + "," * HEADER.count(",") + "\n" + ROW, "utf-8"),
         ("My timings\n\n" + (HEADER.upper() + "\n" + ROW).replace(",", "\t") + "\t\t\n", "cp1252"),
         ((HEADER.replace("latency_us", "Latency (us)") + ROW).replace(",", ", "), "utf-8"),
     ],
@@ -120,6 +121,10 @@ def test_a_table_reads_the_same_however_it_was_saved(met, write, text, encoding)
     clean = met("cost", "score", write(HEADER + ROW, "clean.csv"), "--format", "json").json
     assert clean["scores"][0]["priced"] == 1
     assert met("cost", "score", write(text, encoding=encoding), "--format", "json").json == clean
+
+
+def test_a_spreadsheets_error_is_not_skipped_as_a_comment(met, write):
+    assert met("cost", "score", write(HEADER + ROW + "#REF!\n")).refused("table.csv:3", "row 2")
 
 
 @pytest.mark.parametrize("command", [("score",), ("fit", "--out", "fitted")])

@@ -82,7 +82,7 @@ def test_failed_requests_are_counted(read):
         (OURS + "12,-5,3\n", "trace:4: row 3, input_tokens: '-5' is not a count"),
         (OURS + "12,5,many\n", "trace:4: row 3, output_tokens: 'many'"),
         (OURS + "12,1.000,3\n", "'1.000' is not a count"),
-        (OURS + "12,1,000,3\n", "trace:4: has 4 cells"),
+        (OURS + "12,1,000,3\n", "trace:4: row 3: has 4 cells"),
         (OURS + "12,5\n", "row 3, output_tokens: is missing"),
         (OURS + "-1,5,3\n", "row 3, arrival_s: '-1' is not a time"),
         (OURS + "#N/A,5,3\n", "'#N/A' is not a time"),
