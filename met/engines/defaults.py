@@ -42,6 +42,7 @@ class EngineDefaults(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     # (step, up to): graphs are captured at each multiple of a step, up to its limit.
     graph_steps: tuple[tuple[Count, Count], ...]
     graph_rows_per_seq: Count = 1  # No graph is larger than this times max_num_seqs.
+    pads_to_graphs: bool = True  # Otherwise a batch between two captured sizes has no graph.
     graphs_outside_budget: tuple[str, ...] = ()  # These are model types, or "*".
     auto_kv_follows_checkpoint: bool = True
     # By model type: the classes, with their descendants, on which `auto` means an FP8 cache.

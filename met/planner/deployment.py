@@ -39,7 +39,11 @@ class Deployment(KernelChooser, frozen=True):
 
     def replays_graph(self, mode: Mode, step: Step) -> bool:
         sizes = self.memory.limits.graph_rows
-        return mode != "prefill" and bool(sizes) and step.rows <= sizes[-1]
+        if mode == "prefill" or not sizes or step.rows > sizes[-1]:
+            return False
+        # Whoever chooses the graphs' sizes is taken to turn padding on too.
+        pads = self.catalog.server_for(self.circuit.layout.tp).pads_to_graphs
+        return pads or bool(self.settings.max_cudagraph_capture_size) or step.rows in sizes
 
 
 def load(

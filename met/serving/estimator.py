@@ -19,6 +19,7 @@ from met.findings import Finding, texts_of
 from met.formats import ceil_div
 from met.hardware.topology import Topology
 from met.progress import Progress, silent
+from met.render.text import plural
 from met.serving.bounds import Regime
 from met.serving.calibration import Quantity
 from met.serving.capacity import highest_rate, peak_requests_per_s
@@ -36,6 +37,7 @@ from met.serving.step_timer import StepShape
 # Requests are said to queue if some wait for the first share of a run. Waiting for the second
 # marks bursts that come near saturation, whatever the mean rate is.
 _QUEUEING_SHARE, _BURST_SHARE = 0.5, 0.1
+_FEWEST_FOR_CAPACITY = 1000
 NO_TARGETS = Targets()
 
 
@@ -311,12 +313,25 @@ class Outcome:
             text = f"{at}, the cache fills, and requests are preempted {preemptions:,} times."
             fix = "Lower --max-num-seqs, or make room with --kv-dtype fp8 or more GPUs."
             yield Finding("requests_preempted", "info", text, fix)
-        if self._decode.eager and (sizes := self._server.deployment.memory.limits.graph_rows):
+        sizes = self._server.deployment.memory.limits.graph_rows
+        if self._decode.eager and sizes and self._decode.rows > sizes[-1]:
             text = (
                 f"{at}, a step has more rows than the largest graph, {sizes[-1]}, so the host "
                 "launches each kernel; capture larger graphs."
             )
             yield Finding("batch_exceeds_graphs", "info", text)
+        elif self._decode.eager and sizes:
+            text = (
+                f"{at}, a step falls between two graphs' sizes, so the host launches each kernel."
+            )
+            fix = "Turn on the engine's padding, and give met --max-cudagraph-capture-size."
+            yield Finding("batch_between_graphs", "info", text, fix)
+        if self._targets and rate and load.requests < _FEWEST_FOR_CAPACITY:
+            text = (
+                f"The run has only {plural(load.requests, 'request')}. Over a longer one, queues "
+                "have time to grow, so the targets and the capacity may not hold."
+            )
+            yield Finding("run_is_short", "assumed", text)
         if run.rejected:
             longest = max(
                 run.input_tokens[index] + run.output_tokens[index] for index in run.rejected

@@ -142,6 +142,7 @@ def test_capacity_is_the_highest_rate_that_meets_the_targets(simulate):
     found = simulate(*flags, "--rate", 2).json
     capacity = found["capacity_requests_per_s"]
     assert found["at_percentile"]["ttft_ms"] == found["latency"]["ttft_ms"]["p95"]
+    assert "run_is_short" in codes_of(found)
     assert 2 < capacity < found["peak_requests_per_s"]
     assert [simulate(*flags, "--rate", share * capacity).code for share in (0.97, 1.1)] == [0, 1]
 
@@ -227,6 +228,24 @@ def test_a_router_that_knows_the_prefixes_hits_more_of_them(simulate):
     )
     assert (blind["prefix_hit_rate"], blind["setup"]["gpus"]) == (0, 4)
     assert aware["prefix_hit_rate"] == pytest.approx(3 / 4 * 896 / 1024, abs=0.01)
+
+
+def test_an_engine_that_does_not_pad_has_no_graph_between_two_sizes(simulate):
+    flags = (
+        "--engine",
+        "trtllm",
+        "--input-tokens",
+        16,
+        "--output-tokens",
+        400,
+        "--concurrency",
+        40,
+    )
+    default, padded = (
+        simulate(*flags, *more).json for more in ((), ("--max-cudagraph-capture-size", 128))
+    )
+    assert "batch_between_graphs" in codes_of(default) - codes_of(padded)
+    assert default["tpot_ms"] > padded["tpot_ms"]
 
 
 def test_separate_pools_spare_decoding_the_prompts_stalls(simulate):

@@ -74,8 +74,12 @@ def test_a_step_never_gets_much_faster_with_more_work_nor_beats_its_roofline(ser
     deployment = served[0].deployment
     random = Random(repr(deployment.settings))
     sizes = sorted({*EDGES, *(int(2 ** random.uniform(1, 14)) for _ in range(6))})
+    graphs = deployment.memory.limits.graph_rows
+    # An engine that does not pad is slower between its graphs' sizes than at the next of them.
+    padded = deployment.catalog.server_for(1).pads_to_graphs or not graphs
+    batches = [rows for rows in sizes if padded or rows in graphs or rows > graphs[-1]]
     for steps in (
-        [("multi_seq", rows, 1024) for rows in sizes],
+        [("multi_seq", rows, 1024) for rows in batches],
         [("prefill", rows, rows) for rows in sizes],
         [("multi_seq", 8, tokens) for tokens in sizes],
     ):
