@@ -91,6 +91,8 @@ def test_a_step_never_gets_much_faster_with_more_work_nor_beats_its_roofline(ser
 def test_more_clients_never_make_a_request_much_faster(served):
     server, load = served
     points = [*curve(server, load), server.sketch(replace(load, concurrency=100_000))]
+    if not server.deployment.catalog.server_for(1).pads_to_graphs:
+        points = [each for each in points if each.concurrency <= 32]  # Each of these has a graph.
     assert largest_fall([each.tpot_ms for each in points]) < 0.05
     assert largest_fall([each.ttft_ms for each in points]) < 0.05
 
