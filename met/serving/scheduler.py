@@ -27,6 +27,7 @@ class Scheduler:
         # Requests that have ended hold their blocks until the step at which that is known.
         self.ending: deque[tuple[int, Request]] = deque()
         self.full: BatchLimit | None = None  # Nothing can be admitted until a request leaves.
+        self.limit: BatchLimit = "max_num_batched_tokens"  # The worker blames the queue on this.
         self.in_flight = 0  # The router counts these.
         self.computed_tokens = self.most_running = 0
 

@@ -150,8 +150,11 @@ class Worker:
         if decoded or batch.sequences <= len(rank.started):
             batch.token_ns = end_ns
         if rank.waiting:
-            limit = rank.full or ("cache" if rank.preempted else "max_num_batched_tokens")
-            self.limited_ns[limit] += stage_ns / len(self.ranks)
+            # A prompt that fills a step hides the limit that has held the queue back until now.
+            rank.limit = rank.full or ("cache" if rank.preempted else rank.limit)
+            self.limited_ns[rank.limit] += stage_ns / len(self.ranks)
+        else:
+            rank.limit = "max_num_batched_tokens"
         while rank.admitted:
             request, cached_tokens = rank.admitted.pop()
             if not run.start_ns[request.index]:

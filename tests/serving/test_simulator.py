@@ -91,6 +91,12 @@ def test_a_full_cache_preempts_the_newest_request_unless_replies_are_reserved():
     assert (sum(run.preemptions), run.most_running, run.limit) == (0, 1, "cache")
 
 
+def test_a_queue_is_blamed_on_the_cache_even_while_long_prompts_fill_the_steps():
+    load = Load(8000, 20, 16)
+    assert simulate(Service(pool(blocks=1600)), load).limit == "cache"
+    assert simulate(Service(pool()), load).limit == "max_num_batched_tokens"
+
+
 def test_the_prefix_that_was_used_longest_ago_is_evicted_from_its_end():
     rows = [(second, 65, 1, [name, 99]) for second, name in enumerate([1, 2, 1, 3, 1, 2])]
     run = simulate(Service(pool(blocks=11)), trace(*rows, block_tokens=64))
