@@ -90,6 +90,7 @@ class EngineDefaults(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     state_alignments: dict[str, Count] = {}  # By op: what cached states' blocks are multiples of.
     least_expert_block: int = 0  # A shard may cut FP8 experts' blocks into ones this small.
     graph_rows_by_type: dict[str, Count] = {}  # These replace `max_graph_rows`.
+    drafts_in_pieces: tuple[str, ...] = ()  # With drafts, no whole graph can hold these kernels.
     steps_fit_requests: bool = False  # No step's default budget is above sequences x context.
     # By model type: the tokens of the largest image or video, which a step must hold whole.
     whole_item_tokens: dict[str, Count] = {}

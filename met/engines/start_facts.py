@@ -23,6 +23,7 @@ _KINDS: dict[str, type] = {
     "pooling": bool,
     "overflows_fp16": bool,
     "vocab": int,
+    "verified_tokens": int,  # The tokens of a step in which every sequence verifies its drafts.
     "draft_head": bool,  # The checkpoint's own MTP head is loaded.
     "drafter_vocab": int,  # This is 0 unless met has read a separate drafter's config.
     "state_mode": str,  # One of none, align and all.

@@ -14,6 +14,7 @@ class Deployment(KernelChooser, frozen=True):
     memory: MemoryFit
     runs: bool  # Every loaded product and cache has a kernel for decoding.
     drafter: Drafter
+    kernels: frozenset[str | None]  # Those of the loaded products and caches.
 
     @property
     def state_blocks(self) -> int | None:
@@ -21,6 +22,8 @@ class Deployment(KernelChooser, frozen=True):
         memory, refuses = self.memory, "too_few_state_blocks" in self.catalog.server.refuses
         # Graphs in pieces, which are all that a pooling model has, leave recurrent layers out.
         in_pieces = (self.settings.cudagraph_mode or "").upper() == "PIECEWISE"
+        if self.settings.draft_tokens and self.kernels & set(self.catalog.server.drafts_in_pieces):
+            in_pieces = True
         if not refuses or in_pieces or self.circuit.model.pooling:
             return None
         stages = (one for one in memory.stages if one.pool.recurrent and memory.limits.graph_rows)
@@ -60,7 +63,6 @@ def load(
         for block in (*circuit.running(), *drafts)
     )
     sites = chooser.sites(blocks, "decode", step_of("decode", 1, 1))
-    runs = all(site.choice.kernel for site in sites)
-    return Deployment(
-        circuit, catalog, settings, fit_memory(chooser, sites, overhead, drafter), runs, drafter
-    )
+    kernels = frozenset(site.choice.kernel for site in sites)
+    memory = fit_memory(chooser, sites, overhead, drafter)
+    return Deployment(circuit, catalog, settings, memory, all(kernels), drafter, kernels)

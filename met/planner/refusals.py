@@ -68,6 +68,7 @@ def _facts(deployment: Deployment) -> Facts:
         "pooling": model.pooling,
         "overflows_fp16": model.overflows_fp16,
         "vocab": model.vocab,
+        "verified_tokens": limits.max_num_seqs * (1 + settings.draft_tokens),
         "draft_head": model.draft is not None,
         "drafter_vocab": drafter.vocab if (drafter := deployment.drafter.model) else 0,
         "state_mode": state_mode(deployment, limits),

@@ -30,7 +30,7 @@ from tools.oracles.engine import host
 from tools.oracles.engine.cases import DEVICES_GIB, Case, draw
 
 CHECKPOINTS = host.ROOT.parent / "shared" / "checkpoints"
-_COLUMNS = ("key", "verdict", "cache_mib", "concurrency", "max_model_len")
+_COLUMNS = ("key", "verdict", "cache_mib", "concurrency")
 
 
 class Outcome(NamedTuple):
