@@ -49,8 +49,16 @@ def unreadable(path: Path, error: OSError) -> MetError:
 
 
 def too_large(source: FileName, limit_bytes: int) -> MetError:
-    cause = f"is larger than the limit of {limit_bytes / 2**20:g} MiB"
-    return MetError(cause, file=source, fix="check that this is the right file")
+    return wrong_file(f"is larger than the limit of {limit_bytes / 2**20:g} MiB").at(file=source)
+
+
+def too_deep() -> MetError:
+    return wrong_file(f"is nested deeper than the limit of {MAX_NESTING} levels")
+
+
+def wrong_file(cause: str) -> MetError:
+    """The error for input that is past a limit which no real file comes near."""
+    return MetError(cause, fix="check that this is the right file")
 
 
 def refuse_lfs_pointer(head: bytes, source: FileName) -> None:
@@ -250,8 +258,7 @@ def within_nesting(data: T) -> T:
 
 def _past_a_limit(error: Exception, source: FileName) -> MetError:
     if isinstance(error, RecursionError):
-        cause = f"is nested deeper than the limit of {MAX_NESTING} levels"
-        return MetError(cause, file=source, fix="check that this is the right file")
+        return too_deep().at(file=source)
     return MetError("holds a number with thousands of digits", file=source, fix="mend that number")
 
 

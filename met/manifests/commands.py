@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from met.errors import MetError
+from met.files import wrong_file
 from met.findings import Finding
 from met.manifests.config import config_of
 from met.manifests.docker import read_docker_run
@@ -18,15 +18,6 @@ from met.manifests.values import GAP, gaps, opaque, shown, unset
 from met.manifests.yaml_tables import TEMPLATE, template_error
 from met.secrets import is_secret
 
-PROGRAMS: dict[tuple[str, ...], str] = {
-    ("vllm", "serve"): "vllm",
-    ("vllm.entrypoints.openai.api_server",): "vllm",
-    ("vllm.entrypoints.cli.main", "serve"): "vllm",
-    ("sglang.launch_server",): "sglang",
-    ("sglang", "serve"): "sglang",
-    ("trtllm-serve", "serve"): "trtllm",
-    ("trtllm-serve",): "trtllm",
-}
 MAX_ARGUMENTS = 500
 MAX_LAUNCH_CHARACTERS = 65_536
 _STEPS_OF_A_LAUNCH = 100
@@ -137,8 +128,7 @@ def add_launch(engine: str, program: tuple[str, ...], words: Sequence[str], site
     site.reading.step(_STEPS_OF_A_LAUNCH)
     if len(words) > MAX_ARGUMENTS or len(" ".join(words)) > MAX_LAUNCH_CHARACTERS:
         limits = f"{MAX_ARGUMENTS:,} arguments or {MAX_LAUNCH_CHARACTERS:,} characters"
-        cause = f"holds a launch beyond the limit of {limits}"
-        raise MetError(cause, fix="check that this is the right file")
+        raise wrong_file(f"holds a launch beyond the limit of {limits}")
     for flag, word in pairwise(["", site.image, *words]):
         if TEMPLATE.search(word) and "template" not in flag + word.partition("=")[0][:30]:
             raise template_error(site.line)

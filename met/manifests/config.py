@@ -7,18 +7,18 @@ from itertools import pairwise
 from typing import Any
 
 from met.errors import MetError
+from met.manifests.engines import CONFIG_FLAGS
 from met.manifests.secrets import without_secrets
 from met.manifests.site import Site
 from met.manifests.yaml_tables import load_documents
 
-_CONFIG_FLAGS = ("--config", "--extra_llm_api_options")
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def config_of(words: Sequence[str], site: Site) -> dict[str, Any] | None:
     """The values of the file that the arguments name, if the deployment holds it."""
     parts = (part for word in words for part in word.split("=", 1))
-    path = next((path for flag, path in pairwise(parts) if flag in _CONFIG_FLAGS), None)
+    path = next((path for flag, path in pairwise(parts) if flag in CONFIG_FLAGS), None)
     if not path or (text := site.text(path)) is None:
         return None
     try:

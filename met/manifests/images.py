@@ -4,10 +4,10 @@ import re
 
 from msgspec import Struct
 
+from met.manifests.engines import ENGINES
 from met.manifests.values import GAP
 
-# A word of a repository's name, and the engine that it holds.
-_REPOSITORIES = {"vllm": "vllm", "sglang": "sglang", "tensorrt-llm": "trtllm", "trtllm": "trtllm"}
+_REPOSITORIES = {word: name for name, engine in ENGINES.items() for word in engine["repositories"]}
 # These tags count the releases of another project.
 _OTHER_VERSIONS = re.compile(r"lmcache/|nvidia/(vllm|sglang)|ai-dynamo|llm-d|rhaiis|intel/|kubeai")
 _OWN_IMAGES = re.compile("vllm-openai|lmsysorg/sglang|tensorrt-llm/release")

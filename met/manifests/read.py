@@ -14,10 +14,11 @@ from msgspec.structs import replace
 
 from met.errors import MetError
 from met.files import decode_text, read_text, too_large
-from met.manifests.commands import PROGRAMS, add_launch, follow_container, follow_shell_text
+from met.manifests.commands import add_launch, follow_container, follow_shell_text
 from met.manifests.compose import follow_compose
 from met.manifests.docker import listed
 from met.manifests.dockerfile import read_dockerfile
+from met.manifests.engines import ENGINES, PROGRAMS
 from met.manifests.kubernetes import walk
 from met.manifests.site import MAX_FILE_BYTES, Launch, Reading, Site
 from met.manifests.systemd import follow_unit
@@ -47,11 +48,6 @@ _FENCED_FORMATS = {
     **dict.fromkeys(("bash", "sh", "shell", "zsh", "console", "shell-session"), "line"),
     **{"yaml": "yaml", "yml": "yaml", "dockerfile": "dockerfile", "ini": "unit", "systemd": "unit"},
     **dict.fromkeys(("", "text"), ""),
-}
-_CONFIG_KEYS = {
-    "sglang": "model-path|tp-size|mem-fraction-static",
-    "vllm": "tensor-parallel-size|max-model-len|gpu-memory-utilization|max-num-seqs"
-    "|served-model-name|kv-cache-dtype|enable-prefix-caching|enforce-eager",
 }
 _SLURM_GPUS = re.compile(r"(?m)^#SBATCH +--(?:gres[= ]gpu:|gpus(?:-per-node)?[= ])(?:(\S+):)?(\d+)")
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -174,13 +170,13 @@ def _follow(format: str, text: str, site: Site) -> None:
 
 def _follow_document(document: Any, text: str, site: Site) -> None:
     keys = {key.replace("_", "-") for key in document} if isinstance(document, Table) else set()
-    engine = next((name for name, own in _CONFIG_KEYS.items() if keys & set(own.split("|"))), None)
+    engines = [name for name, engine in ENGINES.items() if keys & set(engine["config_keys"])]
     services = table_at(document, "services").values()
     if any(at(service, key) for service in services for key in ("image", "build", "extends")):
         follow_compose(document, site)
-    elif engine and text_at(document, "model", "model-path", "model_path") and "image" not in keys:
+    elif engines and text_at(document, "model", "model-path", "model_path") and "image" not in keys:
         placed = replace(site, line=document.line, texts={"config.yaml": text})
-        add_launch(engine, (engine, "serve"), ["--config", "config.yaml"], placed)
+        add_launch(engines[-1], (engines[-1], "serve"), ["--config", "config.yaml"], placed)
     else:
         walk(document, site)
 

@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from met.errors import MetError
-from met.files import MAX_NESTING, read_text
+from met.files import read_text, too_deep
 from met.findings import Finding
 from met.manifests.values import GAP
 
@@ -77,9 +77,7 @@ class Site(Struct, frozen=True, kw_only=True):
         except MetError as error:
             raise error.at(file=error.file or self.file, line=error.line or self.line) from None
         except RecursionError:
-            cause = f"is nested deeper than the limit of {MAX_NESTING} levels"
-            fix = "check that this is the right file"
-            raise MetError(cause, file=self.file, line=self.line, fix=fix) from None
+            raise too_deep().at(file=self.file, line=self.line) from None
 
     def host_path(self, path: str) -> Path | None:
         """Where a path of the deployment is on this machine, if it is here."""

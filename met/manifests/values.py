@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterable, Mapping
 
 from met.errors import MetError
+from met.files import wrong_file
 
 MAX_VALUE_CHARACTERS = 1 << 18
 # These are noncharacters, which Unicode keeps for a program's own use.
@@ -56,8 +57,7 @@ def count(value: object) -> int | None:
 
 def within_limit(value: str) -> str:
     if len(value) > MAX_VALUE_CHARACTERS:
-        cause = f"holds a value beyond the limit of {MAX_VALUE_CHARACTERS:,} characters"
-        raise MetError(cause, fix="check that this is the right file")
+        raise wrong_file(f"holds a value beyond the limit of {MAX_VALUE_CHARACTERS:,} characters")
     return value
 
 

@@ -3,14 +3,12 @@
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from functools import cache
-from pathlib import Path
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from met.errors import MetError
-from met.files import read_toml
+from met.manifests.engines import ENGINES, PLATFORMS
 
 Platform = Literal["compose", "kubernetes"]
 PORT = 8000
@@ -55,17 +53,12 @@ def write_deployment(platform: Platform, name: str, pools: Sequence[WorkerPool])
     return "".join(f"# {note}\n" for note in notes) + text
 
 
-@cache
-def platforms() -> dict[str, Any]:
-    return read_toml(Path(__file__).with_name("platforms.toml"))
-
-
 def _worker(
     pool: WorkerPool, rank: str, leader: str, address: str
 ) -> tuple[str, dict[str, str], list[str]]:
     """One node's image, variables and command. The three texts are in the platform's syntax."""
     name, _, version = pool.engine.partition("@")
-    engine = platforms()["engines"].get(name, {})
+    engine = ENGINES.get(name, {})
     images = engine.get("images", {})
     image = images.get(pool.arch) or images.get(pool.vendor)
     parts = [f"--host 0.0.0.0 --port {PORT}"]
@@ -102,7 +95,7 @@ def _services(name: str, pool: WorkerPool) -> Iterator[tuple[str, dict[str, Any]
     for rank in range(pool.nodes):
         leader = f"${{{prefix}LEADER_ADDRESS:?}}"
         image, variables, command = _worker(pool, str(rank), leader, "${NODE_ADDRESS:?}")
-        files = platforms()["vendors"][pool.vendor].get("device_files")
+        files = PLATFORMS["vendors"][pool.vendor].get("device_files")
         reserved = {"driver": "nvidia", "count": pool.gpus // pool.nodes, "capabilities": ["gpu"]}
         if files:  # AMD's GPUs are given as device files, and chosen by a variable.
             variables["HIP_VISIBLE_DEVICES"] = ",".join(map(str, range(pool.gpus // pool.nodes)))
@@ -158,7 +151,7 @@ def _objects(name: str, pool: WorkerPool) -> Iterator[dict[str, Any]]:
 def _pod(pool: WorkerPool, *, is_leader: bool) -> dict[str, Any]:
     rank = "0" if is_leader else "$(LWS_WORKER_INDEX)"
     image, variables, command = _worker(pool, rank, "$(LWS_LEADER_ADDRESS)", "$(POD_IP)")
-    vendor, product = platforms()["vendors"][pool.vendor], platforms()["products"].get(pool.device)
+    vendor, product = PLATFORMS["vendors"][pool.vendor], PLATFORMS["products"].get(pool.device)
     token = {"secretKeyRef": {"name": "huggingface", "key": "token", "optional": True}}
     environment = [
         {"name": "HF_TOKEN", "valueFrom": token},

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from met.errors import MetError
-from met.files import MAX_NESTING
+from met.files import MAX_NESTING, wrong_file
 
 MAX_NODES = 500_000  # An alias counts as all that it stands for.
 TEMPLATE = re.compile(r"(?<![${])\{\{(?![\"{])|\{%")
@@ -103,8 +103,7 @@ class _Builder:
         else:
             value = self._table(line, depth + 1)
         if self.nodes > MAX_NODES:
-            cause = f"expands beyond the limit of {MAX_NODES:,} YAML nodes"
-            raise MetError(cause, line=line, fix="check that this is the right file")
+            raise wrong_file(f"expands beyond the limit of {MAX_NODES:,} YAML nodes").at(line=line)
         if event.anchor and not _is(event, "Alias"):
             self.anchors[event.anchor] = (value, self.nodes - before)
         return value

@@ -77,6 +77,8 @@ def test_a_script_gives_the_words_that_bash_gives(script):
         "nohup sudo -E -u me nice -n 5 /opt/venv/bin/vllm serve m > log 2>&1 &",
         "uv run --with flashinfer vllm serve m",
         "env A=1 timeout 5m python3 -u -m vllm.entrypoints.openai.api_server m",
+        "python -m vllm.entrypoints.launchers.api_server.entry m",
+        "python -m vllm.entrypoints.cli.main serve m",
         '"$PYTHON" -m sglang.launch_server m',
         '"$VENV"/bin/vllm serve m',
         "srun --gres=gpu:1 trtllm-serve serve m",

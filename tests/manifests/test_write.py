@@ -9,7 +9,8 @@ import yaml
 from jsonschema import validate
 
 from met.errors import MetError
-from met.manifests.write import WorkerPool, platforms, write_deployment
+from met.manifests.engines import PLATFORMS
+from met.manifests.write import WorkerPool, write_deployment
 
 MODEL = "Qwen/Qwen3-32B-FP8"
 LINES = {
@@ -87,7 +88,7 @@ def test_what_an_engine_cannot_do_is_refused():
 
 
 def test_each_node_label_names_its_own_device(registry):
-    products = platforms()["products"]
+    products = PLATFORMS["products"]
     assert {name: registry.device(label).id for name, label in products.items()} == {
         name: name for name in products
     }
