@@ -23,6 +23,25 @@ class Finding(Struct, frozen=True):
     setting: str | None = None  # The field of `Settings` that it is about, if there is one.
     brief: str | None = None  # A routine finding has a few words to stand for it in a report.
 
+    @property
+    def with_fix(self) -> str:
+        return f"{self.text} Fix: {self.fix}" if self.fix else self.text
+
+
+def sentence(words: str) -> str:
+    """An error's cause or fix, as a finding words it."""
+    return words[:1].upper() + words[1:] + ("" if words.endswith((".", "?")) else ".")
+
+
+def variable_unset(name: str, setting: str | None = None) -> Finding:
+    text = f"The value of ${name} is not known, and may change whether it starts."
+    return Finding("variable_unset", "unknown", text, f"Give it with --env {name}=VALUE.", setting)
+
+
+def not_modelled(what: str, engine: str, setting: str | None = None) -> Finding:
+    text = f"met does not model {what}, which may change whether {engine} starts."
+    return Finding("flag_not_modelled", "unknown", text, "Check the launch on a GPU.", setting)
+
 
 def verdict_of(findings: Iterable[Finding]) -> Verdict:
     levels = {finding.level for finding in findings}

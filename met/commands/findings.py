@@ -44,8 +44,7 @@ def _labelled(findings: Iterable[Finding], explain: bool) -> list[tuple[str, str
         if finding.brief and finding.level not in _LABELS and not explain:
             briefs.append(finding.brief)
         else:
-            text = f"{finding.text} Fix: {finding.fix}" if finding.fix else finding.text
-            lines.append((_LABELS.get(finding.level, "Note"), text))
+            lines.append((_LABELS.get(finding.level, "Note"), finding.with_fix))
     if briefs:
         lines.append(("Assumes", f"{'; '.join(dict.fromkeys(briefs))}."))
     return lines

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from met.cuda.archs import Image
 from met.errors import MetError
-from met.files import refuse_lfs_pointer, too_large, unreadable
+from met.files import refuse_lfs_pointer, too_large, unreadable, wrong_file
 from met.progress import Progress, silent
 
 SUFFIXES = (".whl", ".zip", ".so", ".o", ".a", ".dll", ".pyd", ".fatbin", ".cubin", ".ptx")
@@ -205,7 +205,7 @@ class _Reader:
         self.images_left -= 1
         if self.images_left < 0:
             cause = f"holds more than the limit of {MAX_IMAGES:,} images"
-            raise MetError(cause, file=self.name, fix="check that this is the right file")
+            raise wrong_file(cause).at(file=self.name)
 
 
 def _read_at(stream: IO[bytes], offset: int, length: int, *, whole: bool = True) -> bytes:

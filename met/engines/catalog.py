@@ -5,6 +5,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from met.engines.conditions import Conditions, first_unmet
 from met.engines.defaults import EngineDefaults
@@ -85,7 +86,7 @@ class Catalog:
                 continue
             elif not (reason := self._objection(candidate, facts)):
                 return _chosen(rule, query, facts, tuple(losses))
-            losses.append(Loss(rule.id, rule.outcome.kernel, reason))
+            losses.append(rule.loss(reason))
         gap = self._gap_in_rules(query, backend)
         why = gap or self._why_nothing(query, backend)
         return _nothing(query, "(none)", why, losses=tuple(losses), guessed=bool(gap))
@@ -153,7 +154,7 @@ class Catalog:
                 reason = unmet.unmet(facts)
             elif rule.guard in self.device_class.macros:
                 reason = f"is compiled out: {self.device_class.id} defines {rule.guard}"
-            loss = Loss(rule.id, rule.outcome.kernel, reason) if reason else None
+            loss = rule.loss(reason) if reason else None
             return _Candidate(rule, pending(rule.scope), pending(rule.when), loss)
 
         rules = [rule for rule in self.rules if possible(rule.scope)]
@@ -193,25 +194,14 @@ class Catalog:
 
 
 def _chosen(rule: Rule, query: Query, facts: Facts, losses: tuple[Loss, ...]) -> Choice:
-    outcome = next((it for when, it in rule.cases if not first_unmet(when, facts)), rule.outcome)
+    cases = (case for when, case in rule.cases if not first_unmet(when, facts))
+    outcome = next(cases, rule.outcome)
     if outcome.execution == "none":
         return _nothing(query, rule.id, outcome.why, losses=losses, guessed=outcome.guessed)
     declared = query.scheme.activation if query.scheme else query.dtype
     if outcome.execution == "weight_only" and parse_format(declared).quantised:
         declared = query.dtype
-    return Choice(
-        kernel=outcome.kernel,
-        rule=rule.id,
-        why=outcome.why,
-        execution=outcome.execution,
-        activation_format=outcome.activation_format or declared,
-        losses=losses,
-        n_multiple=outcome.n_multiple,
-        k_multiple=outcome.k_multiple,
-        block_tokens=outcome.block_tokens,
-        timed_as=outcome.timed_as,
-        guessed=outcome.guessed,
-    )
+    return replace(outcome, activation_format=outcome.activation_format or declared, losses=losses)
 
 
 def _nothing(

@@ -1,6 +1,8 @@
 """The facts that a rule may test, and their values for one device and one query."""
 
-from typing import get_args
+from typing import Annotated, get_args, get_origin
+
+from msgspec import structs
 
 from met.engines.query import Query
 from met.formats import Dialect, Mode, Scheme, parse_format
@@ -33,33 +35,9 @@ SCHEME_FACTS: dict[str, tuple[type, str]] = {
     "act_order": (bool, "act-order"),
 }
 _QUERY_FIELDS: dict[str, tuple[type, str]] = {
-    "mode": (str, "mode"),
-    "rows": (int, "rows"),
-    "site": (str, "site"),
-    "model_type": (str, "model type"),
-    "dtype": (str, "model dtype"),
-    "route": (str, "route"),
-    "tp": (int, "tp"),
-    "aiter": (str, "AITER"),
-    "n": (int, "N"),
-    "k": (int, "K"),
-    "bias": (bool, "a bias"),
-    "experts": (int, "experts"),
-    "topk": (int, "experts per token"),
-    "gated": (bool, "gated experts"),
-    "activation": (str, "activation"),
-    "expert_groups": (int, "expert groups"),
-    "moe_ep": (int, "expert parallelism"),
-    "dp": (int, "data parallelism"),
-    "heads": (int, "heads"),
-    "kv_heads": (int, "KV heads"),
-    "head_dim": (int, "head size"),
-    "v_head_dim": (int, "value head size"),
-    "nope_dim": (int, "nope size"),
-    "window": (int, "window"),
-    "sinks": (bool, "attention sinks"),
-    "image_prefix": (bool, "two-way attention over images"),
-    "index_topk": (int, "index_topk"),
+    field.name: (type(field.default), field.type.__metadata__[0])
+    for field in structs.fields(Query)
+    if get_origin(field.type) is Annotated
 }
 _DERIVED: dict[str, tuple[type, str]] = {
     "kv_format": (str, "cache type"),

@@ -13,7 +13,7 @@ from met.engines.releases import Option
 from met.engines.rules import Engine
 from met.engines.settings import SETTINGS, Settings, parse_setting
 from met.errors import MetError
-from met.findings import Finding
+from met.findings import Finding, not_modelled, variable_unset
 
 _TRUTHS = {"1": "true", "0": "false"}
 
@@ -128,9 +128,7 @@ class _Reader:
         if not (name or meant) and any(_matches(one, spelling, forms) for one in self._harmless):
             self.ignored.append(spelling)
         elif given.unset:
-            text = f"The value of ${given.unset} is not known, and may change whether it starts."
-            fix = f"Give it with --env {given.unset}=VALUE."
-            self.findings.append(Finding("variable_unset", "unknown", text, fix, name))
+            self.findings.append(variable_unset(given.unset, name))
         elif name or meant:
             for implied in [one for one in meant if one not in self.values]:
                 self._set(implied, spelling, meant[implied], given)
@@ -140,7 +138,7 @@ class _Reader:
             for key, inner in value.items():
                 self.read(f"{spelling}.{key}", inner, given)
         elif self._default(spelling) not in texts:
-            self._doubt(spelling)
+            self.findings.append(not_modelled(spelling, self.engine))
 
     def _default(self, spelling: str) -> str | None:
         release = self.launch.release
@@ -159,7 +157,7 @@ class _Reader:
                 Settings(**{name: self.values[name]})
         except (ValueError, MetError):
             self.values.pop(name, None)
-            self._doubt(f"this value of {spelling}", name)
+            self.findings.append(not_modelled(f"this value of {spelling}", self.engine, name))
             return
         self.spellings[name], self.places[name] = spelling, given.places
 
@@ -171,11 +169,6 @@ class _Reader:
         names = self.launch.values.get(name, {}) if text != "auto" else {}
         meanings = (ours for ours, theirs in names.items() if text in spellings_of(theirs))
         return parse_setting(name, next(meanings, text))
-
-    def _doubt(self, what: str, name: str | None = None) -> None:
-        text = f"met does not model {what}, which may change whether {self.engine} starts."
-        fix = "Check the launch on a GPU."
-        self.findings.append(Finding("flag_not_modelled", "unknown", text, fix, name))
 
     def finish(self, flags: dict[str, Given]) -> None:
         launch = self.launch

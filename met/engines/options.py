@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from met.engines.releases import Option, Release, release_of
 from met.engines.settings import AUTO_LEN, SETTINGS, Settings, format_setting
 from met.errors import MetError, suggest
-from met.findings import Finding, Level
+from met.findings import Finding, Level, sentence
 
 # A flag, a key of a flag's JSON such as `--flag.key`, or an environment variable.
 Spellings = tuple[Annotated[str, Meta(pattern=r"\A(--?[A-Za-z][\w.-]*|[A-Z][A-Z\d_]*)\Z")], ...]
@@ -110,8 +110,7 @@ class Launch(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         text = str(value).lower().replace("-", "_") if option.kind == "name" else str(value)
         if not option.choices or text in option.choices or flag in self.open_choices:
             return None
-        hint = suggest(text, option.choices)
-        cause, fix = f"{flag} has no choice {text[:80]!r}", hint[0].upper() + hint[1:]
+        cause, fix = f"{flag} has no choice {text[:80]!r}", sentence(suggest(text, option.choices))
         return self.refusal("bad_flag_value", cause, fix)
 
     def theirs(self, name: str, value: Any) -> str:

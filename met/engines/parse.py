@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 from msgspec import Meta, Struct, field, structs
 
@@ -13,8 +13,9 @@ from met.engines.defaults import EngineDefaults, SchedulerPolicy, TieredDefaults
 from met.engines.documents import Layer, Table, merge
 from met.engines.facts import DEVICE_FACTS, SCHEME_FACTS
 from met.engines.options import Launch
+from met.engines.query import Choice
 from met.engines.refusals import parse_refusal
-from met.engines.rules import Engine, Family, Flag, Gate, Outcome, Place, Route, Rule
+from met.engines.rules import Engine, Family, Flag, Gate, Place, Route, Rule
 from met.errors import MetError
 from met.files import convert, line_of
 from met.formats import Execution, parse_format
@@ -30,7 +31,7 @@ class _Outcome(Struct, kw_only=True, forbid_unknown_fields=True):
     kernel: Text
     why: Text
     execution: Execution = "native"
-    activation_format: str = ""
+    activation_format: str = ""  # By default, the scheme's own, or the model's type if weight-only.
     n_multiple: Count = 1
     k_multiple: Count = 1
     block_tokens: Annotated[int, Meta(ge=0)] = 0
@@ -120,8 +121,7 @@ def _rule(place: Place, table: Table) -> Rule:
         raise MetError("is missing", field=missing, fix="give `source` and `symbol` together")
     if entry.opt_in and not entry.backend:
         raise MetError("is missing", field="backend", fix="name the flag value that opts in")
-    inherited = {key: getattr(entry, key) for key in Outcome.__struct_fields__}
-    cases = [convert(inherited | case, _Outcome, place.file, "then") for case in entry.then]
+    cases = [convert(_given(entry) | case, _Outcome, place.file, "then") for case in entry.then]
     needs = (Condition("instruction", tuple(each.split("|"))) for each in _names(entry.needs))
     unless = entry.unless if isinstance(entry.unless, list) else [entry.unless]
     return Rule(
@@ -132,20 +132,25 @@ def _rule(place: Place, table: Table) -> Rule:
         unless=tuple(filter(None, (parse_conditions(each, "unless") for each in unless))),
         backends=tuple(map(backend_name, _names(entry.backend))),
         opt_in=entry.opt_in,
-        outcome=_outcome(entry),
-        cases=tuple((parse_conditions(case.when, "then.when"), _outcome(case)) for case in cases),
+        outcome=_outcome(entry.id, entry),
+        cases=tuple(
+            (parse_conditions(case.when, "then.when"), _outcome(entry.id, case)) for case in cases
+        ),
         source=Path(entry.source) if entry.source else None,
         symbol=entry.symbol,
         guard=entry.guard,
     )
 
 
-def _outcome(entry: _Outcome) -> Outcome:
-    fields: dict[str, Any] = {key: getattr(entry, key) for key in Outcome.__struct_fields__}
-    fields["timed_as"] = _names(entry.timed_as)
+def _given(entry: _Outcome) -> Table:
+    return {key: getattr(entry, key) for key in _Outcome.__struct_fields__ if key != "when"}
+
+
+def _outcome(rule: str, entry: _Outcome) -> Choice:
+    fields: Table = _given(entry) | {"timed_as": _names(entry.timed_as)}
     if entry.activation_format:
         fields["activation_format"] = str(parse_format(entry.activation_format))
-    return Outcome(**fields)
+    return Choice(rule=rule, **fields)
 
 
 def _gate(place: Place, table: Table) -> Gate:

@@ -1,48 +1,53 @@
 """What the planner asks an engine about one op, and the answer."""
 
+from typing import Annotated
+
 from msgspec import Struct
 
 from met.formats import Execution, Mode, Scheme
 
 
 class Query(Struct, frozen=True, kw_only=True):
-    """One op as one GPU sees it. A field that the op does not have keeps its default."""
+    """One op as one GPU sees it. A field that the op does not have keeps its default.
+
+    An annotated field is a fact that a rule may test, and its text is what a reason calls it.
+    """
 
     op: str
-    mode: Mode = "decode"
-    rows: int = 1
-    site: str = ""
-    model_type: str = ""  # The language model's type, such as `qwen3_5_moe_text`.
-    dtype: str = "bf16"
-    route: str = ""  # The runtime route whose arm is being planned.
-    tp: int = 1
-    aiter: str = ""  # This is "on" or "off" if the server's settings choose.
+    mode: Annotated[Mode, "mode"] = "decode"
+    rows: Annotated[int, "rows"] = 1
+    site: Annotated[str, "site"] = ""
+    model_type: Annotated[str, "model type"] = ""  # The language model's, and not a wrapper's.
+    dtype: Annotated[str, "model dtype"] = "bf16"
+    route: Annotated[str, "route"] = ""  # The runtime route whose arm is being planned.
+    tp: Annotated[int, "tp"] = 1
+    aiter: Annotated[str, "AITER"] = ""  # This is "on" or "off" if the server's settings choose.
     # These describe linear layers and experts.
     scheme: Scheme | None = None
-    n: int = 0  # The output width, or the intermediate width of one expert.
-    k: int = 0  # The input width, or the experts' hidden width.
-    bias: bool = False
+    n: Annotated[int, "N"] = 0  # The output width, or one expert's intermediate width.
+    k: Annotated[int, "K"] = 0  # The input width, or the experts' hidden width.
+    bias: Annotated[bool, "a bias"] = False
     # These describe experts alone.
-    experts: int = 0
-    topk: int = 0
-    gated: bool = True
-    activation: str = "silu"  # The others are gelu, gelu_tanh, relu2 and swiglu_oai.
+    experts: Annotated[int, "experts"] = 0
+    topk: Annotated[int, "experts per token"] = 0
+    gated: Annotated[bool, "gated experts"] = True
+    activation: Annotated[str, "activation"] = "silu"  # Or gelu, gelu_tanh, relu2, swiglu_oai.
     scoring: str = "softmax"  # The others are sigmoid, sqrtsoftplus and sparsemixer.
     renormalise: bool = True
-    expert_groups: int = 1
+    expert_groups: Annotated[int, "expert groups"] = 1
     score_bias: bool = False
-    moe_ep: int = 1
-    dp: int = 1
+    moe_ep: Annotated[int, "expert parallelism"] = 1
+    dp: Annotated[int, "data parallelism"] = 1
     # These describe every kind of attention.
-    heads: int = 0
-    kv_heads: int = 0
-    head_dim: int = 0  # For latent attention, this is the latent and RoPE widths together.
-    v_head_dim: int = 0
-    nope_dim: int = 0
-    window: int = 0
-    sinks: bool = False
-    image_prefix: bool = False  # The tokens of an image attend both ways.
-    index_topk: int = 0
+    heads: Annotated[int, "heads"] = 0
+    kv_heads: Annotated[int, "KV heads"] = 0
+    head_dim: Annotated[int, "head size"] = 0  # A latent head counts its RoPE width too.
+    v_head_dim: Annotated[int, "value head size"] = 0
+    nope_dim: Annotated[int, "nope size"] = 0
+    window: Annotated[int, "window"] = 0
+    sinks: Annotated[bool, "attention sinks"] = False
+    image_prefix: Annotated[bool, "two-way attention over images"] = False
+    index_topk: Annotated[int, "index_topk"] = 0
     kv_format: str = ""  # The cache's element type: bf16, fp16, fp8 or nvfp4.
     kv_dtype: str = ""  # The flag's own value, which may say more, as `fp8_e5m2` does.
 

@@ -7,10 +7,11 @@ from msgspec import Struct
 from met.engines.conditions import Conditions
 from met.engines.defaults import SchedulerPolicy, TieredDefaults
 from met.engines.options import Launch
+from met.engines.query import Choice, Loss
 from met.engines.refusals import Refusal
 from met.errors import MetError
 from met.files import line_of
-from met.formats import Execution, Mode
+from met.formats import Mode
 
 
 class Place(Struct, frozen=True):
@@ -30,20 +31,6 @@ class Place(Struct, frozen=True):
         return MetError(cause, fix=fix, file=self.file, line=self.line, field=field)
 
 
-class Outcome(Struct, frozen=True, kw_only=True):
-    """What runs when a rule wins."""
-
-    kernel: str
-    why: str
-    execution: Execution  # `none`: the engine picks this kernel, and then raises
-    activation_format: str  # "" for the scheme's own, or the model's type if weight-only
-    n_multiple: int
-    k_multiple: int
-    block_tokens: int
-    timed_as: tuple[str, ...]
-    guessed: bool
-
-
 class Rule(Struct, frozen=True, kw_only=True):
     id: str
     place: Place
@@ -52,8 +39,8 @@ class Rule(Struct, frozen=True, kw_only=True):
     unless: tuple[Conditions, ...]
     backends: tuple[str, ...]  # The values of a backend flag that keep it; "*" is any.
     opt_in: bool  # Only a backend flag picks it.
-    outcome: Outcome
-    cases: tuple[tuple[Conditions, Outcome], ...]  # The first that holds replaces `outcome`.
+    outcome: Choice  # With the execution `none`, the engine picks this kernel and then raises.
+    cases: tuple[tuple[Conditions, Choice], ...]  # The first that holds replaces `outcome`.
     source: Path | None
     symbol: str
     guard: str
@@ -61,6 +48,9 @@ class Rule(Struct, frozen=True, kw_only=True):
     @property
     def conditions(self) -> tuple[Conditions, ...]:
         return (self.scope, self.when, *self.unless, *(when for when, _ in self.cases))
+
+    def loss(self, reason: str) -> Loss:
+        return Loss(self.id, self.outcome.kernel or "", reason)
 
 
 class Gate(Struct, frozen=True):

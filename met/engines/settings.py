@@ -22,7 +22,7 @@ _COUNT = re.compile(r"(\d{1,15}(?:\.\d{1,6})?)([kKmMgGtT]?)")
 # As in vLLM, a small letter is decimal and a capital is binary.
 _UNITS = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
 _UNITS |= {"g": 1000**3, "G": 1024**3, "t": 1000**4, "T": 1024**4}
-_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 class Declared(Struct, frozen=True):
@@ -230,7 +230,7 @@ def parse_setting(name: str, text: str) -> Any:
     if kind is int:
         return parse_count(text)
     try:
-        return _TRUTHS[text.strip().lower()] if kind is bool else kind(text)
+        return TRUTHS[text.strip().lower()] if kind is bool else kind(text)
     except (KeyError, ValueError):
         wanted = "true or false" if kind is bool else "a number"
         raise ValueError(f"{text!r} is not {wanted}") from None

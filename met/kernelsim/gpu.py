@@ -127,22 +127,22 @@ class GpuRun:
         device = self.device
         if device.multiprocessor is None:
             text = f"The limits of a multiprocessor of {device.id} are not known."
-            yield Finding("limits_unknown", "unknown", text, "give it a `multiprocessor` table")
+            yield Finding("limits_unknown", "unknown", text, "Give it a `multiprocessor` table.")
         else:
             yield from launch_findings(live, self.sm, self.grid)
         target = re.search(r'ttg\.target = "\w+:(\w+)"', " ".join(o.text for o in job.module.ops))
         if target and not re.fullmatch(rf"(sm_)?{target[1]}[af]?", device.arch):
             text = f"It was compiled for {target[1]}, and the device is {device.arch}."
-            yield Finding("other_target", "assumed", text, f"dump it for {device.arch}")
+            yield Finding("other_target", "assumed", text, f"Dump it for {device.arch}.")
         if needs.registers > needs.register_limit:
             text = (
                 f"It spills registers: a thread needs about {needs.registers:,}, "
                 f"and can have {needs.register_limit}."
             )
-            yield Finding("register_spill", "assumed", text, "use smaller tiles, or more warps")
+            yield Finding("register_spill", "assumed", text, "Use smaller tiles, or more warps.")
         for moved, used, line in sorted(self.lowering.uncoalesced)[-1:]:
             text = f"Line {line} is not coalesced: it moves {moved:,} B to use {used:,} B."
-            fix = "give neighbouring threads neighbouring addresses"
+            fix = "Give neighbouring threads neighbouring addresses."
             yield Finding("uncoalesced", "info", text, fix)
         if live.cluster_blocks > 1:
             text = f"Each cluster of {live.cluster_blocks} blocks is timed as one block on one SM."

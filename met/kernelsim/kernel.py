@@ -38,7 +38,7 @@ _UNFITTED = Finding(
     "outside_fit",
     "assumed",
     "No kernel like this one was timed on this GPU, so its bound is wider and its level nominal.",
-    "time some of your own kernels, and pass their table with --fit",
+    "Time some of your own kernels, and pass their table with --fit.",
 )
 
 

@@ -166,16 +166,16 @@ def resources_of(live: Liveness, sm: Multiprocessor) -> Resources:
 def launch_findings(live: Liveness, sm: Multiprocessor, grid: Sequence[int]) -> Iterator[Finding]:
     threads = live.all_warps * live.warp_threads
     shared_limit = (sm.shared_kib - sm.reserved_shared_kib) << 10
-    smaller = "use smaller tiles, or fewer stages"
+    smaller = "Use smaller tiles, or fewer stages."
     limits = [
         ("shared_memory", "B of shared memory", live.shared_bytes, shared_limit, smaller),
-        ("threads", "threads", threads, MAX_BLOCK_THREADS, "use fewer warps"),
+        ("threads", "threads", threads, MAX_BLOCK_THREADS, "Use fewer warps."),
     ]
     if tensor_limit := sm.tensor_memory_kib << 10:
         tensor_bytes = live.tensor_bytes
         limits.append(("tensor_memory", "B of tensor memory", tensor_bytes, tensor_limit, smaller))
     for axis, blocks, most in zip("xyz", grid, MAX_GRID, strict=True):
-        limits.append(("grid", f"blocks along {axis}", blocks, most, "spread them over the axes"))
+        limits.append(("grid", f"blocks along {axis}", blocks, most, "Spread them over the axes."))
     for code, what, needed, most, fix in limits:
         if needed > most:
             text = f"It cannot launch: it needs {needed:,} {what}, and the limit is {most:,}."
@@ -185,4 +185,4 @@ def launch_findings(live: Liveness, sm: Multiprocessor, grid: Sequence[int]) -> 
             f"Its buffers fit, but a change of layout may take its shared memory as far as "
             f"{live.most_shared_bytes:,} B, and the limit is {shared_limit:,}."
         )
-        yield Finding("shared_memory_tight", "unknown", text, "check `kernel.metadata.shared`")
+        yield Finding("shared_memory_tight", "unknown", text, "Check `kernel.metadata.shared`.")

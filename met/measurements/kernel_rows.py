@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from met.cost.kernel_call import ROUTINGS, KernelCall
 from met.cost.kernel_tables import TABLES, KernelTable
 from met.cost.table_formats import FORMATS
+from met.engines.settings import TRUTHS
 from met.errors import MetError, closest, suggest
 from met.hardware.device import Device
 from met.hardware.registry import Registry
@@ -35,7 +36,6 @@ _WORDS: dict[str, Sequence[str]] = {
     "launch": ("graph", "eager"),
     "collective": ("all_reduce", "all_gather", "reduce_scatter", "alltoall"),
 }
-_BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
 class KernelBatch(Struct, frozen=True):
@@ -177,10 +177,10 @@ def _parse_cell(name: str, cell: str, sheet: Sheet, registry: Registry) -> Any:
         if not (2 <= gpus <= 1 << 20 and gpus.is_integer()):
             raise MetError(f"{cell[:40]!r} is not a count of 2 or more", fix="give the GPU count")
         return int(gpus)
-    known = _BOOLEANS if name == "gated" else _WORDS[name]
+    known = TRUTHS if name == "gated" else _WORDS[name]
     if (word := cell.lower()) not in known:
         raise MetError(f"{cell[:40]!r} is not a known {name}", fix=suggest(cell, known))
-    return _BOOLEANS[word] if name == "gated" else word
+    return TRUTHS[word] if name == "gated" else word
 
 
 def _read_sizes(sheet: Sheet, table: KernelTable) -> tuple[dict[str, Any], list[RefusedRows]]:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from met.engines.settings import SETTINGS, Settings, parse_setting
+from met.engines.settings import SETTINGS, TRUTHS, Settings, parse_setting
 from met.errors import MetError, suggest
 from met.measurements.timings import Sheet
 from met.serving.load import LENGTH_SPREAD, MAX_CONCURRENCY, Load
@@ -174,7 +174,7 @@ def _load(cells: _Row, replicas: int, alpha: float) -> Load:
     # A published run that names its load, but not equal lengths, is taken to have sent real text.
     lengths = _RECIPES.get(source, "varied" if source and cells.word("load") else "narrow")
     if equal:
-        lengths = "equal" if equal in ("1", "true", "yes") else "narrow"
+        lengths = "equal" if TRUTHS.get(equal) else "narrow"
     spread = _SPREADS[cells.choice("lengths", _SPREADS, lengths)] if pattern != "decode_only" else 0
     scale = _NARROW_MEAN if _RECIPES.get(source) == "narrow" else 1
     return Load(

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from met.engines.settings import AUTO_LEN, SETTINGS
-from met.findings import Finding, Level, gravest_first
+from met.findings import Finding, Level, gravest_first, not_modelled
 from met.planner.assumptions import assumptions
 from met.planner.deployment import Deployment
 from met.planner.plan import Plan
@@ -159,10 +159,7 @@ def _engine(deployment: Deployment) -> Iterator[Finding]:
     yield from release_findings(catalog.launch, deployment.circuit.model, deployment.settings)
     for name in deployment.settings.changed():
         if SETTINGS[name].declared.for_engine and name not in catalog.server.modelled:
-            flag = catalog.launch.flag(name)
-            text = f"met does not model {flag}, which may change whether {catalog.engine} starts."
-            fix = "Check the launch on a GPU."
-            yield Finding("flag_not_modelled", "unknown", text, fix, setting=name)
+            yield not_modelled(catalog.launch.flag(name), catalog.engine, name)
     if not catalog.launch.command:
         text = f"{catalog.engine} has no [launch] table, so met cannot write its launch line."
         yield Finding("no_launch_line", "info", text)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from met.circuit.layout import LayoutRefused
 from met.engines.settings import MAX_TOKENS, SETTINGS, Settings
 from met.errors import MetError
-from met.findings import Finding, verdict_of
+from met.findings import Finding, sentence, verdict_of
 from met.planner.checks import check
 from met.planner.deployment import Deployment
 from met.planner.plan import step_of
@@ -101,10 +101,9 @@ def mend(planner: Planner, settings: Settings) -> Changes | None:
 
 
 def _refused(code: str, error: MetError, setting: str) -> Assessment:
-    fix = f"{error.fix[0].upper()}{error.fix[1:].rstrip('.')}."
     subject = f"{error.field} " if code == "value_refused" else ""
     text = f"It will not start: {subject}{error.cause}."
-    return Assessment(None, (Finding(code, "refused", text, fix, setting),))
+    return Assessment(None, (Finding(code, "refused", text, sentence(error.fix), setting),))
 
 
 def _ways_out(planner: Planner, settings: Settings, found: Assessment) -> Iterator[Changes]:

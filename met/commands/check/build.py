@@ -11,12 +11,11 @@ from msgspec.structs import asdict, replace
 from met.commands.check.document import DeploymentsDocument, PlacedFinding, ServerCheck
 from met.commands.check.judge import Judge, doubt_of
 from met.commands.check.mending import mended_line
-from met.commands.check.resources import unset_finding
 from met.commands.launch_lines import command_of, is_of, programs_of
 from met.engines.launch import Command
 from met.engines.load import resolve_engine
 from met.errors import MetError
-from met.findings import Finding, gravest_first, verdict_of
+from met.findings import Finding, gravest_first, variable_unset, verdict_of
 from met.manifests.read import Source, find_launches, sources_at
 from met.manifests.site import Launch
 from met.manifests.values import gaps, shown
@@ -80,7 +79,7 @@ class _Checker:
         site, stated = launch.site, launch.engine.partition("@")[0]
         name, notes = self.resolve(stated, launch.version)
         engine = self.engine(name)
-        notes += () if launch.version else tuple(map(unset_finding, gaps(site.image)))
+        notes += () if launch.version else tuple(map(variable_unset, gaps(site.image)))
         if is_overridden and self.chosen != stated:  # A bare name keeps the file's version.
             name, notes = (
                 (self.chosen, ()) if "@" in self.chosen else self.resolve(self.chosen, None)

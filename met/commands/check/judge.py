@@ -6,13 +6,13 @@ from math import prod
 from msgspec import Struct
 from msgspec.structs import replace
 
-from met.commands.check.resources import devices_of, gpu_findings, locate, unset_finding
+from met.commands.check.resources import devices_of, gpu_findings, locate
 from met.commands.plan.document import Memory
 from met.commands.plan.parts import memory_of
 from met.engines.launch import Command
 from met.engines.settings import Settings
 from met.errors import MetError
-from met.findings import Finding, verdict_of
+from met.findings import Finding, sentence, variable_unset, verdict_of
 from met.manifests.site import Launch
 from met.manifests.values import gaps
 from met.planner.checks import runs_and_fits
@@ -46,7 +46,7 @@ class Judge:
         registry = self.workspace.registry
         devices, doubts = ([self.device], []) if self.device else devices_of(launch, registry)
         device = registry.device(devices[0]).id if devices else None
-        findings = [*command.findings, *map(unset_finding, gaps(command.checkpoint))]
+        findings = [*command.findings, *map(variable_unset, gaps(command.checkpoint))]
         if not command.checkpoint and verdict_of(findings) == "yes":
             text, fix = "The launch names no checkpoint.", "Name the model that it serves."
             findings.append(Finding("no_checkpoint", "unknown", text, fix))
@@ -110,6 +110,5 @@ def gpus_taken(command: Command) -> int:
 
 def doubt_of(code: str, opening: str, error: MetError) -> Finding:
     """What would be bad input elsewhere leaves one server of many unknown."""
-    fix = error.fix[:1].upper() + error.fix[1:] + ("" if error.fix.endswith((".", "?")) else ".")
     cause = " ".join(filter(None, (opening, error.field, error.cause)))
-    return Finding(code, "unknown", f"{cause}.", fix)
+    return Finding(code, "unknown", f"{cause}.", sentence(error.fix))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from met.checkpoint.pins import pinned
-from met.findings import Finding
+from met.findings import Finding, variable_unset
 from met.hardware.registry import Registry
 from met.loader.load import folder_in
 from met.manifests.site import Launch
@@ -39,7 +39,7 @@ def gpu_findings(launch: Launch, replica_gpus: int, ranks: int) -> Iterator[Find
     if site.gpus is None:
         return
     if names := gaps(nodes, local or ""):
-        yield unset_finding(names[-1])
+        yield variable_unset(names[-1])
         return
     needed = replica_gpus * site.nodes // (count(nodes) or site.nodes)
     if local and count(nodes) == 1:
@@ -59,11 +59,6 @@ def gpu_findings(launch: Launch, replica_gpus: int, ranks: int) -> Iterator[Find
         yield Finding("too_few_gpus", "refused", text, fix, "tp")
     elif needed < site.gpus:
         yield Finding("gpus_idle", "info", f"{text} The rest stay idle.", setting="tp")
-
-
-def unset_finding(name: str) -> Finding:
-    text = f"The value of ${name} is not known, and may change whether it starts."
-    return Finding("variable_unset", "unknown", text, f"Give it with --env {name}=VALUE.")
 
 
 def locate(checkpoint: str, launch: Launch, workspace: Workspace) -> tuple[str, list[Finding]]:

@@ -110,8 +110,7 @@ def _text(document: DiagnoseDocument) -> str:
     head = "".join(paragraph(label, text, _LABEL_COLUMNS) for label, text in facts if text)
     if document.command:
         head += f"{'Command':{_LABEL_COLUMNS}}{plain(document.command)}\n"
-    texts = (f"{note.text} Fix: {note.fix}" if note.fix else note.text for note in notes)
-    tail = "".join(paragraph("Note", text, _LABEL_COLUMNS) for text in texts)
+    tail = "".join(paragraph("Note", note.with_fix, _LABEL_COLUMNS) for note in notes)
     runs = (_run_text(number, run) for number, run in enumerate(document.runs, 1))
     return sections(head, _memory_table(document.logged, document.planned), *runs, tail)
 

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from met.errors import MetError
-from met.findings import Finding, Verdict
+from met.findings import Finding, Verdict, sentence
 
 
 class Figures(Struct, frozen=True, kw_only=True):
@@ -14,9 +14,7 @@ class Figures(Struct, frozen=True, kw_only=True):
 
     total_bytes: int | None = None
     weights_bytes: int | None = None
-    draft_weights_bytes: int | None = (
-        None  # SGLang logs these apart. A plan counts them as weights.
-    )
+    draft_weights_bytes: int | None = None  # SGLang logs these apart, and a plan does not.
     activation_bytes: int | None = None
     non_torch_bytes: int | None = None
     graph_bytes: int | None = None
@@ -54,5 +52,4 @@ class DiagnoseDocument(Struct, frozen=True, kw_only=True):
 def not_planned(error: MetError, hide: Callable[[str], str] = str) -> Finding:
     """What the file says is still worth showing when met has nothing to put beside it."""
     text = f"met has no figures of its own to compare: {error.cause}."
-    fix = f"{error.fix[0].upper()}{error.fix[1:].rstrip('.')}."
-    return Finding("not_planned", "info", hide(text), hide(fix))
+    return Finding("not_planned", "info", hide(text), hide(sentence(error.fix)))

@@ -9,7 +9,7 @@ from met.commands.plan import document as doc
 from met.commands.plan.parts import groups_of, memory_of, route_of, streams_of, time_of
 from met.cost.plan_pricing import price_plan
 from met.engines.settings import MAX_DRAFT_TOKENS
-from met.findings import Finding, gravest_first, texts_of, verdict_of
+from met.findings import Finding, gravest_first, sentence, texts_of, verdict_of
 from met.formats import Mode
 from met.planner.checks import check, runs_and_fits
 from met.planner.deployment import Deployment
@@ -77,7 +77,7 @@ def _plan_deployment(
     found = [*subject.findings, *_step_findings(plan, deployment)]
     found += [*check(planner, deployment, plan), *timed.findings]
     if note := target.note:
-        found.append(Finding("target_note", "info", f"{note[0].upper()}{note[1:]}."))
+        found.append(Finding("target_note", "info", sentence(note)))
     findings = gravest_first(found)
     runs, fits = runs_and_fits(findings)
     memory, parameters = (

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from met.errors import MetError
-from met.files import decode_text, read_bytes
+from met.files import decode_text, read_bytes, wrong_file
 from met.render.text import plural
 
 MAX_GRID_STEPS = 10**15
@@ -115,5 +115,5 @@ def _unpacked(packed: bytes, path: Path) -> bytes:
         raise MetError(cause, file=path, fix="copy the file again") from None
     if len(data) > MAX_DUMP_BYTES:
         cause = f"unpacks to more than the limit of {MAX_DUMP_BYTES >> 20} MiB"
-        raise MetError(cause, file=path, fix="check that this is the right file")
+        raise wrong_file(cause).at(file=path)
     return data

@@ -76,7 +76,8 @@ def summary_text(result: Simulation) -> str:
     if analysis.padded_flops != analysis.flops:
         flops += f" ({analysis.padded_flops:,} with padding)"
     unknown = ", ".join(f"{name} ({count:,})" for name, count in result.unknown_ops.items())
-    title, notes = plain(_title(result)) + "\n", notes_text(_notes(result))
+    title = plain(_title(result)) + "\n"
+    notes = notes_text(finding.with_fix for finding in result.findings)
     if result.total_ns is None:
         return sections(title, facts_text(_launch_facts(result)), notes)
     facts = {
@@ -117,11 +118,6 @@ def _launch_facts(result: Simulation) -> dict[str, str]:
     return facts
 
 
-def _notes(result: Simulation) -> list[str]:
-    notes = (f"{each.text} Fix: {each.fix}." if each.fix else each.text for each in result.findings)
-    return list(notes)
-
-
 def stalls_csv(result: Simulation) -> str:
     header = ("kind", "stream", "cause", "waits_for", "line", "source", "count", "total_ns")
     return records_csv(header, result.analysis.stalls)
@@ -147,7 +143,7 @@ def sim_page(result: Simulation) -> str:
         section("Streams", _utilisation("stream", streams)),
         section("Units", _utilisation("unit", units)),
         section("Unknown ops, each priced as one plain op", table(("op", "n"), unknown, ("n",))),
-        section("Notes", bullets(_notes(result))),
+        section("Notes", bullets(finding.with_fix for finding in result.findings)),
     )
 
 

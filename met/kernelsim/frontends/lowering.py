@@ -2,20 +2,16 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import cache
 
 from met.errors import MetError
-from met.files import MAX_NESTING
+from met.files import KERNELS, MAX_NESTING, read_versioned_toml
 from met.kernelsim.frontends.builder import KernelJob, ProgramBuilder
 from met.kernelsim.frontends.mlir import DUMP_AGAIN, MlirBlock, MlirFunction, MlirOp
 from met.kernelsim.program import Branch, Loop
 
 MAX_LOWERED_OPS = 2_000_000
 Handler = Callable[[MlirOp], None]
-# The ops of the arith dialect that take one vector op for each element.
-ELEMENTWISE = (
-    r"arith\.((add|sub|mul|div|rem|neg|cmp|ext|trunc|max|min)(i|f|si|ui|imumf|numf)"
-    r"|andi|ori|xori|shli|shr[su]i|select|[su]itofp|fpto[su]i|(floor|ceil)div[su]i)"
-)
 
 # The scalar operation of each integer op of the arith dialect, signed or unsigned.
 _ARITHMETIC = {
@@ -32,6 +28,15 @@ _CASTS = ("index_cast", "index_castui", "extsi", "extui", "trunci")
 _PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge", "ult", "ule", "ugt", "uge")
 _TERMINATORS = ("return", ".yield", "warp_yield", "scf.condition")
 _CONSTANT = re.compile(r"(?:value = |^\s*)(?:dense<)?(true|false|-?\d+)\b(?![.x])")
+_COSTS = read_versioned_toml(KERNELS / "dumps.toml")["cost"]
+
+
+@cache
+def issued_by(dialect: str, name: str) -> dict[str, int] | None:
+    """What an op issues, by unit, or None if the dialect has no such op."""
+    costs = (cost for cost in _COSTS if dialect in cost["dialects"])
+    matching = (cost["issues"] for cost in costs if re.fullmatch("|".join(cost["ops"]), name))
+    return next(matching, None)
 
 
 class Lowering(ProgramBuilder):

@@ -12,7 +12,7 @@ from math import prod
 from msgspec import Struct
 
 from met.errors import MetError
-from met.files import MAX_NESTING
+from met.files import MAX_NESTING, too_deep
 from met.formats import ceil_div
 
 MAX_RESULTS = 100_000
@@ -158,11 +158,7 @@ def parse(text: str) -> MlirModule:
         if opens:
             around.append((op, ops))
             if len(around) > MAX_NESTING:
-                raise MetError(
-                    f"is nested deeper than the limit of {MAX_NESTING} levels",
-                    line=line,
-                    fix="check that this is the right file",
-                )
+                raise too_deep().at(line=line)
             ops = []
             op.regions += ([MlirBlock("", "", ops)],)
     if around:

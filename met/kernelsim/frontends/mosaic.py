@@ -5,31 +5,10 @@ from math import prod
 
 from met.formats import ceil_div, round_up
 from met.kernelsim.frontends.builder import KernelJob
-from met.kernelsim.frontends.lowering import ELEMENTWISE, Handler
+from met.kernelsim.frontends.lowering import Handler, issued_by
 from met.kernelsim.frontends.mlir import MlirOp, MlirType, every_op, shapes
-from met.kernelsim.frontends.tpu import (
-    LANES,
-    SUBLANES,
-    TRANSCENDENTAL,
-    WORD_BYTES,
-    TpuLowering,
-    remote_copy,
-)
+from met.kernelsim.frontends.tpu import LANES, SUBLANES, WORD_BYTES, TpuLowering, remote_copy
 
-# Ops for each register of the tile, by unit. The first pattern that matches the name wins.
-_COSTS: tuple[tuple[str, dict[str, int]], ...] = (
-    (r"vector\.(shape_cast|bitcast|broadcast|splat|(extract|insert)_strided_slice)", {}),
-    (r"tpu\.(bitcast|concatenate|repeat|trace_start|trace_stop)|arith\.bitcast|cf\.assert", {}),
-    (r"vector\.load|tpu\.(load|vector_load|strided_load)", {"load": 1}),
-    (r"vector\.store|tpu\.(store|vector_store|strided_store)", {"store": 1}),
-    (r"(vector|tpu)\.transpose|tpu\.(rotate|dynamic_rotate|dynamic_gather)", {"xlu": 1, "pop": 1}),
-    (r"math\.(exp2?|expm1|log|log1p|log2|tanh|tan|sin|cos|erf|r?sqrt|powf)", TRANSCENDENTAL),
-    (r"arith\.divf|tpu\.reciprocal", TRANSCENDENTAL),
-    (ELEMENTWISE, {"vector": 1}),
-    (r"arith\.index_cast(ui)?|vector\.(extract|create_mask)", {"vector": 1}),
-    (r"math\.(abs[fi]|floor|ceil|round|roundeven|ctlz|ctpop|copysign)", {"vector": 1}),
-    (r"tpu\.(iota|truncf|extf|[su]itofp|fpto[su]i|weird|reshape)", {"vector": 1}),
-)
 # An exact f32 matmul splits each operand in three bf16 parts, and keeps six of the products.
 _EXACT_F32_PASSES = 6
 
@@ -68,7 +47,7 @@ class Mosaic(TpuLowering):
         self.handle(groups)
 
     def cost(self, op: MlirOp) -> bool:
-        per_register = next((costs for name, costs in _COSTS if re.fullmatch(name, op.name)), None)
+        per_register = issued_by("mosaic", op.name)
         if per_register is None:
             return False
         tile = self._tile(op)

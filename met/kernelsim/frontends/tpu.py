@@ -20,8 +20,6 @@ from met.timeline.stream import DMA, Task, Work
 
 LANES, SUBLANES = 128, 8  # the shape of a vector register, in 32-bit words
 WORD_BYTES = 4
-# What one register's worth of such an op issues, by unit.
-TRANSCENDENTAL = {"vector": 1, "eup": 1, "pop": 1}
 # Buffers get addresses this far apart, so that no two overlap.
 _BUFFER_BYTES = 1 << 60
 

@@ -15,7 +15,7 @@ from met.errors import MetError
 from met.findings import Finding
 from met.hardware.cores import Multiprocessor
 from met.kernelsim.frontends.builder import KernelJob
-from met.kernelsim.frontends.lowering import ELEMENTWISE, Handler, Lowering
+from met.kernelsim.frontends.lowering import Handler, Lowering, issued_by
 from met.kernelsim.frontends.mlir import MlirBlock, MlirOp, MlirType, every_op, shapes, values
 from met.kernelsim.frontends.strides import FAR, Strides, combined, contiguous_runs
 from met.kernelsim.frontends.tensor_cores import TensorCores
@@ -25,19 +25,6 @@ from met.kernelsim.program import Assume, Branch, KernelOp, Mark, Priced, Scalar
 from met.kernelsim.scalars import Contents
 from met.timeline.stream import COMPUTE, DMA, TENSOR, Task, Work
 
-# The unit that works on each element; "" for none. The first pattern that matches wins.
-_UNITS = (
-    (r"ttg\.local_dealloc|ttng\.tensormap_\w+|ttng\.cluster_\w+", ""),
-    (r"ttng\.(fence_async_shared|inval_barrier)", ""),
-    (r"(gpu|ttg)\.(local_)?barrier|llvm\.intr\.assume|ub\.poison|tt\.(join|split|cat)", ""),
-    (r"ttg\.(local_load|local_store|convert_layout)", "shared"),
-    (r"ttng\.tmem_(load|store|copy)", "tmem"),
-    (r"math\.(exp2?|log2?|tanh|sin|cos|erf|r?sqrt)|arith\.divf", "special"),
-    (r"tt\.(precise_divf|precise_sqrt|extern_elementwise)", "special"),
-    (ELEMENTWISE, "vector"),
-    (r"math\.(abs[fi]|floor|ceil|fma)|tt\.(fp_to_fp|clampf|mulhiui|reduce|scan)", "vector"),
-    (r"ttg\.fp4_to_fp|tt\.elementwise_inline_asm", "vector"),
-)
 _VIEWS = (
     "tt.broadcast tt.expand_dims tt.trans tt.reshape tt.bitcast arith.bitcast tt.int_to_ptr "
     "tt.ptr_to_int ttg.memdesc_subslice ttg.memdesc_trans ttg.memdesc_reshape "
@@ -141,7 +128,7 @@ class Triton(Lowering):
         if default is None and cells:
             default = sum(cells.values()) // len(cells)
             text = f"Any element of {name} that --arg does not give is taken to be {default:,}."
-            fix = f"set the others with --arg {name}=N"
+            fix = f"Set the others with --arg {name}=N."
             self.findings.append(Finding("elements_assumed", "assumed", text, fix))
         if default is not None:
             # The register that holds the default also numbers the buffer.
@@ -193,10 +180,9 @@ class Triton(Lowering):
         return result
 
     def cost(self, op: MlirOp) -> bool:
-        unit = next((unit for form, unit in _UNITS if re.fullmatch(form, op.name)), None)
-        if unit is not None:
-            self._charge_tile(op, unit)
-        return unit is not None
+        if (units := issued_by("ttgir", op.name)) is not None:
+            self._charge_tile(op, next(iter(units), ""))
+        return units is not None
 
     def cost_unknown(self, op: MlirOp) -> None:
         self._charge_tile(op, "vector")

@@ -129,7 +129,7 @@ def _check_vmem(lowering: TpuLowering, buffers: list[Buffer], windows: list[_Win
             f"Its buffers take {used_bytes / 2**20:.1f} MiB, and {lowering.device.id} has "
             f"{lowering.core.vmem_mib} MiB of VMEM: this kernel would not compile there."
         )
-        lowering.findings.append(Finding("vmem_limit", "refused", text, "use smaller blocks"))
+        lowering.findings.append(Finding("vmem_limit", "refused", text, "Use smaller blocks."))
 
 
 class _Pipeline:
