@@ -34,7 +34,9 @@ def peak_requests_per_s(service: Service, load: Load) -> float:
         requests, ends = len(traffic), len(traffic) - 2 * room
     at_once = replace(load, concurrency=0, rate=None, traffic=traffic, replicas=replicas)
     ends_ns = midstream_ends_ns(service, replace(at_once, num_requests=requests), room, ends)
-    rate = (ends - 1 - early) * 1e9 / (ends_ns[-1] - ends_ns[early] or ends_ns[-1])
+    # Fewer end if the cache cannot hold the longest requests.
+    ends_ns = ends_ns[early * len(ends_ns) // ends :] or [0.0]
+    rate = (len(ends_ns) - 1) * 1e9 / (ends_ns[-1] - ends_ns[0] or ends_ns[-1] or 1)
     return rate / served_share * load.replicas / replicas
 
 

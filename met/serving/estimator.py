@@ -37,6 +37,7 @@ from met.serving.step_timer import StepShape
 # Requests are said to queue if some wait for the first share of a run. Waiting for the second
 # marks bursts that come near saturation, whatever the mean rate is.
 _QUEUEING_SHARE, _BURST_SHARE = 0.5, 0.1
+_FULL_SHARE = 0.95
 _FEWEST_FOR_CAPACITY = 1000
 NO_TARGETS = Targets()
 
@@ -162,6 +163,7 @@ class Outcome:
                 percentile, times_ms[1], uppers_ms[1], times_ms[0], uppers_ms[0]
             )
         in_flight = round(metrics.requests_per_s * metrics.latency.e2e_ms.mean / 1e3)
+        queues = self._limit is not None or self._frontend_is_full
         findings = (*self._widenings, *self._findings())
         return ServingEstimate(
             concurrency=load.concurrency or max(in_flight, 1),
@@ -191,7 +193,7 @@ class Outcome:
             preemptions=sum(run.preemptions),
             prefix_hit_rate=_rate(metrics.prefix_hit_rate),
             peak_cache_used=_rate(run.most_cache_used),
-            saturated=self._utilisation >= 1 if load.requests_per_s else self._limit is not None,
+            saturated=self._utilisation >= 1 if load.requests_per_s else queues,
             ttft_range_ms=self._ttft_range_ms,
             notes=texts_of(findings),
             findings=findings,
@@ -205,6 +207,15 @@ class Outcome:
     @property
     def _limit(self) -> BatchLimit | None:
         return self.run.limit if self.run.queueing_share > _QUEUEING_SHARE else None
+
+    @property
+    def _frontend_is_full(self) -> bool:
+        load, frontend = self._load, self._service.frontend
+        entry = self._service.prefill or self._service.pool
+        rate = self.metrics.requests_per_s / (load.replicas * entry.workers * entry.ranks)
+        return (
+            rate * (frontend.request_ns + frontend.token_ns * load.input_tokens) > 1e9 * _FULL_SHARE
+        )
 
     @cached_property
     def _slowest(self) -> Metrics | None:
@@ -285,10 +296,14 @@ class Outcome:
     def _findings(self) -> Iterator[Finding]:
         run, load = self.run, self._load
         rate = load.requests_per_s
-        at = f"At {rate:,.3g} requests a second" if rate else f"At concurrency {load.concurrency:,}"
+        at = (
+            f"At {per_second(rate)} requests a second"
+            if rate
+            else f"At concurrency {load.concurrency:,}"
+        )
         at = at if rate or load.concurrency else "With every request sent at once"
         if self._ttft_range_ms:
-            peak = f"{self._estimator.peak_requests_per_s(load):,.3g}"
+            peak = per_second(self._estimator.peak_requests_per_s(load))
             span = "from {:,.0f} to {:,.0f} ms".format(*self._ttft_range_ms)
             fix = "Add replicas, or lower the rate."
             if self._utilisation >= 1:
@@ -309,8 +324,13 @@ class Outcome:
                 "the time to the first token counts the wait."
             )
             yield Finding("requests_queue", "info", text)
+        if self._frontend_is_full:
+            text = f"{at}, the API server is always busy, so requests wait before the engine."
+            yield Finding("frontend_saturated", "info", text, "Add replicas, or API servers.")
         if preemptions := sum(run.preemptions):
-            text = f"{at}, the cache fills, and requests are preempted {preemptions:,} times."
+            text = (
+                f"{at}, the cache fills, and requests are preempted {plural(preemptions, 'time')}."
+            )
             fix = "Lower --max-num-seqs, or make room with --kv-dtype fp8 or more GPUs."
             yield Finding("requests_preempted", "info", text, fix)
         sizes = self._server.deployment.memory.limits.graph_rows
@@ -353,6 +373,10 @@ _MEANS: tuple[Quantity, ...] = ("tpot", "ttft")
 
 def _widened_ms(time_ms: float, margin: float) -> float:
     return to_ms(1e6 * time_ms * margin)
+
+
+def per_second(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 1000 else f"{rate:.4g}"
 
 
 def _rate(per_s: float) -> float:

@@ -113,7 +113,17 @@ class Load(Struct, frozen=True):
         return min(max(round(run_s * (self.rate or 0)), _FEWEST_REQUESTS), _MOST_REQUESTS)
 
     def within(self, context_tokens: int) -> "Load":
-        """This load, with its lengths spread no further than fits a context. A trace stays."""
+        """This load, with its lengths spread no further than fits a context.
+
+        A trace keeps its requests, and its means become those of the ones that fit.
+        """
+        if self.traffic and self.longest_tokens > context_tokens:
+            lengths = zip(self.traffic.input_tokens, self.traffic.output_tokens, strict=True)
+            served = [pair for pair in lengths if sum(pair) <= context_tokens] or [(1, 1)]
+            inputs, outputs = (
+                round(sum(column) / len(served)) for column in zip(*served, strict=True)
+            )
+            return replace(self, input_tokens=inputs, output_tokens=outputs)
         load = self
         while not load.traffic and load.spread and load.longest_tokens > context_tokens:
             load = replace(load, length_spread=max(round(load.length_spread - 0.01, 2), 0))

@@ -183,6 +183,16 @@ def test_requests_longer_than_the_context_are_rejected_and_counted(simulate):
     assert simulate(*TRACE, "--max-model-len", 2).refused("--max-model-len")
 
 
+def test_a_rejected_request_does_not_skew_the_others_figures(simulate, tmp_path):
+    path = tmp_path / "traffic.csv"
+    path.write_text(TRACE[1].read_text() + "30,20000000,5\n")
+    clean, dirty = (
+        simulate("--traffic", each, "--max-model-len", 8192).json for each in (TRACE[1], path)
+    )
+    assert (dirty["rejected"], dirty["tpot_parts_ms"]) == (1, clean["tpot_parts_ms"])
+    assert dirty["peak_requests_per_s"] == pytest.approx(clean["peak_requests_per_s"], rel=0.01)
+
+
 def test_the_context_covers_the_checks_longest_request_or_the_lengths_narrow(simulate):
     flags = ("--input-tokens", 1024, "--output-tokens", 256, "--concurrency", 2)
     assert simulate(*flags).json["setup"]["max_model_len"] == 1127 + 282

@@ -12,7 +12,6 @@ from met.engines.settings import (
     MAX_GPUS,
     SETTINGS,
     Settings,
-    check_positive,
     check_range,
     parse_count,
     parse_setting,
@@ -75,7 +74,7 @@ class LoadFlags(Struct, frozen=True, kw_only=True):
 
     def _check(self) -> None:
         check_range("--concurrency", self.concurrency, 1, MAX_CONCURRENCY)
-        check_positive("--speedup", self.speedup)
+        check_range("--speedup", self.speedup, 0.001, 10_000)
         paces = [
             name for name in ("concurrency", "rate", "speedup") if getattr(self, name) is not None
         ]
