@@ -88,6 +88,8 @@ def diagnose_file(
 
 def _is_result(text: str) -> bool:
     """A log may be JSON too, but then each of its lines has a message."""
+    # A result under a comment or a code fence would pass for a log that says nothing.
+    text = re.sub(r"\A\s*(#|//|```).*", "", text)
     is_json = re.match(r'\s*(\[\s*)?(\{\s*["}]|\]\s*$)', text)
     return bool(is_json) and not is_wrapped(text.lstrip().partition("\n")[0])
 

@@ -91,6 +91,9 @@ def scan(
         for image in each.images
     )
     names = [*(device or ()), *archs] or (committed.targets if committed else in_order(built))
+    if compile_commands and not names:
+        fix = "add --device ID or --arch sm_90a"
+        raise MetError("names no arch in its commands", file=compile_commands, fix=fix)
     with progress("Scanning") as update:
         document = scan_document(
             registry, inputs, find_targets(registry, names), build, commands, update
