@@ -1,6 +1,6 @@
 """Plan a model on an accelerator without the accelerator.
 
-`check`, `diagnose`, `plan`, `estimate`, `search` and `MetError` are the only public names.
+`check`, `diagnose`, `plan`, `estimate`, `search`, `to_dict` and `MetError` alone are public.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from met.errors import MetError
 
 if TYPE_CHECKING:
-    from met.api import check, diagnose, estimate, plan, search
+    from met.api import check, diagnose, estimate, plan, search, to_dict
 
-__all__ = ["MetError", "check", "diagnose", "estimate", "plan", "search"]
+__all__ = ["MetError", "check", "diagnose", "estimate", "plan", "search", "to_dict"]
 
 
 def __getattr__(name: str) -> Any:

@@ -3,12 +3,13 @@
 Bad input raises `MetError`. `tree` is a team's `kernels` folder; by default, the nearest upward.
 """
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Integral, Real
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Literal, TypedDict, TypeVar, Unpack
+from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
 from msgspec import Struct
 
@@ -26,6 +27,7 @@ from met.engines.settings import Settings
 from met.errors import MetError
 from met.files import convert
 from met.formats import Mode
+from met.render.text import record_json
 from met.serving.load import Load, Router, Targets
 from met.tree import find_tree
 from met.workspace import Subject, Workspace
@@ -260,6 +262,21 @@ def diagnose(
         named = {"file": file, "device": device or "", "command": from_command}
         source = _read(_Source, **named, tree=tree, checkpoints=checkpoints)
         return diagnose_file(_workspace(source), Path(source.file), source.device, source.command)
+
+
+def to_dict(record: Struct) -> dict[str, Any]:
+    """What the command's `--format json` gives, parsed. A part of a record gives that part.
+
+    >>> to_dict(plan("Qwen/Qwen3-8B", "h100-sxm"))["memory"]["fits"]
+    True
+    """
+    whole = (
+        PlanDocument | EstimateDocument | SearchDocument | DeploymentsDocument | DiagnoseDocument
+    )
+    parsed: dict[str, Any] = json.loads(record_json(record))
+    if not isinstance(record, whole):
+        del parsed["schema"]
+    return parsed
 
 
 class _Source(Struct, frozen=True):

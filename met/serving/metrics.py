@@ -44,8 +44,18 @@ class Metrics:
 
     @cached_property
     def latency(self) -> Latency:
+        statistics_ms = self.statistics_ms((None, *_PERCENTILES))
+        return Latency(**{name: Spread(*times_ms) for name, times_ms in statistics_ms.items()})
+
+    def statistics_ms(self, percentiles: Sequence[float | None]) -> dict[str, list[float]]:
+        """Each of `Latency`'s times at some percentiles. None stands for the mean."""
         e2e_ns = sorted(self._between(self._run.sent_ns, self._run.end_ns))
-        return Latency(_spread(self.ttft_ns), _spread(self.tpot_ns), self._gaps(), _spread(e2e_ns))
+        ttft_ms, tpot_ms, e2e_ms = (
+            [_statistic_ms(sorted_ns, at) for at in percentiles]
+            for sorted_ns in (self.ttft_ns, self.tpot_ns, e2e_ns)
+        )
+        itl_ms = self._gaps_ms(percentiles)
+        return {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms, "itl_ms": itl_ms, "e2e_ms": e2e_ms}
 
     @cached_property
     def duration_s(self) -> float:
@@ -93,20 +103,19 @@ class Metrics:
         run = self._run
         return (run.end_ns[index] - run.first_ns[index]) / (run.output_tokens[index] - 1 or 1)
 
-    def _gaps(self) -> Spread:
+    def _gaps_ms(self, percentiles: Sequence[float | None]) -> list[float]:
         bins = sorted(self._run.gaps.items()) or [(0, 1)]
         counts = list(accumulate(gaps for _, gaps in bins))
         mean = fsum(units * gaps for units, gaps in bins) / counts[-1]
-        ranked = (bins[bisect_left(counts, counts[-1] * at / 100)][0] for at in _PERCENTILES)
-        return Spread(*(to_ms(GAP_UNIT_NS * units) for units in (mean, *ranked)))
+        ranked = (
+            mean if at is None else bins[bisect_left(counts, counts[-1] * at / 100)][0]
+            for at in percentiles
+        )
+        return [to_ms(GAP_UNIT_NS * units) for units in ranked]
 
 
 def to_ms(time_ns: float) -> float:
     return int(time_ns / 1e3 + 0.5) / 1e3
-
-
-def _spread(sorted_ns: Sequence[float]) -> Spread:
-    return Spread(*(_statistic_ms(sorted_ns, at) for at in (None, *_PERCENTILES)))
 
 
 def _statistic_ms(sorted_ns: Sequence[float], percentile: float | None) -> float:

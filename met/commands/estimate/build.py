@@ -37,6 +37,7 @@ class Answer(Struct, frozen=True):
     document: doc.EstimateDocument | doc.SweepDocument
     load: Load
     run: Run | None  # This is the last point's, if the service starts.
+    estimator: Estimator
 
 
 def estimate_model(
@@ -107,12 +108,12 @@ def estimate_model(
     facts = doc.LoadFacts.of(load, subject.settings)
     if len(points) == 1:
         single = doc.EstimateDocument(**asdict(points[0]), setup=setup, load=facts, targets=targets)
-        return Answer(single, load, run)
+        return Answer(single, load, run, estimator)
     found = gravest_first(finding for point in points for finding in point.findings)
     sweep = doc.SweepDocument(
         setup, facts, targets, (*points,), texts_of(found), verdict_of(found), found
     )
-    return Answer(sweep, load, run)
+    return Answer(sweep, load, run, estimator)
 
 
 def _deploy(

@@ -10,8 +10,9 @@ from met.commands import server_options as flags
 from met.commands.estimate.benchmark import request_lines, trace_lines
 from met.commands.estimate.build import Question, estimate_model
 from met.commands.estimate.loads import LoadFlags
+from met.commands.estimate.page import estimate_page
 from met.commands.estimate.text import estimate_csv, estimate_table, points_of
-from met.commands.output import emit, progress, say
+from met.commands.output import progress, render, say, write
 from met.commands.server_options import LOAD, count_option, number_option, option, takes_subject
 from met.commands.shared import FORMAT, DeviceOption, OutOption
 from met.cost.conformal import DEFAULT_ALPHA
@@ -94,7 +95,7 @@ def estimate(
         Path | None,
         typer.Option(metavar="FILE.jsonl", help="Write the trace that the check replays."),
     ] = None,
-    format: Annotated[Literal["table", "json", "csv"], FORMAT] = "table",
+    format: Annotated[Literal["table", "json", "csv", "html"], FORMAT] = "table",
     out: OutOption = None,
 ) -> None:
     """Simulate requests, for latency and its percentiles, throughput and capacity.
@@ -137,11 +138,17 @@ def estimate(
     question = Question(load, targets, prefill, decode, counts, trace_file)
     with progress("Simulating requests") as update:
         answer = estimate_model(subject, device, question, update)
+        renderers = {
+            "table": estimate_table,
+            "csv": estimate_csv,
+            "html": lambda _: estimate_page(answer),
+        }
+        report = render(answer.document, format, renderers)  # A page simulates more runs.
     if per_request and answer.run:
         _write(per_request, request_lines(answer.run))
     if benchmark_trace and answer.run:
         _write(benchmark_trace, trace_lines(answer.run, answer.load))
-    emit(answer.document, format, out, {"table": estimate_table, "csv": estimate_csv})
+    write(report, out)
     if (per_request or benchmark_trace) and not answer.run:
         say("The server does not start, so no requests were written.")
     points = points_of(answer.document)

@@ -14,7 +14,7 @@ _COLUMNS = (
     *("bound_level", "meets_targets", "requests", "rejected", "preemptions", "prefix_hit_rate"),
     *("saturated", "capacity_requests_per_s"),
 )
-_LABELS = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "itl_ms": "Token gap", "e2e_ms": "End to end"}
+LABELS = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "itl_ms": "Token gap", "e2e_ms": "End to end"}
 
 
 def points_of(document: EstimateDocument | SweepDocument) -> tuple[Point, ...]:
@@ -33,7 +33,7 @@ def estimate_csv(document: EstimateDocument | SweepDocument) -> str:
 
 
 def estimate_table(document: EstimateDocument | SweepDocument) -> str:
-    points, sections = points_of(document), [_heading(document)]
+    points, sections = points_of(document), [heading(document)]
     if timed := [point for point in points if point.tpot_ms is not None]:
         level, last = min(point.bound_level or 0 for point in timed), timed[-1]
         sections += [_times(timed)] if len(points) > 1 else [_spreads(last), _facts(last)]
@@ -43,7 +43,7 @@ def estimate_table(document: EstimateDocument | SweepDocument) -> str:
                 f"`upper` bounds our error on the figure before it, {100 * level:g}% of the time. "
                 "It is not a percentile, which says how requests differ.",
             ),
-            facts_text({"Capacity": _capacity(last, document.targets)}),
+            facts_text({"Capacity": capacity_words(last, document.targets)}),
             _parts(timed),
             f"Check   {plain(last.check_command)}\n",
         ]
@@ -51,7 +51,7 @@ def estimate_table(document: EstimateDocument | SweepDocument) -> str:
     return "\n".join(sections)
 
 
-def _heading(document: EstimateDocument | SweepDocument) -> str:
+def heading(document: EstimateDocument | SweepDocument) -> str:
     setup, load = document.setup, document.load
     layout = setup.layout.flags
     if setup.prefill:
@@ -81,7 +81,7 @@ def _spreads(point: Point) -> str:
     for name, spread in asdict(point.latency).items():
         mean_ms, *percentiles_ms = astuple(spread)
         times_ms = mean_ms, getattr(point, name.replace("_ms", "_upper_ms"), None), *percentiles_ms
-        rows.append([_LABELS[name], *map(_ms, times_ms)])
+        rows.append([LABELS[name], *map(milliseconds, times_ms)])
     return text_table(["ms", "mean", "upper", *Spread.__struct_fields__[1:]], rows)
 
 
@@ -95,7 +95,8 @@ def _facts(point: Point) -> str:
     if at := point.at_percentile:
         times = ("TTFT", at.ttft_ms, at.ttft_upper_ms), ("TPOT", at.tpot_ms, at.tpot_upper_ms)
         facts[f"p{at.percentile:g}"] = ", ".join(
-            f"{name} {_ms(time_ms)} ms ({f'upper {_ms(upper_ms)}' if upper_ms else 'no bound'})"
+            f"{name} {milliseconds(time_ms)} ms "
+            f"({f'upper {milliseconds(upper_ms)}' if upper_ms else 'no bound'})"
             for name, time_ms, upper_ms in times
         )
     served = plural(point.requests - point.rejected, "request")
@@ -111,7 +112,7 @@ def _facts(point: Point) -> str:
     return facts_text(facts | {"Basis": point.basis})
 
 
-def _capacity(point: Point, targets: Targets) -> str:
+def capacity_words(point: Point, targets: Targets) -> str:
     peak = f"{point.peak_requests_per_s:,.4g}"
     if not targets:
         return f"{peak} requests a second, with no regard for latency"
@@ -121,7 +122,7 @@ def _capacity(point: Point, targets: Targets) -> str:
     return f"{rate} requests a second within the targets; it saturates at {peak}"
 
 
-def _ms(time_ms: float | None) -> str:
+def milliseconds(time_ms: float | None) -> str:
     return "" if time_ms is None else f"{time_ms:,.{0 if time_ms >= 100 else 2}f}"
 
 
@@ -136,8 +137,8 @@ def _times(points: list[Point]) -> str:
         times = point.at_percentile or point
         row = [
             f"{point.concurrency:,}",
-            *map(_ms, (times.ttft_ms, times.ttft_upper_ms, point.latency.ttft_ms.p99)),
-            *map(_ms, (times.tpot_ms, times.tpot_upper_ms, point.latency.tpot_ms.p99)),
+            *map(milliseconds, (times.ttft_ms, times.ttft_upper_ms, point.latency.ttft_ms.p99)),
+            *map(milliseconds, (times.tpot_ms, times.tpot_upper_ms, point.latency.tpot_ms.p99)),
             f"{point.tokens_per_s_per_gpu:,.1f}",
             point.basis,
             "met" if point.meets_targets else "missed",
