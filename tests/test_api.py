@@ -1,12 +1,13 @@
 import doctest
-import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import met as package
 from met import api
-from met.render.text import record_json
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def test_the_examples_in_the_docstrings_hold():
@@ -14,13 +15,30 @@ def test_the_examples_in_the_docstrings_hold():
     assert result.attempted >= 3 and not result.failed
 
 
-def test_a_plan_is_what_the_command_prints(met):
-    printed = met(
-        "plan", "Qwen/Qwen3-8B", "--device", "l40s", "--rows", 8, "--tp", 2, "--format", "json"
-    )
-    assert (
-        json.loads(record_json(package.plan("Qwen/Qwen3-8B", "l40s", rows=8, tp=2))) == printed.json
-    )
+SHAPE = "Qwen/Qwen3-8B --device l40s --input-tokens 512 --output-tokens 64"
+
+
+@pytest.mark.parametrize(
+    ("words", "call"),
+    [
+        (
+            ["plan", "Qwen/Qwen3-8B", "--device", "l40s", "--rows", "8", "--tp", "2"],
+            lambda: package.plan("Qwen/Qwen3-8B", "l40s", rows=8, tp=2),
+        ),
+        (f"estimate {SHAPE} --concurrency 4".split(), lambda: estimate()),
+        (f"search {SHAPE} --max-gpus 1".split(), lambda: search()),
+        (["check", EXAMPLES / "deploy"], lambda: package.check(EXAMPLES / "deploy")),
+        (["diagnose", EXAMPLES / "crash.log"], lambda: package.diagnose(EXAMPLES / "crash.log")),
+    ],
+    ids=["plan", "estimate", "search", "check", "diagnose"],
+)
+def test_a_record_as_a_dict_is_what_the_command_prints(met, words, call):
+    assert package.to_dict(call()) == met(*words, "--format", "json").json
+
+
+def test_a_part_of_a_record_is_that_part_of_its_dict():
+    plan = package.plan("Qwen/Qwen3-8B", "l40s")
+    assert package.to_dict(plan.memory) == package.to_dict(plan)["memory"]
 
 
 @pytest.mark.parametrize("flags", [{"tp": "2"}, {"tp": 0}, {"kv_type": "fp8"}, {"mode": "fast"}])

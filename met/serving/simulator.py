@@ -140,7 +140,10 @@ class _Simulation:
                     if worker.wake_ns < inf:
                         heappush(wakes, (worker.wake_ns, number))
                     if now_ns >= sample_ns:
-                        sample_gap_ns *= self._sample(now_ns)
+                        self._sample(now_ns)
+                        if len(run.samples) == _MOST_SAMPLES:
+                            del run.samples[1::2]
+                            sample_gap_ns = now_ns / len(run.samples)
                         sample_ns = now_ns + sample_gap_ns
         self._count()
 
@@ -216,8 +219,8 @@ class _Simulation:
         first = next(self._ties) % replicas
         return [*range(first, replicas), *range(first)]
 
-    def _sample(self, now_ns: float) -> int:
-        """Note the queues and caches. Returns how much sparser the samples have become."""
+    def _sample(self, now_ns: float) -> None:
+        """Note the queues and caches."""
         samples, ranks = self._run.samples, self._worker_of
         caches = [rank.cache for replica in self._decoders for rank in replica]
         total_bytes = len(caches) * self._service.pool.cache.total_bytes
@@ -225,10 +228,6 @@ class _Simulation:
         running = sum(len(rank.running) for rank in ranks)
         used = 1 - sum(cache.free_bytes for cache in caches) / total_bytes
         samples.append(Sample(now_ns / 1e9, waiting, running, used))
-        if len(samples) < _MOST_SAMPLES:
-            return 1
-        del samples[1::2]
-        return 2
 
     def _count(self) -> None:
         run, layout = self._run, self._service.pool.cache

@@ -57,7 +57,12 @@ def commands(tmp_path_factory):
     for name, words in plans.items():
         run(*words, "--format", "plan", "--out", root / name)
     prices = ("--price", "l40s=1", "--price", "h100-sxm=3", "--requests-per-s", "50")
+    few = ("--input-tokens", "512", "--output-tokens", "64", "--num-requests", "120")
+    busy = ("--max-num-seqs", "8", "--rate", "4", "--percentile", "95", "--ttft-ms", "3000")
     return plans | {
+        "estimate": ("estimate", "Qwen/Qwen3-8B", "--device", "l40s", *few, *busy),
+        "marked estimate": ("estimate", *marked, *few, "--concurrency", "1,4"),
+        "no estimate": ("estimate", "Qwen/Qwen3-32B", "--device", "l4", *few, "--rate", "1"),
         "diff": ("circuit", "diff", root / "too big", root / "plan"),
         "matrix": ("circuit", "matrix", "--check", "--tree", tree),
         "sim": ("sim", root / "k.mlir", "--device", "tpu-v5e"),

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-PAGES = ("marked plan", "plan", "diff", "matrix", "sim", "search")
+PAGES = ("marked plan", "plan", "diff", "matrix", "sim", "search", "estimate")
 
 
 def test_pages_are_the_same_under_another_seed_locale_zone_folder_and_style(
@@ -33,7 +33,7 @@ def test_a_page_names_no_address_and_no_library(written, name):
     assert re.findall(r"https?:|<script|@import|Matplotlib", written(name).read_text("utf-8")) == []
 
 
-@pytest.mark.parametrize("name", ["plan", "search"])
+@pytest.mark.parametrize("name", ["plan", "search", "estimate"])
 def test_without_the_extra_a_page_keeps_its_tables(met, commands, written, monkeypatch, name):
     pytest.importorskip("matplotlib")
     whole = written(name).read_text("utf-8")

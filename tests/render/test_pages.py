@@ -14,6 +14,7 @@ from tests.render.names import CHECKPOINT, DEVICE, KERNEL
 PAGES = (
     *("plan", "too big", "no kernel", "diff", "matrix", "sim", "search", "nearest", "nothing fits"),
     *("marked plan", "marked diff", "marked sim", "marked search"),
+    *("estimate", "marked estimate", "no estimate"),
 )
 DESK, PHONE = {"width": 1200, "height": 800}, {"width": 360, "height": 740}
 UNITS = {"": 1, "ns": 1e-3, "us": 1, "ms": 1e3, "s": 1e6, "%": 0.01}
@@ -112,15 +113,15 @@ def on_axis(ticks, centre, box, scale=log):
     return value(first) + share * (value(last) - value(first))
 
 
-def plotted(tab, svg, y_scale=log):
+def plotted(tab, svg, y_scale=log, x_scale=log):
     """Each mark's tooltip, x and y, the last two on their axes' scales."""
     texts = boxes(tab, f"{svg} text")
-    x_title, y_title = (i for i, it in enumerate(texts) if it["text"][0].isalpha())
+    x_title, y_title, *_ = (i for i, it in enumerate(texts) if not it["text"][0].isdigit())
     xs, ys = texts[:x_title], texts[x_title + 1 : y_title]
     return [
         (
             mark["text"],
-            on_axis(xs, lambda it: it["left"] + it["right"], mark),
+            on_axis(xs, lambda it: it["left"] + it["right"], mark, x_scale),
             on_axis(ys, lambda it: it["top"] + it["bottom"], mark, y_scale),
         )
         for mark in reversed(boxes(tab, f"{svg} g:has(> title)"))
@@ -166,7 +167,7 @@ def test_text_and_charts_follow_the_theme(tab, show):
             assert sign * (ink - paper) > 120
 
 
-@pytest.mark.parametrize("name", ["plan", "search", "sim"])
+@pytest.mark.parametrize("name", ["plan", "search", "sim", "estimate"])
 def test_no_two_entries_of_a_legend_differ_by_colour_alone(tab, show, name):
     show(name)
     legends = tab.eval_on_selector_all(
@@ -305,6 +306,66 @@ def test_a_searchs_figures_are_those_of_its_json(tab, show):
     assert y == pytest.approx(best["tokens_per_s_per_gpu"], rel=0.06)
 
 
+def test_an_estimates_figures_are_those_of_its_json(tab, show):
+    estimate = show("estimate")
+    shown, at = tiles(tab), estimate["at_percentile"]
+    assert shown["Targets"][0] == ("met" if estimate["meets_targets"] else "missed")
+    assert says(shown["TTFT, p95"][0], 1e3 * at["ttft_ms"])
+    assert says(shown["TPOT, p95"][0], 1e3 * at["tpot_ms"])
+    assert says(shown["Capacity, requests/s"][0], estimate["capacity_requests_per_s"])
+    for row, spread in zip(rows(tab, "Times"), estimate["latency"].values(), strict=True):
+        assert [name for name, time_ms in spread.items() if not says(row[name], time_ms)] == []
+    assert tab.inner_text("pre") == estimate["check_command"]
+
+
+def test_percentiles_are_drawn_where_the_json_puts_them(tab, show):
+    for index, spread in enumerate(show("estimate")["latency"].values(), 4):
+        marks = plotted(tab, f"svg.wide >> nth={index} >>", float, float)
+        for (_, time_ms, share), at in zip(marks, (50, 95, 99), strict=True):
+            assert time_ms == pytest.approx(spread[f"p{at}"], abs=0.02 * spread["p99"])
+            assert share == pytest.approx(at, abs=2)
+
+
+def test_the_rate_curve_marks_this_load_and_a_knee_that_another_run_confirms(
+    tab, show, met, commands
+):
+    estimate = show("estimate")
+    (_, rate, ttft), (_, knee, knee_ttft) = plotted(tab, "svg.wide >> nth=0 >>", x_scale=float)
+    assert rate == pytest.approx(4, rel=0.02)
+    assert ttft == pytest.approx(log(estimate["at_percentile"]["ttft_ms"]), abs=0.1)
+    assert 0 < knee < estimate["peak_requests_per_s"]
+
+    def log_ttft(rate):
+        again = met(*commands["estimate"], "--rate", rate, "--format", "json").json
+        return log(again["at_percentile"]["ttft_ms"])
+
+    assert knee_ttft == pytest.approx(log_ttft(knee), abs=0.15)
+    assert log_ttft(1.5 * knee) - knee_ttft > log(1.5)
+
+
+def test_the_queue_and_the_cache_are_drawn_over_the_whole_run(tab, show):
+    estimate = show("estimate")
+    queue = "svg.wide >> nth=2 >>"
+    (running,), (waiting,) = (
+        boxes(tab, f'{queue} path[style*="--{colour}"]') for colour in ("blue", "orange")
+    )
+    ticks = boxes(tab, f"{queue} text")
+    titles = [index for index, tick in enumerate(ticks) if tick["text"].isalpha()]
+    xs, ys = ticks[: titles[0]], ticks[titles[0] + 1 : titles[1]]
+    corner = {"left": running["right"], "right": running["right"]}
+    corner |= {"top": running["top"], "bottom": running["top"]}
+    end_s = on_axis(xs, lambda box: box["left"] + box["right"], corner, float)
+    most = on_axis(ys, lambda box: box["top"] + box["bottom"], corner, float)
+    assert end_s == pytest.approx(estimate["requests"] / estimate["requests_per_s"], rel=0.05)
+    assert most == pytest.approx(estimate["running"], abs=0.5)
+    assert waiting["height"] > 0
+
+
+def test_a_server_that_does_not_start_has_no_charts_and_says_why(tab, show):
+    assert show("no estimate")["notes"][0] in tab.inner_text("main")
+    assert tab.locator("svg").count() == 0
+
+
 def test_a_search_with_no_candidate_says_why(tab, show):
     limit = show("nearest")["limited_by"]
     assert tiles(tab)["Nearest miss"] == ["1 x l40s", limit]
@@ -317,6 +378,7 @@ def test_a_search_with_no_candidate_says_why(tab, show):
         ("marked plan", (CHECKPOINT, DEVICE)),
         ("marked diff", (CHECKPOINT, DEVICE)),
         ("marked search", (CHECKPOINT, DEVICE)),
+        ("marked estimate", (CHECKPOINT, DEVICE)),
         ("marked sim", (KERNEL,)),
         ("matrix", (CHECKPOINT,)),
     ],

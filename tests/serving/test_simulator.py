@@ -337,3 +337,9 @@ def test_a_seed_gives_the_same_bytes_on_every_python():
         return sha256(repr(list(simulate(Service(pool()), load).end_ns)).encode()).hexdigest()[:12]
 
     assert digest(0) == "f9ede497e652" != digest(1)
+
+
+def test_samples_of_the_queue_cover_a_long_run_evenly():
+    run = simulate(Service(pool()), Load(64, 8, rate=20, num_requests=4000))
+    quarters = Counter(int(4e9 * sample.time_s / max(run.end_ns)) for sample in run.samples)
+    assert min(quarters[quarter] for quarter in range(4)) > len(run.samples) / 8

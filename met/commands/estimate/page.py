@@ -9,6 +9,7 @@ from met.commands.findings import findings_html
 from met.render.chart import Axis, Chart, Line, Look, Mark
 from met.render.markup import Html, caption, key, section, table, tag
 from met.render.page import Tile, figure, page, tiles
+from met.serving.estimator import per_second
 from met.serving.metrics import Metrics
 from met.serving.run import Run
 
@@ -52,7 +53,7 @@ def _statistic(answer: Answer) -> str:
 def _tiles(answer: Answer, point: Point, at: str) -> list[Tile]:
     figures, times = [], point.at_percentile or point
     if point.share_within_targets is not None:
-        within = f"{point.share_within_targets:.1%} of requests are within them"
+        within = f"by the bound, if any; {point.share_within_targets:.1%} of requests are within"
         met = point.meets_targets
         figures.append(Tile(f"Targets{at}", "met" if met else "missed", within, not met))
     for name in ("ttft_ms", "tpot_ms"):
@@ -60,11 +61,15 @@ def _tiles(answer: Answer, point: Point, at: str) -> list[Tile]:
         bound = f"at most {milliseconds(upper_ms)} ms" if upper_ms else "no bound"
         label = f"{LABELS[name]}, {_statistic(answer)}{at}"
         figures.append(Tile(label, f"{milliseconds(getattr(times, name))} ms", bound))
-    peak = f"it saturates at {point.peak_requests_per_s:,.4g}"
+    peak = f"it saturates at {per_second(point.peak_requests_per_s or 0)}"
     return [
         *figures,
-        Tile("Capacity, requests/s", f"{point.capacity_requests_per_s:,.4g}", peak),
-        Tile(f"Tokens/s for each GPU{at}", f"{point.tokens_per_s_per_gpu:,.0f}", point.basis),
+        Tile("Capacity, requests/s", per_second(point.capacity_requests_per_s or 0), peak),
+        Tile(
+            f"Tokens/s for each GPU{at}",
+            f"{point.tokens_per_s_per_gpu:,.0f}",
+            f"basis: {point.basis}",
+        ),
     ]
 
 
@@ -99,7 +104,12 @@ def _against_rate(answer: Answer, point: Point) -> Html:
         lines += [Line(bound, "dotted", "blue", 2)] if bound else []
         lines += [Line(((0, target_ms), (x.high, target_ms)), "dashed")] if target_ms else []
         marks = (
-            Mark((rate, time_ms), look, f"{rate:,.4g} a second: {milliseconds(time_ms)} ms", words)
+            Mark(
+                (rate, time_ms),
+                look,
+                f"{per_second(rate)} a second: {milliseconds(time_ms)} ms",
+                words,
+            )
             for rate, look, words in marked
             for time_ms in [times_ms[rate][column]]
         )
@@ -110,8 +120,8 @@ def _against_rate(answer: Answer, point: Point) -> Html:
     legend += [("line dotted blue", "upper bound")] if any(uppers_ms[knee]) else []
     legend += [("line dashed", "target")] if targets else []
     words = (
-        f"Capacity: {capacity_words(point, targets)}. The knee is at about {knee:,.3g}: past it, "
-        "TTFT grows faster than the rate does."
+        f"Capacity: {capacity_words(point, targets)}. The knee is at about {per_second(knee)}: "
+        "past it, TTFT grows faster than the rate. Past saturation, a longer run has longer times."
     )
     return figure(
         [panel("ttft_ms", 1), panel("tpot_ms", 0)], key(legend), caption(words), height=270

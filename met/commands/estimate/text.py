@@ -5,6 +5,7 @@ from msgspec.structs import asdict, astuple
 from met.commands.estimate.document import EstimateDocument, Point, SweepDocument
 from met.commands.findings import findings_text
 from met.render.text import csv_text, facts_text, paragraph, plain, plural, text_table
+from met.serving.estimator import per_second
 from met.serving.load import Targets
 from met.serving.metrics import Latency, Spread
 
@@ -66,7 +67,7 @@ def heading(document: EstimateDocument | SweepDocument) -> str:
     if load.traffic:
         words[0] = f"{plain(load.traffic)}: on average {words[0]}"
     if load.rate:
-        words.append(f"{load.rate:,.4g} requests a second")
+        words.append(f"{per_second(load.rate)} requests a second")
     elif isinstance(document, EstimateDocument) and not load.traffic:
         words.append(f"concurrency {document.concurrency:,}")
     if load.draft_tokens:
@@ -113,12 +114,12 @@ def _facts(point: Point) -> str:
 
 
 def capacity_words(point: Point, targets: Targets) -> str:
-    peak = f"{point.peak_requests_per_s:,.4g}"
+    peak = per_second(point.peak_requests_per_s or 0)
     if not targets:
         return f"{peak} requests a second, with no regard for latency"
     if not point.capacity_requests_per_s:
         return f"no rate meets the targets; it saturates at {peak} requests a second"
-    rate = f"{point.capacity_requests_per_s:,.4g}"
+    rate = per_second(point.capacity_requests_per_s or 0)
     return f"{rate} requests a second within the targets; it saturates at {peak}"
 
 
