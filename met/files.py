@@ -209,6 +209,20 @@ def convert(data: Any, record: type[T], source: FileName, where: str = "") -> T:
         raise MetError(cause, file=source, field=field, fix=fix) from None
 
 
+def at(data: Any, *paths: str) -> Any:
+    """The value at the first of some dotted paths that has one. A number indexes a list."""
+    for path in paths:
+        value = data
+        for key in path.split("."):
+            if isinstance(value, list) and key.isdigit() and int(key) < len(value):
+                value = value[int(key)]
+            else:
+                value = value.get(key) if isinstance(value, dict) else None
+        if value is not None:
+            return value
+    return None
+
+
 def line_of(path: Path, text: str) -> int | None:
     """Find the first line of a file that holds `text`, so that an error can point at it."""
     head, found, _ = read_text(path).partition(text)

@@ -5,14 +5,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from met.files import MAX_NESTING
+from met.files import MAX_NESTING, at
 from met.manifests.commands import follow_container
 from met.manifests.docker import bind_mounts, listed
 from met.manifests.dockerfile import read_dockerfile
 from met.manifests.site import Site
 from met.manifests.values import assignments, count, split_words
 from met.manifests.variables import env_file, interpolate
-from met.manifests.yaml_tables import Table, at, list_at, load_documents, table_at, text_at
+from met.manifests.yaml_tables import Table, list_at, load_documents, table_at, text_at
 
 
 def follow_compose(document: Table, site: Site) -> None:

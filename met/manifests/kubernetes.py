@@ -9,13 +9,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from met.files import at
 from met.findings import Finding
 from met.manifests.commands import add_launch, follow_container, follow_shell_text
 from met.manifests.config import flags_of, typed
 from met.manifests.pods import enter, gpu_names, gpus_of, words_at
 from met.manifests.site import Site
 from met.manifests.values import count, split_words
-from met.manifests.yaml_tables import Table, at, list_at, table_at, text_at
+from met.manifests.yaml_tables import Table, list_at, table_at, text_at
 
 _VLLM = ("vllm", "serve")
 _RENDER = "Check what the chart renders, with `helm template CHART | met check -`."

@@ -6,9 +6,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from met.files import at
 from met.manifests.site import Site
 from met.manifests.values import count, opaque, split_words
-from met.manifests.yaml_tables import at, list_at, table_at, text_at
+from met.manifests.yaml_tables import list_at, table_at, text_at
 
 _GPU_RESOURCE = re.compile(r"(nvidia|amd)\.com/(gpu|mig-.*)|google\.com/tpu|gpu")
 # The keys of node labels whose value names a GPU or a machine that holds one.

@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from met.errors import MetError
-from met.files import decode_text, read_text, too_large
+from met.files import at, decode_text, read_text, too_large
 from met.manifests.commands import add_launch, follow_container, follow_shell_text
 from met.manifests.compose import follow_compose
 from met.manifests.docker import listed
@@ -24,7 +24,7 @@ from met.manifests.site import MAX_FILE_BYTES, Launch, Reading, Site
 from met.manifests.systemd import follow_unit
 from met.manifests.values import count
 from met.manifests.variables import env_file
-from met.manifests.yaml_tables import Table, at, load_documents, table_at, text_at
+from met.manifests.yaml_tables import Table, load_documents, table_at, text_at
 
 MAX_FILES = 100_000
 # A format is known by a file's name, or else by its text. A shell script is the last resort.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from met.errors import MetError
-from met.files import MAX_NESTING, wrong_file
+from met.files import MAX_NESTING, at, wrong_file
 
 MAX_NODES = 500_000  # An alias counts as all that it stands for.
 TEMPLATE = re.compile(r"(?<![${])\{\{(?![\"{])|\{%")
@@ -23,13 +23,6 @@ class Table(dict[str, Any]):
     def __init__(self, line: int = 1) -> None:
         self.line = line
         self.lines: dict[str, int] = {}  # Where each value's text begins.
-
-
-def at(node: Any, path: str) -> Any:
-    """The value at a dotted path, or None if the document has another shape."""
-    for key in path.split("."):
-        node = node.get(key) if isinstance(node, dict) else None
-    return node
 
 
 def text_at(node: Any, *paths: str) -> str:

@@ -5,11 +5,12 @@ from math import fsum
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from msgspec import Struct
 
 from met.csv_files import plain_name
 from met.errors import MetError
-from met.files import KERNELS, convert, parse_json, read_text, read_versioned_toml
+from met.files import KERNELS, at, convert, parse_json, read_text, read_versioned_toml
 from met.measurements.serving_rows import SERVING_COLUMNS, TABLE_NAMES
 from met.measurements.timings import MAX_TABLE_BYTES, Sheet, column_of
 
@@ -58,7 +59,7 @@ def result_rows(text: str, path: Path) -> list[Row]:
     source = KERNELS / "benchmarks.toml"
     tools = convert(read_versioned_toml(source)["tool"], list[_Tool], source)
     try:
-        if _at(results, "0.metadata.worker_id"):
+        if at(results, "0.metadata.worker_id"):
             results = [_aiperf_summary(results)]
         rows = [row for result in results for row in _rows(result, tools)]
     except MetError as error:
@@ -68,20 +69,8 @@ def result_rows(text: str, path: Path) -> list[Row]:
     return rows
 
 
-def _at(data: Any, *paths: str) -> Any:
-    """The value at the first of some dotted paths that has one, or None."""
-    for path in paths:
-        value = data
-        for key in path.split("."):
-            listed = isinstance(value, list) and key.isdigit() and int(key) < len(value)
-            value = value[int(key)] if listed else value.get(key) if type(value) is dict else None
-        if value is not None:
-            return value
-    return None
-
-
 def _positive(data: Any, *paths: str) -> float:
-    value = _at(data, *paths)
+    value = at(data, *paths)
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e20:
         cause = "is missing" if value is None else f"{str(value)[:40]} is not a positive number"
         raise MetError(cause, field=paths[0], fix=_AS_SAVED)
@@ -91,7 +80,7 @@ def _positive(data: Any, *paths: str) -> float:
 def _rows(result: Any, tools: list[_Tool]) -> list[Row]:
     named = result.items() if isinstance(result, dict) else ()
     given = {plain_name(key): value for key, value in named if value is not None}
-    tool = next((tool for tool in tools if _at(given, tool.mark) is not None), None)
+    tool = next((tool for tool in tools if at(given, tool.mark) is not None), None)
     if tool is None:
         cause = "is not a result of `vllm bench serve`, SGLang's benchmark, guidellm or AIPerf"
         raise MetError(cause, fix="give the JSON that one of them saved, or a table")
@@ -108,7 +97,7 @@ def _rows(result: Any, tools: list[_Tool]) -> list[Row]:
 
 def _row(run: Row, tool: _Tool) -> Row:
     def said(column: str) -> Any:
-        return _at(run, *tool.columns.get(column, ()))
+        return at(run, *tool.columns.get(column, ()))
 
     def positive(column: str) -> float:
         return _positive(run, *tool.columns[column])
@@ -122,7 +111,7 @@ def _row(run: Row, tool: _Tool) -> Row:
         for statistic, key in tool.statistics.items():
             places = [path.format(key) for path in paths]
             # A run of single tokens has no TPOT, and the tools write 0 for it.
-            if _at(run, *places) not in ((None,) if name == "ttft" else (None, 0)):
+            if at(run, *places) not in ((None,) if name == "ttft" else (None, 0)):
                 column = f"{name}_ms" if statistic == "mean" else f"{name}_{statistic}_ms"
                 times[column] = _positive(run, *places) * (1e3 if name in tool.in_seconds else 1)
     outputs, backend = mean("output_tokens"), str(said("backend"))
@@ -146,7 +135,7 @@ def _row(run: Row, tool: _Tool) -> Row:
     is_even = said("pacing") == "constant" or said("burstiness") in ("inf", float("inf"))
     shape = _EVEN_BURSTINESS if is_even else positive("burstiness") if said("burstiness") else 1
     row |= _pacing(row | times, limit, rate, shape)
-    info = {key: _at(run, f"server_info.{key}") for key in tool.server_info}
+    info = {key: at(run, f"server_info.{key}") for key in tool.server_info}
     flags = ";".join(f"{key}={value}" for key, value in info.items() if value is not None)
     others = {
         "engine_version": said("engine_version"),
@@ -174,7 +163,7 @@ def _pacing(row: Row, limit: int | None, rate: float | None, shape: float) -> Ro
 
 def _aiperf_summary(records: list[Any]) -> Row:
     """Sum up AIPerf's file of single requests, as its summary does. The load is not in it."""
-    served = [record for record in records if not _at(record, "error")]
+    served = [record for record in records if not at(record, "error")]
     if not served:
         raise MetError("has no request that succeeded", fix=_AS_SAVED)
     summary: Row = {"request_count": {"avg": len(served)}}
@@ -182,8 +171,8 @@ def _aiperf_summary(records: list[Any]) -> Row:
     names = "ttft time_to_first_token inter_token_latency request_latency"
     for name in (*names.split(), "input_sequence_length", "output_sequence_length"):
         path = f"metrics.{name}.value"
-        if values := sorted(_positive(one, path) for one in served if _at(one, path)):
-            ranked = {f"p{at}": values[(len(values) - 1) * at // 100] for at in (50, 90, 95, 99)}
+        if values := [_positive(one, path) for one in served if at(one, path)]:
+            ranked = {f"p{rank}": float(np.percentile(values, rank)) for rank in (50, 90, 95, 99)}
             summary[name] = {"avg": fsum(values) / len(values), **ranked}
     sent = "metadata.request_start_ns", "metadata.timestamp_ns"
     starts_ms = [_positive(one, *sent) / 1e6 for one in served]

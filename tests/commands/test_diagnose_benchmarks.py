@@ -158,6 +158,8 @@ def test_a_bad_result_gets_one_error(diagnose):
         ("sglang-bench-serving.2024-12.jsonl", 7, "poisson", "ttft_p50_ms", 85.745),
         ("aiperf.2025-10.summary.json", 1, "closed", "ttft_ms", 2343.219),
         ("aiperf.2025-10.requests.jsonl", 1, "closed", "ttft_ms", 2343.219),
+        ("aiperf.2025-10.summary.json", 1, "closed", "ttft_p99_ms", 3833.389),
+        ("aiperf.2025-10.requests.jsonl", 1, "closed", "ttft_p99_ms", 3833.389),
     ],
 )
 def test_published_results_are_read(met, shared, name, runs, load, figure, value):
