@@ -11,6 +11,7 @@ from msgspec import Struct
 # info     The fact is worth knowing, and changes nothing.
 Level = Literal["refused", "unknown", "assumed", "info"]
 Verdict = Literal["yes", "no", "unknown"]
+VERDICTS: dict[bool | None, Verdict] = {True: "yes", False: "no", None: "unknown"}
 
 
 class Finding(Struct, frozen=True):

@@ -113,6 +113,10 @@ class Circuit(Struct, frozen=True):
         """The blocks of one pass: through the model, or through its draft head."""
         return (*self.of("draft"), *self.of("head")) if draft else self.of(*_TEXT)
 
+    def nodes(self) -> list[Node]:
+        """The nodes of one pass through the model. Those of repeated layers come once."""
+        return [node for block in self.running() for node in block.nodes]
+
     def stages(self) -> list[tuple[Block, ...]]:
         """List what each pipeline stage loads. vLLM builds a tower on every stage."""
         last = self.layout.pp - 1
@@ -138,7 +142,7 @@ class Circuit(Struct, frozen=True):
 
     def weight_bytes(self) -> int:
         """Size the language model and its head, before any kernel pads them."""
-        return sum(count * weight.bytes for _, weight, count in distinct_weights(self.of(*_TEXT)))
+        return bytes_of(self.running())
 
     def flops(self, step: Step, *, draft: bool = False) -> int:
         return sum(
@@ -146,6 +150,10 @@ class Circuit(Struct, frozen=True):
             for block in self.running(draft=draft)
             for node in block.nodes
         )
+
+
+def bytes_of(blocks: tuple[Block, ...]) -> int:
+    return sum(count * weight.bytes for _, weight, count in distinct_weights(blocks))
 
 
 def distinct_weights(blocks: tuple[Block, ...]) -> Iterator[tuple[Node, Weight, int]]:

@@ -18,7 +18,7 @@ from met.commands.shared import FORMAT, OutOption
 from met.files import read_text
 from met.render.markup import Html, bullets, caption, facts, join, meter, section, table, tag
 from met.render.page import Tile, page, tiles
-from met.render.text import Row, markdown_bullets, markdown_table, plain, size
+from met.render.text import Row, markdown_bullets, markdown_table, plain, sections, size
 
 _SITE_HEADER = ("site", "before", "after")
 _STORED = attrgetter(*COLUMNS)
@@ -132,12 +132,11 @@ def _diff_text(diff: PlanDiff) -> str:
 
 
 def diff_markdown(diff: PlanDiff) -> str:
-    parts = (
+    return sections(
         f"**{headline(diff)}**\n",
         markdown_table(_SITE_HEADER, _site_rows(diff)) if diff.sites else "",
         markdown_bullets(line.replace(" -> ", " → ") for line in _other_lines(diff)),
     )
-    return "\n".join(part for part in parts if part)
 
 
 def headline(diff: PlanDiff) -> str:

@@ -13,6 +13,7 @@ from met.cuda.predefined import predefined
 from met.cuda.preprocess import Build as Build
 from met.cuda.preprocess import Missing, Sources, Unit, preprocess
 from met.errors import MetError
+from met.findings import VERDICTS
 from met.hardware.device import DeviceClass
 from met.progress import Progress, silent
 
@@ -23,7 +24,6 @@ _rank = (True, None, False).index  # the best answer first
 
 # `partly` is available, though some variants do not build. `error` stops the compiler.
 Status = Literal["yes", "partly", "no", "error", "unknown"]
-_STATUSES: dict[bool | None, Status] = {True: "yes", False: "no", None: "unknown"}
 
 
 class Kernel(Struct, frozen=True):
@@ -163,7 +163,7 @@ class _Scanner:
 def _status(judgement: Judgement) -> Status:
     if judgement.available and judgement.partly:
         return "partly"
-    return "error" if judgement.rejected else _STATUSES[judgement.available]
+    return "error" if judgement.rejected else VERDICTS[judgement.available]
 
 
 def _best(versions: list[Function], judge: Judge) -> tuple[Function, Judgement]:

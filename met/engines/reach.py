@@ -124,7 +124,8 @@ class _Space:
 
     def __init__(self, engine: Engine, samples: Box, allowed: Allowed, facts: Facts) -> None:
         self.samples, self.allowed, self.facts = samples, allowed, facts
-        self.families = [it for each in engine.families if (it := self.region(each.id, each.when))]
+        regions = (self.region(family.id, family.when) for family in engine.families)
+        self.families = list(filter(None, regions))
 
     def box(self, conditions: Conditions) -> Box | None:
         box: Box = {}

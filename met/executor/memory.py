@@ -60,7 +60,7 @@ def refuse_too_large(circuit: Circuit, device: Device, needed_bytes: int) -> Non
             file=name,
             fix="run a smaller model of the same family, or fewer tokens; `met plan` needs neither",
         )
-    stored_bytes = sum(count * each.bytes for _, each, count in distinct_weights(circuit.running()))
+    stored_bytes = circuit.weight_bytes()
     if stored_bytes > device.memory_bytes:
         raise MetError(
             f"has {size(stored_bytes)} of weights, and {device.id} has {size(device.memory_bytes)}",

@@ -30,10 +30,9 @@ class _LoadedNode(Struct, frozen=True):
 def refuse_unsupported(circuit: Circuit, executor: Executor) -> None:
     """Name everything in a circuit that cannot be run. It needs no weights."""
     reasons: dict[str, str] = {}
-    for block in circuit.running():
-        for node in block.nodes:
-            if refusal := executor.unsupported(node.op):
-                reasons.setdefault(refusal.reason, node.site)
+    for node in circuit.nodes():
+        if refusal := executor.unsupported(node.op):
+            reasons.setdefault(refusal.reason, node.site)
     if reasons:
         raise MetError(
             "cannot be run; unsupported: "
@@ -76,11 +75,7 @@ class Runner:
         }
 
     def forward(
-        self,
-        tokens: list[int],
-        *,
-        every_logit: bool = False,
-        progress: Progress = silent,
+        self, tokens: list[int], *, every_logit: bool = False, progress: Progress = silent
     ) -> Array:
         """Continue the sequence. Gives the last token's logits, or a row for each token."""
         x: Value | Array = np.array(tokens, np.int32)[:, None]

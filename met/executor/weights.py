@@ -33,15 +33,15 @@ Dims = tuple[int, ...]
 
 def refuse_unreadable(circuit: Circuit) -> None:
     """Name a stored format that cannot be unpacked. It needs no weights."""
-    for block in circuit.running():
-        for node in block.nodes:
-            scheme = node.scheme
-            if scheme and _quantised(scheme.weight) and (name := _unreadable_layout(scheme)):
-                raise MetError(
-                    f"stores {node.site} as {name}, which `met circuit run` cannot unpack",
-                    file=circuit.model.checkpoint,
-                    fix="run the unquantised checkpoint, with --weights for a format",
-                )
+    for node in circuit.nodes():
+        scheme = node.scheme
+        if scheme and _quantised(scheme.weight) and (name := _unreadable_layout(scheme)):
+            raise _cannot_unpack(f"stores {node.site} as {name}").at(file=circuit.model.checkpoint)
+
+
+def _cannot_unpack(what: str) -> MetError:
+    fix = "run the unquantised checkpoint, with --weights for a format"
+    return MetError(f"{what}, which `met circuit run` cannot unpack", fix=fix)
 
 
 class Weights:
@@ -153,11 +153,7 @@ class Weights:
     def _blocks(self, stem: str, shape: tuple[int, ...], rows: slice, format: str) -> list[Tensor]:
         """gpt-oss's MXFP4: 16 bytes of codes and one of scale for each 32 columns."""
         if parse_format(format).element != "mxfp4":
-            raise MetError(
-                f"is stacked experts in {format}, which `met circuit run` cannot unpack",
-                field=stem,
-                fix="run the unquantised checkpoint, with --weights for a format",
-            )
+            raise _cannot_unpack(f"is stacked experts in {format}").at(field=stem)
         grid = (*shape[:2], ceil_div(shape[2], 32))
         blocks = self._tensors.read(f"{stem}_blocks", (*grid, 16), _BYTES).reshape(*shape[:2], -1)
         scales = _read_scales(self._tensors.read(f"{stem}_scales", grid, _BYTES))

@@ -20,7 +20,7 @@ from met.kernelsim.program import KernelIr
 from met.kernelsim.resolver import resolve
 from met.kernelsim.resources import Liveness, Resources, launch_findings, resources_of
 from met.kernelsim.thread_blocks import BLOCK, block_kinds, dram_shares, last_sm, with_tasks
-from met.timeline.stream import DMA, Item, Repeat, Task, TaskGroup, Work
+from met.timeline.stream import DMA, Task, TaskGroup, stored_tasks
 
 # These are assumed. Of L2, a kernel can count on this share, as its two halves each hold a copy.
 _USABLE_L2 = 0.5
@@ -66,7 +66,8 @@ class GpuRun:
         self.notes = resolved.notes
         kinds = block_kinds(resolved.items)
         # What each distinct task does, and how often the whole grid runs it.
-        self.works = [work for kind, count in kinds.items() for work in _works(kind, count)]
+        tasks = (pair for kind, count in kinds.items() for pair in stored_tasks([kind], count))
+        self.works = [(task.work, times) for task, times in tasks if task.work.counts]
         shares = self._miss_shares()
         self.dram_ns = self._dram_bytes(shares) / job.device.roofline.dram_gb_per_s
         # In a last wave that is part full, each block has more of the bandwidth.
@@ -147,11 +148,3 @@ class GpuRun:
         if live.cluster_blocks > 1:
             text = f"Each cluster of {live.cluster_blocks} blocks is timed as one block on one SM."
             yield Finding("cluster", "assumed", text)
-
-
-def _works(item: Item, times: int) -> Iterator[tuple[Work, int]]:
-    if isinstance(item, Task):
-        yield from [(item.work, times)] if item.work.counts else []
-    else:
-        for child in item.body:
-            yield from _works(child, times * (item.count if isinstance(item, Repeat) else 1))

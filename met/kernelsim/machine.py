@@ -26,7 +26,7 @@ from met.kernelsim.program import (
 )
 from met.kernelsim.scalars import OPERATIONS, Contents, Guards, Number
 from met.render.text import plural
-from met.timeline.stream import COMPUTE, Item, Task, TaskGroup
+from met.timeline.stream import COMPUTE, Item, Task, TaskGroup, stored_tasks
 
 MAX_INSTRUCTIONS = 4_000_000
 # A deeper queue is assumed to be still filling, so no stretch of its loop can repeat.
@@ -269,12 +269,7 @@ class Machine:
 
 def _length(body: Body) -> tuple[int, int]:
     """Ranks an arm by its loops, copies and waits, and then by the time of its other work."""
-
-    def time_ns(item: Item) -> int:
-        if isinstance(item, Task):
-            return item.duration_ns + item.latency_ns
-        return sum(map(time_ns, item.body))
-
     inside = list(walk(body))
-    work = [item for each in inside if isinstance(each, Priced) for item in each.items]
-    return sum(isinstance(each, Loop | Start | Wait) for each in inside), sum(map(time_ns, work))
+    work = (item for step in inside if isinstance(step, Priced) for item in step.items)
+    time_ns = sum(task.duration_ns + task.latency_ns for task, _ in stored_tasks(work))
+    return sum(isinstance(step, Loop | Start | Wait) for step in inside), time_ns

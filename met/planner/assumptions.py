@@ -92,7 +92,7 @@ def _memory(planner: Planner, deployment: Deployment) -> Iterator[Finding]:
 def _layout(deployment: Deployment) -> Iterator[Finding]:
     layout, device = deployment.circuit.layout, deployment.device
     offloads = deployment.settings.offload_gib > 0
-    nodes = [node for block in deployment.circuit.running() for node in block.nodes]
+    nodes = deployment.circuit.nodes()
     if layout.tp > deployment.settings.dcp == 1:
         if any(isinstance(node.op, ops.AttendLatent | ops.AttendCompressed) for node in nodes):
             text = "The latent cache is whole on every tensor-parallel GPU."

@@ -97,7 +97,7 @@ def make_pools(room: Room) -> list[KvPool]:
     layers: Counter[Cache] = sum(by_stage, Counter())
     unified = settings.disable_hybrid_kv_cache_manager and len(_reaches(layers)) > 1
     if unified or settings.disable_sliding_window:
-        by_stage = [Counter(map(_unbounded, held.elements())) for held in by_stage]
+        by_stage = [Counter(map(unbounded, held.elements())) for held in by_stage]
         layers = sum(by_stage, Counter())
     if len(_reaches(layers)) > 1 and all(each.ratio == 1 for each in layers):
         pools = _hybrid_pools(layers, by_stage, _alignment(room, layers), drafts)
@@ -142,7 +142,7 @@ def _alignment(room: Room, layers: Counter[Cache]) -> int:
     return lcm(room.block_tokens, *wanted)
 
 
-def _unbounded(cache: Cache) -> Cache:
+def unbounded(cache: Cache) -> Cache:
     return replace(cache, window_tokens=0, chunk_tokens=0)
 
 

@@ -3,12 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from msgspec.structs import replace
-
 from met.circuit.ops import Attend, Cache
 from met.engines.defaults import EngineDefaults
 from met.formats import ceil_div, round_up
-from met.planner.cache import KvGroup, KvPool, Room, layers_by_kind
+from met.planner.cache import KvGroup, KvPool, Room, layers_by_kind, unbounded
 from met.planner.limits import Limits
 from met.planner.plan import Site
 
@@ -58,7 +56,7 @@ def _pools(room: Room, layers: Counter[Cache], cache_bytes: int) -> FixedPools:
         return layers[cache] * cache.token_bytes * page_tokens // cache.ratio
 
     groups = [
-        KvGroup(replace(cache, window_tokens=0, chunk_tokens=0), page_tokens, page_bytes(cache))
+        KvGroup(unbounded(cache), page_tokens, page_bytes(cache))
         for cache in paged
         if cache not in windows
     ]

@@ -55,7 +55,7 @@ def _facts(deployment: Deployment) -> Facts:
         "dtype": model.dtype,
         "model_type": model.model_type,
         "architecture": model.architecture,
-        "op": frozenset(node.op.kind for block in circuit.running() for node in block.nodes),
+        "op": frozenset(node.op.kind for node in circuit.nodes()),
         "dialect": frozenset(scheme.dialect for scheme in schemes),
         "weight": frozenset(str(parse_format(scheme.weight)) for scheme in schemes),
         "checkpoint_dialect": frozenset(one.dialect for one in schemes) - {"none"} or "",

@@ -59,7 +59,7 @@ class Circuits:
             try:
                 self._built[key] = circuit = build_circuit(self.model, layout, kv_format)
                 _check_shared_caches(circuit)
-                for node in (node for block in circuit.running() for node in block.nodes):
+                for node in circuit.nodes():
                     if not (self._qkv_is_free and node.site.endswith(".qkv_proj")):
                         _check_scales(node, layout, self.model, self._least_block)
             except LayoutRefused as refusal:

@@ -6,12 +6,21 @@ periods in a row each add `d`, and a trial period from `x + n * d` adds `d` too,
 period between. Where the trial fails, another stream takes over on the way; bisection finds where.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from operator import sub
 
 from met.errors import MetError
 from met.timeline.events import Event, EventNode, Span, fold, fold_runs, span
-from met.timeline.stream import TENSOR, Item, Repeat, Task, TaskGroup, is_compute, is_transfer
+from met.timeline.stream import (
+    TENSOR,
+    Item,
+    Repeat,
+    Task,
+    TaskGroup,
+    is_compute,
+    is_transfer,
+    stored_tasks,
+)
 
 MAX_PERIOD_TRIPS = 64
 MAX_SCHEDULED_ITEMS = 3_000_000
@@ -149,18 +158,13 @@ class _StreamScheduler:
 
 def step_tree(items: Sequence[Item], name: str = "step") -> Span:
     """Check a planned step, and lay it out as a folded event tree."""
-    names = {task.name for task in _tasks(items)}
-    for task in _tasks(items):
+    names = {task.name for task, _ in stored_tasks(items)}
+    for task, _ in stored_tasks(items):
         if missing := [each for each in task.after if each not in names]:
             raise ValueError(f"{task.name!r} waits for {missing[0]!r}, which is not in the step")
         if not isinstance(task.duration_ns, int) or task.duration_ns < 0:
             raise ValueError(f"{task.name!r} takes {task.duration_ns!r}, not a whole number of ns")
     return fold_runs(schedule([_as_loops(item) for item in items], name))
-
-
-def _tasks(items: Sequence[Item]) -> Iterator[Task]:
-    for item in items:
-        yield from (item,) if isinstance(item, Task) else _tasks(item.body)
 
 
 def _as_loops(item: Item) -> Item:

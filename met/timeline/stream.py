@@ -3,7 +3,7 @@
 A planned step is written in these records, and a kernel's IR is resolved into them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from msgspec import Struct
@@ -77,3 +77,13 @@ class TaskGroup(Struct, frozen=True):
 
 
 Item: TypeAlias = Task | Repeat | TaskGroup
+
+
+def stored_tasks(items: Iterable[Item], times: int = 1) -> Iterator[tuple[Task, int]]:
+    """Each task at any depth, with how many times it runs."""
+    for item in items:
+        if isinstance(item, Task):
+            yield item, times
+        else:
+            trips = item.count if isinstance(item, Repeat) else 1
+            yield from stored_tasks(item.body, times * trips)

@@ -7,6 +7,7 @@ from msgspec import Struct
 from met.commands.kernels.scan_document import Change, ScanDocument, ScannedBinary
 from met.errors import MetError
 from met.files import UPGRADE, convert, parse_json, read_text
+from met.findings import VERDICTS
 from met.render.text import plain
 
 _TITLE = "# met kernels scan, schema "
@@ -27,7 +28,7 @@ class ScanTable(Struct, frozen=True):
 def binary_status(row: ScannedBinary) -> str:
     if row.loads and row.modules_loading < row.modules:
         return "partly"
-    return {True: "yes", False: "no", None: "unknown"}[row.loads]
+    return VERDICTS[row.loads]
 
 
 def table_of(document: ScanDocument) -> ScanTable:

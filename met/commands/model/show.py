@@ -10,7 +10,7 @@ from msgspec import UNSET, Struct, UnsetType
 from met.checkpoint import parts
 from met.checkpoint.model import Model, spell_layers
 from met.circuit.build import build_circuit
-from met.circuit.graph import Block, Circuit, Edge, distinct_weights
+from met.circuit.graph import Block, Circuit, Edge, bytes_of
 from met.commands.output import emit, progress
 from met.commands.shared import (
     CheckpointArgument,
@@ -103,7 +103,7 @@ def show(
 
 def describe(model: Model, *, graph: bool = False) -> ModelDocument:
     circuit = build_circuit(model)
-    loaded_bytes = _bytes((*circuit.running(), *circuit.of("tower"))) + model.correction_bytes
+    loaded_bytes = bytes_of((*circuit.running(), *circuit.of("tower"))) + model.correction_bytes
     groups = tuple(
         LayerRow(
             spell_layers(group.layers),
@@ -120,7 +120,7 @@ def describe(model: Model, *, graph: bool = False) -> ModelDocument:
         text_parameters=circuit.parameters(),
         tower_parameters=sum(t.split_parameters + t.whole_parameters for t in model.towers),
         weights_bytes=loaded_bytes,
-        draft_bytes=_bytes(circuit.blocks) + model.correction_bytes - loaded_bytes,
+        draft_bytes=bytes_of(circuit.blocks) + model.correction_bytes - loaded_bytes,
         layers=model.depth,
         hidden=model.hidden,
         vocab=model.vocab,
@@ -132,10 +132,6 @@ def describe(model: Model, *, graph: bool = False) -> ModelDocument:
         notes=model.notes,
         graph=tuple(map(_block, circuit.blocks)) if graph else UNSET,
     )
-
-
-def _bytes(blocks: tuple[Block, ...]) -> int:
-    return sum(count * weight.bytes for _, weight, count in distinct_weights(blocks))
 
 
 def _sites(circuit: Circuit) -> tuple[SiteRow, ...]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import asdict
 
-from met.findings import Finding
+from met.findings import VERDICTS, Finding
 from met.kernelsim.gpu import Spread
 from met.kernelsim.kernel import IrDialect, Simulation
 from met.kernelsim.resources import Resources
@@ -106,7 +106,7 @@ def _launch_facts(result: Simulation) -> dict[str, str]:
     if result.upper_ns is not None:
         facts["At most"] = f"{duration(result.upper_ns)}, at a level of {result.bound_level:.0%}"
     if result.resources or not result.launchable:
-        facts["Launches"] = {True: "yes", False: "no", None: "unknown"}[result.launchable]
+        facts["Launches"] = VERDICTS[result.launchable]
     if needs := result.resources:
         shared = f"{size(needs.shared_bytes)} of shared memory"
         facts["A block"] = (
