@@ -110,7 +110,7 @@ def _room(planner: Planner, deployment: Deployment) -> Iterator[Finding]:
             needs = f"one request of {tokens:,} tokens needs {_gib(memory.request_bytes)} of cache"
             cause = f"{needs}, and there is {_gib(stage.cache_bytes)} beside {used}"
         else:
-            budget = f"{memory.limits.utilization:g} of {_gib(deployment.device.memory_bytes)}"
+            budget = f"{memory.limits.utilization:.1%} of {_gib(deployment.device.memory_bytes)}"
             cause = f"{used} leave no room for a cache within {budget}"
         remedies = planner.remedies(deployment)
         fix = f"It fits with {', or '.join(remedies)}." if remedies else None
