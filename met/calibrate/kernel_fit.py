@@ -1,4 +1,4 @@
-"""TableFit a table's series, and fit them again without some shape families to learn the errors."""
+"""Fit a table's series, and fit them again without some shape families to learn the errors."""
 
 import zlib
 from collections import defaultdict
@@ -55,7 +55,12 @@ def timed_rows(table: KernelTable, parts: Iterable[tuple[KernelBatch, Floats]]) 
     shapes, families = _distinct(batches, table.family)
     if len(shapes) == 1:  # one family cannot be left out, so its sizes take turns instead
         shapes, families = _distinct(batches, table.sizes)
-    if len(table.family) == 1:  # along one axis, neighbours must fall in different folds
+    together = families
+    if table.kin and len((kin := _distinct(batches, table.kin))[0]) >= _FOLDS:
+        shapes, together = kin
+    if (
+        len(table.kin or table.family) == 1
+    ):  # along one axis, neighbours must fall in different folds
         order = sorted(range(len(shapes)), key=shapes.__getitem__)
     else:
         order = sorted(
@@ -66,7 +71,7 @@ def timed_rows(table: KernelTable, parts: Iterable[tuple[KernelBatch, Floats]]) 
         batches=batches,
         times_ns=np.concatenate(times),
         families=families,
-        folds=(np.argsort(order) % _FOLDS)[families],
+        folds=(np.argsort(order) % _FOLDS)[together],
         rounds=1 if len(shapes) >= _MANY_FAMILIES else min(_FOLDS, len(shapes)),
     )
 
@@ -87,7 +92,7 @@ def series_name(table: KernelTable, batch: KernelBatch) -> SeriesName:
 
 
 def fit_table(timed: TimedRows, known: KernelLibrary | None, progress: Progress) -> TableFit:
-    """TableFit every series. One with few rows starts from the curves of the `known` library."""
+    """Fit every series. One with few rows starts from the curves of the `known` library."""
     grouped = defaultdict(list)
     for batch in timed.batches:
         grouped[series_name(timed.table, batch)].append(batch)

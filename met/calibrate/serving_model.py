@@ -52,7 +52,7 @@ class PooledFit:
         self._runs, self.size = runs, 0
         self._parts: dict[str, tuple[Indices, Floats]] = {}
         for group in sorted({group for groups in runs.groups for group in groups}):
-            level = levels[group.split()[0]]
+            level = levels.get(group) or levels[group.split()[0]]
             moves = np.array([np.isin(NAMES, names) * spread for names, spread in level]).T
             self._parts[group] = np.arange(self.size, self.size + len(level)), moves
             self.size += len(level)

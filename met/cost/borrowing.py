@@ -109,12 +109,16 @@ def _nearest(
     }
     kernels = {label: _kernel_distance(query, label) for label in {each.kernel for each in known}}
 
+    # In a plan, a card with no timings chooses as its timed twin does, or it could seem the faster.
+    twin = _DISTANCE["sibling"] if query.planned and min(devices.values()) else 0
+
     def distance(donor: Series) -> int:
         engine = _engine_distance(table, query.engine, donor.engine)
         unwanted_host = donor.host_bound and (query.planned or engine or keys[donor.key])
         # The only weight-only GEMMs that were timed are an old plugin's, quite unlike Marlin.
         unlike = table.name == "gemm" and engine and FORMATS[donor.key[0]].unpacked
-        total = devices[donor.device] + keys[donor.key] + kernels[donor.kernel] + engine
+        device = 0 if devices[donor.device] == twin else devices[donor.device]
+        total = device + keys[donor.key] + kernels[donor.kernel] + engine
         total += _DISTANCE["unfit"] if unwanted_host or unlike else 0
         return total - 1 if donor.team else total  # A team's own timings win a tie.
 

@@ -93,8 +93,7 @@ class ErrorBounds:
     ) -> Bound:
         """The 16.16 factor from an estimate to its upper bound, and the level that it reaches."""
         residuals = self._calibration.residuals[quantity]
-        # A weaker basis is never bounded more tightly than a stronger one.
-        pools = (*BASES[: BASES.index(basis) + 1], regime)
+        pools = pools_for(basis, regime)
         bounds = [conformal_bound(residuals[pool], alpha) for pool in pools if pool in residuals]
         level = min(bound.level for bound in bounds)
         if self._team_pool in residuals:
@@ -102,6 +101,11 @@ class ErrorBounds:
             # Too few residuals of a team's may widen our bound, but not replace it.
             bounds, level = ([*bounds, team], level) if team.level < level else ([team], team.level)
         return Bound(max(ONE, *(bound.residual for bound in bounds)), level)
+
+
+def pools_for(basis: Basis, regime: Regime) -> tuple[str, ...]:
+    """The widest of these pools gives the bound, so a weaker basis never has a tighter one."""
+    return (*BASES[: BASES.index(basis) + 1], regime)
 
 
 def _device_findings(device: str, timed: bool, familiar: bool) -> tuple[Finding, ...]:

@@ -26,6 +26,7 @@ _SPLIT_FROM = {
     "experts_compute": "experts",
     "attention_compute": "attention",
     "recurrent": "attention",
+    "sparse": "attention",
     "other_bytes": "other",
     "communication_bytes": "communication",
 }
@@ -53,12 +54,14 @@ class ServingFit(Struct, frozen=True, forbid_unknown_fields=True):
     attention: Factor = 1.0
     attention_compute: Factor = 1.0
     recurrent: Factor = 1.0
+    sparse: Factor = 1.2  # Sparse attention and its indexer have no timings.
     other: Factor = 0.8
     other_bytes: Factor = 0.8
     communication: Factor = 1.0
     communication_bytes: Factor = 1.0
     sampling: Factor = 6.0  # The sampler passes over the logits this many times.
     gap_us: Micros = 0.5  # This passes between two kernels.
+    routing_us: Micros = 8.0  # A layer of experts sorts its tokens, beyond what the tables time.
     # The host spends these in each step, and the GPU waits.
     step_us: Micros = 200.0
     sequence_us: Micros = 4.0
@@ -66,7 +69,9 @@ class ServingFit(Struct, frozen=True, forbid_unknown_fields=True):
     schedule_us: Micros = 1000.0
     schedule_sequence_us: Micros = 10.0
     eager_us: Micros = 5000.0  # A step that no graph replays needs this much more preparing.
-    launch_us: Micros = 15.0  # Each of its kernels then costs this.
+    launch_us: Micros = 20.0  # Each of its kernels then costs this.
+    experts_launch_us: Micros = 300.0
+    mixer_launch_us: Micros = 500.0  # This is for a layer of latent, sparse or linear attention.
     piece_us: Micros = 200.0  # Each layer costs this where graphs replay all but the attention.
     # The frontend takes requests one at a time, and then each waits `request_us` more.
     client_us: Micros = 1000.0

@@ -46,18 +46,23 @@ class Platform(Struct, frozen=True):
 def platform_of(deployment: Deployment) -> Platform:
     catalog, settings, layout = deployment.catalog, deployment.settings, deployment.circuit.layout
     engine, device, own = catalog.timings, deployment.device, catalog.device_class
-    groups = ["all", f"engine {engine}", f"vendor {own.vendor}", f"device {device.card}"]
+    # Cards that differ only in their memory share a group, so the better one is never the slower.
+    chip = f"{own.id} with {device.sms} SMs and {device.roofline.tflops('bf16'):.0f} TFLOPS"
+    groups = ["all", f"engine {engine}", f"vendor {own.vendor}", f"device {chip}"]
     groups += [f"class {name}" for name in own.chain]
     groups.append(f"port {engine} on {own.id}")
     for era in later_eras(settings.engine):
         groups += [f"era {engine} before {era}", f"port-era {engine} before {era} on {own.id}"]
     # Whoever sizes the graphs for their batch is following a tuned recipe.
     if settings.max_cudagraph_capture_size:
-        groups += ["recipe", f"recipe {engine}"]
+        groups += ["recipe", f"recipe {engine}", f"recipe {engine} on {device.mma_family}"]
     if layout.gpus > 1:
         groups.append(f"link {Topology(device).spanning(layout.gpus).kind} {own.vendor}")
     if layout.dp > 1 and layout.moe_tp * layout.moe_ep > 1:
         groups.append("layout wide experts" if layout.wide_experts else "layout shared experts")
+    # Each GPU waits for the busiest one's experts, which no timing of a collective shows.
+    if layout.moe_tp * layout.moe_ep > 1:
+        groups.append("layout split experts")
     if layout.pp > 1:
         groups.append("pipeline")
     owner = f"{engine} on {device.card}"

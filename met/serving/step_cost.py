@@ -20,27 +20,19 @@ from met.serving.calibration import ServingFit
 
 _READS_CACHE = (ops.Attend, ops.AttendLatent, ops.AttendCompressed, ops.Index)
 ATTENTION_OPS = (*_READS_CACHE, ops.DeltaRule, ops.Scan, ops.Conv)
-# Without a graph, an op costs the host as much as launching this many plain kernels. These counts
-# were fitted by hand to the serving runs.
-_HOST_CALLS: dict[type, int] = {
-    ops.Add: 0,
-    ops.Moe: 21,
-    ops.AttendLatent: 26,
-    ops.AttendCompressed: 26,
-    ops.DeltaRule: 51,
-    ops.Scan: 51,
-}
+# Without a graph, each of these costs the host far more than a plain kernel does.
+_SLOW_TO_LAUNCH = (ops.AttendLatent, ops.AttendCompressed, ops.Index, ops.DeltaRule, ops.Scan)
 # The factors of `ServingFit` that make up linear layers, experts, attention, the other kernels
 # and communication.
 _KINDS = (
     ("linear", "linear_compute", "static", "static_compute", "unpacked", "unpacked_compute"),
     ("experts", "experts_crowded", "experts_compute"),
-    ("attention", "attention_compute", "recurrent"),
+    ("attention", "attention_compute", "recurrent", "sparse"),
     ("other", "other_bytes"),
     ("communication", "communication_bytes"),
 )
 FACTORS = tuple(name for kind in _KINDS for name in kind)
-_COUNTS = ("kernels", "host_calls", "attention_layers", "missing")
+_COUNTS = ("kernels", "routers", "mixers", "attention_layers", "missing")
 # A cost holds the kernels' time under each factor, its floor, its time by basis, and some counts.
 _FIELDS = (*FACTORS, *(f"{name} floor" for name in FACTORS), *BASES, *_COUNTS)
 _INDEX = {name: index for index, name in enumerate(_FIELDS)}
@@ -71,7 +63,7 @@ def cost_of(sites: Iterable[tuple[int, PricedSite]]) -> StepCost:
     """Sum some sites, each given with the number of times that it runs."""
     sums = dict.fromkeys(_FIELDS, 0.0)
     for count, priced in sites:
-        op, calls = priced.site.node.op, _HOST_CALLS.get(type(priced.site.node.op), 1)
+        op = priced.site.node.op
         time_ns = priced.timed_ns if isinstance(op, ops.Moe) else priced.estimate_ns
         floor_ns = min(priced.ceiling.time_ns, time_ns)
         for name, share in _shares(priced):
@@ -79,9 +71,10 @@ def cost_of(sites: Iterable[tuple[int, PricedSite]]) -> StepCost:
             sums[name] += count * share * time_ns
             sums[f"{name} floor"] += count * share * least * floor_ns
         sums[priced.basis] += count * time_ns
-        sums["kernels"] += count if calls else 0
-        sums["host_calls"] += count * calls
-        sums["attention_layers"] += count * isinstance(op, ATTENTION_OPS) * (1 + calls // 16)
+        sums["kernels"] += 0 if isinstance(op, ops.Add) else count
+        sums["routers"] += count * isinstance(op, ops.Moe)
+        sums["mixers"] += count * isinstance(op, _SLOW_TO_LAUNCH)
+        sums["attention_layers"] += count * isinstance(op, ATTENTION_OPS)
         sums["missing"] += priced.site.choice.kernel is None
     return StepCost(sums.values())
 
@@ -89,7 +82,8 @@ def cost_of(sites: Iterable[tuple[int, PricedSite]]) -> StepCost:
 def kind_times_ns(cost: Sequence[Any], fit: ServingFit, eager: Any) -> list[Any]:
     """The time of linear layers, experts, attention, the other kernels and communication."""
     # A graph is assumed to halve the gaps between kernels.
-    times = [0.0, 0.0, 0.0, 1e3 * fit.gap_us * (1 + eager) * cost[_INDEX["kernels"]], 0.0]
+    gaps_ns = 1e3 * fit.gap_us * (1 + eager) * cost[_INDEX["kernels"]]
+    times = [0.0, 1e3 * fit.routing_us * cost[_INDEX["routers"]], 0.0, gaps_ns, 0.0]
     for kind, names in enumerate(_KINDS):
         for name in names:
             factor, index = getattr(fit, name), _INDEX[name]
@@ -101,8 +95,10 @@ def kind_times_ns(cost: Sequence[Any], fit: ServingFit, eager: Any) -> list[Any]
 
 def host_calls_ns(cost: StepCost, fit: ServingFit, eager: Any, piecewise: Any) -> Any:
     """The host's time to launch a step. Piecewise graphs replay all but its attention."""
-    calls_us = eager * fit.launch_us * cost.of("host_calls")
-    return 1e3 * (calls_us + piecewise * fit.piece_us * cost.of("attention_layers"))
+    mixers_us = fit.mixer_launch_us * cost.of("mixers")
+    eager_us = fit.launch_us * cost.of("kernels") + fit.experts_launch_us * cost.of("routers")
+    pieces_us = fit.piece_us * cost.of("attention_layers")
+    return 1e3 * (eager * (eager_us + mixers_us) + piecewise * (pieces_us + mixers_us))
 
 
 def scheduling_ns(sequences: Any, fit: ServingFit, eager: Any = 0) -> Any:
@@ -125,6 +121,8 @@ def _shares(priced: PricedSite) -> list[tuple[str, float]]:
     site, op, ceiling = priced.site, priced.site.node.op, priced.ceiling
     if isinstance(op, ops.DeltaRule | ops.Scan | ops.Conv):
         return [("recurrent", 1.0)]
+    if isinstance(op, ops.Index | ops.AttendCompressed) or op.kind == "sparse_mla":
+        return [("sparse", 1.0)]
     if not isinstance(op, (ops.Linear, ops.Moe, *ATTENTION_OPS)):
         name = "communication" if isinstance(op, ops.Collective) else "other"
         moving = min(1.4 * ceiling.time_ns / (priced.estimate_ns or 1), 1.0)

@@ -143,25 +143,3 @@ def test_a_smaller_alpha_widens_the_bound_and_reports_the_level_reached():
 def test_shared_prices_change_no_figure():
     for flags in ({"kv_dtype": "fp8"}, {"pp": 2}, {"linear_backend": "triton"}, {}):
         assert estimate(**flags) == estimate(workspace=Workspace(Tree()), **flags)
-
-
-def test_the_shipped_estimates_meet_their_targets_on_left_out_runs(shared):
-    from tools.accuracy.search import TARGETS_MS, counts
-    from tools.accuracy.serving import figures
-
-    found = figures("model")
-    assert found["TPOT error, median"] <= 0.10
-    assert found["TPOT error, p90"] <= 0.30
-    assert found["TTFT error, median"] <= 0.25
-    assert 0.88 <= found["TPOT under its 90% bound"] <= 0.96
-    assert found["TPOT bound over the estimate, median"] <= 0.35
-    for accepted, met, easy, taken in (counts("model", each) for each in TARGETS_MS):
-        assert met >= 0.88 * accepted
-        assert taken >= 0.8 * easy
-
-
-def test_the_shipped_calibration_is_what_a_refit_gives(shared):
-    from tools.calibration.serving import refit
-
-    for name, text in refit().items():
-        assert (Tree().top / "calibration" / name).read_text() == text

@@ -4,91 +4,189 @@ from functools import cache
 
 import numpy as np
 
-from met.calibrate.serving_model import QUANTITIES, residuals_of
 from met.cost.conformal import DEFAULT_ALPHA, conformal_bound
 from met.cost.fixed import ONE
+from met.cost.kernel_call import BASES
 from met.files import write_text
+from met.measurements.serving_rows import TIME_COLUMNS
 from met.render.text import markdown_table
-from met.serving.bounds import GUESSES, WIDENING
+from met.serving.bounds import pools_for
 from tools.accuracy._scatter import scatter_svg
 from tools.bench.harness import ROOT
-from tools.calibration.serving import left_out, study
+from tools.calibration.serving import COLUMNS, RUNS_PER_SETUP, all_rows, residual_pools, study
 
-KINDS = {"group": "Groups", "model": "Models", "device": "Devices"}
-WORST = 5
+PARTS = {
+    "steady": "`field_runs.csv`, steady",
+    "other": "`field_runs.csv`, other regimes",
+    "serving": "`serving.csv`",
+    "traffic_runs": "`traffic_runs.csv`",
+    "pool_runs": "`pool_runs.csv`",
+}
+TARGETS = {
+    "steady": "10% (28%), 22%",
+    "other": "15%, 30%",
+    "serving": "8% (22%), 17%",
+    "traffic_runs": "6% (20%), 17%",
+    "pool_runs": "15% (40%), 45%",
+}
+WORST = 8
 
+TEXT = """\
+`met cost predict` prices all {rows:,} unflagged runs of the four serving tables. The figures here
+are of {runs:,} of them, in {setups} set-ups: every open-loop and pool run, and up to {most} drawn
+from each other set-up and engine release. A set-up is one checkpoint, device, engine, layout and
+source, and every set-up weighs the same. An error is |estimate / measured - 1|.
 
-@cache
-def upper_ns(kind: str) -> np.ndarray:
-    """Each run's bounds, from the residuals of the other folds alone."""
-    measured, folds = study(), study().folds[kind]
-    factors = np.ones(measured.runs.measured_ns.shape)
-    for fold in np.unique(folds):
-        for pool in ("model", "device") if kind == "device" else ("model",):
-            found = residuals_of(measured.runs, left_out(pool), folds != fold)
-            for row, name in enumerate(QUANTITIES):
-                bound = conformal_bound(found[name], DEFAULT_ALPHA)
-                own = factors[row, folds == fold]
-                factors[row, folds == fold] = np.maximum(own, bound.residual / ONE)
-    far = np.array([replay.estimate.basis in GUESSES for replay in measured.replays])
-    return left_out(kind) * factors * np.where(far, WIDENING / ONE, 1)
+Each run is simulated with the coefficients of a fit that saw none of its model's runs, in any
+format; there are {models} models. The figures without a source or a device class scale those
+simulations by the fit's linearisation. A cell is TPOT's median error, its p90, and TTFT's median.
 
-
-def figures(kind: str) -> dict[str, float]:
-    measured_ns, estimate_ns = study().runs.measured_ns, left_out(kind)
-    errors, held = np.abs(estimate_ns / measured_ns - 1), measured_ns <= upper_ns(kind)
-    margins = upper_ns(kind) / estimate_ns - 1
-    return {
-        "TPOT error, median": np.median(errors[0]),
-        "TPOT error, p90": np.quantile(errors[0], 0.9),
-        "TTFT error, median": np.median(errors[1]),
-        "TPOT under its 90% bound": held[0].mean(),
-        "TTFT under its 90% bound": held[1].mean(),
-        "TPOT bound over the estimate, median": np.median(margins[0]),
-        "TTFT bound over the estimate, median": np.median(margins[1]),
-    }
-
-
-def _worst() -> str:
-    measured = study()
-    ratios, rows = left_out("model") / measured.runs.measured_ns, []
-    for group in np.unique(measured.runs.groups):
-        own = measured.runs.groups == group
-        run = measured.replays[own.argmax()].run
-        tpot, ttft = np.median(ratios[:, own], axis=1)
-        words = run.group
-        rows.append((-abs(np.log(tpot)), *words, own.sum(), f"{tpot:.2f}", f"{ttft:.2f}"))
-    header = ("Model", "Device", "Engine", "Precision", "Runs", "TPOT", "TTFT")
-    return markdown_table(header, [row[1:] for row in sorted(rows)[:WORST]])
-
-
-def section() -> str:
-    measured = study()
-    pairs = np.stack([measured.runs.measured_ns, left_out("model")], axis=2) / 1e6
-    panels = {"TPOT": pairs[0].tolist(), "TTFT": pairs[1].tolist()}
-    write_text(ROOT / "docs/img/serving.svg", scatter_svg(panels, "ms"))
-    columns = [figures(kind) for kind in KINDS]
-    rows = [[name, *(f"{column[name]:.1%}" for column in columns)] for name in columns[0]]
-    groups, models, devices = (measured.folds[kind].max() + 1 for kind in KINDS)
-    runs = len(measured.replays)
-    return f"""\
-All {runs:,} unflagged serving runs are priced, as `met cost predict` reads them; none is
-refused. Each is predicted by a fit that saw no run of its (model, device, engine, precision)
-group, of its model, or of its device: there are {groups} groups, {models} models and {devices}
-devices. Its bound comes from the residuals of the other folds alone.
-
-{markdown_table(("Left out", *KINDS.values()), rows)}
-Two things flatter these figures. The form of the model, its priors and its fixed constants were
-chosen while looking at these same runs; only the coefficients are refitted. And a left-out device
-keeps its kernel timings. No run tests pipeline stages, a cached prefix, speculation or a second
-node, so the wider bounds there are assumed.
+{parts}
+On `traffic_runs.csv`, the median error is {ttft_p99} on p99 TTFT (target: 28%) and {e2e_p99} on
+p99 end-to-end time (target: 10%).
 
 ![Predicted against measured, with each model left out](img/serving.svg)
 
-The worst groups with their model left out, as the median of estimated over measured time:
+### Bounds
 
-{_worst()}
-The Llama-3.1-8B runs on vLLM spend far less time on prompts than the kernel timings allow, so they
-probably hit the prefix cache. TTFT's bound is wide because some runs wait for seconds, for no
-recorded reason.
-"""
+Each run is bounded by the residuals of the other models alone. A cell is the share of runs under
+the 90% bound, and how far above the estimate that bound is at the median. The further widening
+near saturation is not counted.
+
+{bounds}
+### By device, engine and source
+
+Each model is left out. The ratio is the median of estimated over measured TPOT.
+
+{groups}
+The models and devices that fare worst:
+
+{worst}"""
+
+
+def quantile(values: np.ndarray, rows: np.ndarray, share: float = 0.5) -> float:
+    """Each set-up weighs the same."""
+    if not (known := rows & np.isfinite(values)).any():
+        return np.nan
+    return np.quantile(values[known], share, weights=_weights(known), method="inverted_cdf")
+
+
+def _weights(rows: np.ndarray) -> np.ndarray:
+    setups = study().setups[rows]
+    return 1 / np.bincount(setups)[setups]
+
+
+def ratios(column: str, kind: str = "model") -> np.ndarray:
+    return (study().left_out_ms[kind] / study().measured_ms)[TIME_COLUMNS.index(column)]
+
+
+def _error(column: str, rows: np.ndarray, kind: str = "model", share: float = 0.5) -> str:
+    error = quantile(np.abs(ratios(column, kind) - 1), rows, share)
+    return "-" if np.isnan(error) else f"{error:.1%}"
+
+
+def _errors(rows: np.ndarray, kind: str = "model") -> str:
+    tpot, worst = (_error("tpot_ms", rows, kind, share) for share in (0.5, 0.9))
+    return f"{tpot} ({worst}), {_error('ttft_ms', rows, kind)}"
+
+
+@cache
+def margins(quantity: str) -> np.ndarray:
+    """The factor from each run's estimate to its bound."""
+    labels, factors = study().labels, np.ones(len(study().setups))
+    for model in np.unique(labels["model"]):
+        pools = residual_pools(study(), quantity, labels["model"] != model)
+        bounds = {
+            name: conformal_bound(pool, DEFAULT_ALPHA).residual for name, pool in pools.items()
+        }
+        for run in np.flatnonzero(labels["model"] == model):
+            names = pools_for(labels["basis"][run], labels["regime"][run])
+            factors[run] = max(bounds.get(name, ONE) for name in names) / ONE
+    return factors
+
+
+def _held(quantity: str, rows: np.ndarray) -> str:
+    estimated = ratios(COLUMNS[quantity])
+    if not (known := rows & np.isfinite(estimated)).any():
+        return "-"
+    held = np.average((estimated * margins(quantity) >= 1)[known], weights=_weights(known))
+    return f"{held:.0%}, +{quantile(margins(quantity), known) - 1:.0%}"
+
+
+def _count(rows: np.ndarray) -> int:
+    return len(np.unique(study().setups[rows]))
+
+
+def _parts() -> str:
+    rows = []
+    for part, name in PARTS.items():
+        own = study().labels["part"] == part
+        errors = (_errors(own, kind) for kind in ("model", "source", "class"))
+        rows.append((name, _count(own), TARGETS[part], *errors))
+    header = "Runs", "Set-ups", "Target", "Model left out", "Source left out", "Class left out"
+    return markdown_table(header, rows)
+
+
+def _bounds() -> str:
+    labels = study().labels
+    groups = {"All": np.ones(len(study().setups), bool)}
+    groups |= {f"`{basis}`": labels["basis"] == basis for basis in BASES}
+    groups |= {"Requests queue": labels["regime"] == "queued", "Pools": labels["regime"] == "pools"}
+    rows = [
+        (name, _count(own), _errors(own), *(_held(quantity, own) for quantity in COLUMNS))
+        for name, own in groups.items()
+        if own.any()
+    ]
+    return markdown_table(
+        ("Runs", "Set-ups", "Error", "TPOT", "TTFT", "p99 TPOT", "p99 TTFT"), rows
+    )
+
+
+def _row(name: str, own: np.ndarray) -> tuple:
+    return name, _count(own), _errors(own), f"{quantile(ratios('tpot_ms'), own):.2f}"
+
+
+def _groups() -> str:
+    labels = study().labels
+    return "\n".join(
+        markdown_table(
+            (kind.capitalize(), "Set-ups", "Error", "Ratio"),
+            [_row(name, labels[kind] == name) for name in np.unique(labels[kind]).tolist()],
+        )
+        for kind in ("device", "engine", "source")
+    )
+
+
+def _worst() -> str:
+    labels = study().labels
+    columns = labels["name"], labels["engine"], labels["device"]
+    names = np.array(["{}, {} on {}".format(*words) for words in zip(*columns, strict=True)])
+    rows = [
+        _row(name, names == name) for name in np.unique(names).tolist() if sum(names == name) > 2
+    ]
+    rows.sort(key=lambda row: -abs(np.log(float(row[-1]))))
+    return markdown_table(("Runs", "Set-ups", "Error", "Ratio"), rows[:WORST])
+
+
+def section() -> str:
+    found = study()
+    pairs = np.stack([found.measured_ms, found.left_out_ms["model"]], axis=2)
+    panels = {
+        name: pair[np.isfinite(pair).all(axis=1)].tolist()
+        for name, pair in zip(("TPOT", "TTFT"), pairs, strict=False)
+    }
+    write_text(ROOT / "docs/img/serving.svg", scatter_svg(panels, "ms"))
+    traffic = found.labels["part"] == "traffic_runs"
+    return TEXT.format(
+        rows=len(all_rows()),
+        runs=len(found.setups),
+        setups=found.setups.max() + 1,
+        most=RUNS_PER_SETUP,
+        models=len(np.unique(found.labels["model"])),
+        parts=_parts(),
+        ttft_p99=_error("ttft_p99_ms", traffic),
+        e2e_p99=_error("e2e_p99_ms", traffic),
+        bounds=_bounds(),
+        groups=_groups(),
+        worst=_worst(),
+    )

@@ -1,4 +1,4 @@
-"""TableFit every kernel table of ../shared, with the residuals of each way of leaving rows out."""
+"""Fit every kernel table of ../shared, with the residuals of each way of leaving rows out."""
 
 import sys
 from dataclasses import dataclass

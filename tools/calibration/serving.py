@@ -46,7 +46,7 @@ from met.workspace import Workspace
 from tools.bench import harness
 from tools.calibration._levels import LEVELS
 
-SOURCE = "Fitted on public serving runs from 17 sources, which CREDITS.md names"
+SOURCE = "Fitted on public serving runs of many sources, which CREDITS.md names"
 TABLES = ("serving", "field_runs", "traffic_runs", "pool_runs")
 # Each bounded quantity, with the column of measured times that gives its residuals.
 COLUMNS = {
