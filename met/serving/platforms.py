@@ -51,6 +51,8 @@ def platform_of(deployment: Deployment) -> Platform:
     groups = ["all", f"engine {engine}", f"vendor {own.vendor}", f"device {chip}"]
     groups += [f"class {name}" for name in own.chain]
     groups.append(f"port {engine} on {own.id}")
+    # Routing is more even in some architectures than in others, and their small kernels differ.
+    groups.append(f"architecture {deployment.circuit.model.model_type}")
     for era in later_eras(settings.engine):
         groups += [f"era {engine} before {era}", f"port-era {engine} before {era} on {own.id}"]
     # Whoever sizes the graphs for their batch is following a tuned recipe.

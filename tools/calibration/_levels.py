@@ -35,17 +35,18 @@ def _waits(spread: float) -> list:
 
 LEVELS: dict[str, Level] = {
     "all": _level(0.1, 0.2, 0.25) + _waits(0.5),
-    "engine": _level(0.05, 0.08, 0.1) + _waits(0.3),
+    "engine": _level(0.04, 0.06, 0.07) + _waits(0.3),
     "vendor": _level(0.15, 0.2, 0.1),
-    "class": _level(0.03, 0.06, 0.04),
+    "class": _level(0.02, 0.04, 0.03),
     # These classes have no kernel timings, so only their serving runs say how fast they are.
     **dict.fromkeys(("class ada", "class gb10"), _level(0.1, 0.15, 0.15) + _waits(0.5)),
     **dict.fromkeys(("class cdna3", "class cdna4"), _level(0.3, 0.3, 0.15) + _waits(0.5)),
     "device": [(KERNELS, 0.03), (COMPUTE, 0.1), (HOST + FRONTEND, 0.1)],
-    "port": _level(0.03, 0.05),
+    "port": _level(0.02, 0.035),
     "era": [(KERNELS, 0.03), (EXPERTS, 0.05), (LINKS, 0.08), (STEPS, 0.2), *_waits(0.25)],
     "port-era": [(KERNELS, 0.04), (HOST + FRONTEND, 0.1)],
     "recipe": _level(0.03, 0.08) + _waits(0.5),
+    "architecture": [(["experts_crowded"], 0.2), (ATTENTION, 0.12), (SMALL, 0.2), (LAUNCHES, 0.25)],
     "link": [(["communication"], 0.4), (["communication_bytes"], 0.4)],
     "pipeline": [(KERNELS, 0.1), (COMPUTE, 0.3), (STEPS, 0.5)],
     "layout": [(LINKS, 0.3), (EXPERTS, 0.1), (STEPS, 0.3), (FRONTEND, 0.3)],

@@ -56,8 +56,8 @@ COLUMNS = {
     "ttft_tail": "ttft_p99_ms",
 }
 RUNS_PER_SETUP = 7  # The two large tables repeat set-ups, so this many of each are drawn.
-_LIGHT_RUNS, _LIGHT_CLIENTS = 3, 512  # The first round has this many, with at most these clients.
-_LEFT_OUT_ROUNDS = 4
+_LIGHT_RUNS, _LIGHT_CLIENTS = 3, 256  # The first round has this many, with at most these clients.
+_ROUNDS, _LEFT_OUT_ROUNDS = 12, 3  # A fit that leaves runs out starts from the whole one.
 _FEWEST_SETUPS = 19  # A pool with fewer has a 90% bound that rests on its single worst set-up.
 _START = ServingCalibration(SCHEMA, "serving", SOURCE, Coverage((), 1), {}, {"tpot": {}})
 
@@ -149,12 +149,12 @@ def study() -> Study:
     replays = [replayer.replay(row.run, _START) for row in light]
     replays = [replay for replay in replays if replay.load.concurrency <= _LIGHT_CLIENTS]
     fitter = _fitter(replays)
-    first = _calibration(fitter, fitter.solve(np.ones(len(replays), bool)), replays)
+    first = _calibration(fitter, fitter.solve(np.ones(len(replays), bool), rounds=_ROUNDS), replays)
 
     rows = drawn(rows, RUNS_PER_SETUP)
     replays = [replayer.replay(row.run, first) for row in rows]
     fitter = _fitter(replays)
-    solution = fitter.solve(np.ones(len(rows), bool))
+    solution = fitter.solve(np.ones(len(rows), bool), rounds=_ROUNDS)
     described = list(map(_labels, rows, replays))
     labels = {name: np.array([one[name] for one in described]) for name in described[0]}
 
