@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import met as api
+from met.serving.calibration import read_calibration
 
 pytestmark = pytest.mark.usefixtures("team")
 GEMM = Path("kernels/calibration/gemm.json")
@@ -75,3 +76,20 @@ def test_a_teams_serving_residuals_set_the_bound(edit):
     after = estimate()
     assert after.tpot_ms == before.tpot_ms
     assert after.tpot_upper_ms > before.tpot_upper_ms
+
+
+def test_a_serving_calibration_is_migrated_as_it_is_read_and_left_as_it_was():
+    stored_bytes = SERVING.read_bytes()
+    fit, released = read_calibration(SERVING).engines[SETUP], COEFFICIENTS[SETUP]
+    assert (fit.linear, fit.linear_compute, fit.unpacked) == (1.49, 1.49, 1.49)
+    assert (fit.step_us, fit.request_us) == (1200, released["request_us"] + released["wave_us"] / 2)
+    assert SERVING.read_bytes() == stored_bytes
+
+
+def test_a_later_fit_keeps_the_released_serving_coefficients(met):
+    before_ms = estimate().tpot_ms
+    header = "model,device,engine,input_tokens,output_tokens,concurrency,tpot_ms"
+    Path("more.csv").write_text(f"{header}\nQwen/Qwen3-8B,l40s,vllm,512,64,2,30\n")
+    assert met("cost", "fit", "more.csv", "--out", SERVING.parent).code == 0
+    assert json.loads(SERVING.read_text())["schema"] == 2
+    assert estimate().tpot_ms == before_ms

@@ -34,6 +34,7 @@ The timings are the {rows:,} of aiconfigurator 0.12.0 (NVIDIA, Apache 2.0). An e
 A family, such as one `(n, k)`, leaves the fit on every device at once. Tables with 100 families
 or more lose a fifth of them; the others lose each fifth in turn. For coverage, the left-out
 families are split in two, and each half is bounded by the residuals of the other.
+Experts leave with every model of the same hidden size, since one maker's shapes are near twins.
 The form of the curves was chosen on the H100 and B200 rows of these tables.
 
 {families}
