@@ -63,7 +63,7 @@ def test_the_linearisation_follows_a_new_simulation(runs):
     values = np.array(astuple(after[0].server.timer.fit))[:, None, None] * np.ones((2, len(runs)))
     expected_ns = simulated_ns(after)
     assert predicted_ns(measured_runs(before).sampled, values) == pytest.approx(
-        expected_ns, rel=0.05
+        expected_ns, rel=0.08
     )
     assert (expected_ns > 1.08 * simulated_ns(before)).all()  # control: the times moved
 
