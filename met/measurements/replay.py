@@ -131,9 +131,14 @@ class Replayer:
             pricer = workspace.pricer(deployment)
             return Server(deployment, pricer, calibration or workspace.serving, self._sites)
 
-        return Replay(
-            run, clients, server(run.workers), server(run.prefill) if run.prefill else None
-        )
+        prefill = server(run.prefill) if run.prefill else None
+        replay = Replay(run, clients, server(run.workers), prefill)
+        if run.in_flight and clients.rate:
+            # Far fewer in flight than this rate would pile up means that the client had a cap.
+            e2e_s = Metrics(replay.simulate(), clients).latency.e2e_ms.mean / 1e3
+            if clients.rate * e2e_s > 2 * (run.in_flight + 1):
+                return replace(replay, load=replace(clients, concurrency=run.in_flight + 1))
+        return replay
 
     def _deploy(self, labels: RunLabels, workers: Workers) -> Deployment:
         """The run took place, so the engine's refusals do not bar it."""

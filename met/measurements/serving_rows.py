@@ -45,6 +45,7 @@ class Measurement(Struct, frozen=True, kw_only=True):
     prefill: Workers | None
     load: Load
     replay_file: Path | None  # Its requests take the place of the load's own.
+    in_flight: int  # A run at a rate had this many requests on average, or does not say.
     statistic: Statistic
     source: str
     times_ms: dict[str, float]  # Each of `TIME_COLUMNS` is here, as NaN if it was not measured.
@@ -86,6 +87,7 @@ _RECIPES = {"inferencex": "narrow", "nvidia": "equal"}
 _PATTERNS = ("closed", "burst", "poisson", "gamma", "replay", "decode_only")
 # Lengths are uniform within this share of their mean. It is assumed for those that are `varied`.
 _SPREADS = {"equal": 0.0, "narrow": LENGTH_SPREAD, "uniform": 1.0, "varied": 0.9}
+_CYCLES = 60  # A run that does not count its requests is assumed to repeat its prompts this often.
 _NARROW_MEAN = 0.9  # InferenceX states the longest length, and not the mean.
 
 
@@ -147,13 +149,15 @@ def measurement_of(sheet: Sheet, row: int, alpha: float) -> Measurement:
         raise MetError("is missing, and the run has drafts", field="acceptance", fix=fix)
     if not (replay_file := cells.text("replay_file")) and cells.word("load") == "replay":
         raise MetError("is missing", field="replay_file", fix="name the file of its requests")
+    load = _load(cells, 1 if pooled else workers.count, alpha)
     named = (kind for words, kind in _STATISTICS.items() if words in cells.word("statistic"))
     return Measurement(
         labels=labels,
         workers=workers,
         prefill=_pool(cells, "prefill") if pooled else None,
-        load=_load(cells, 1 if pooled else workers.count, alpha),
+        load=load,
         replay_file=sheet.path.parent / replay_file if cells.word("load") == "replay" else None,
+        in_flight=0 if load.concurrency else load.replicas * cells.count("concurrency", least=0),
         statistic=next(named, "mean"),
         source=cells.word("source"),
         times_ms={name: sheet.number(cells.word(name)) for name in TIME_COLUMNS},
@@ -170,6 +174,9 @@ def _load(cells: _Row, replicas: int, alpha: float) -> Load:
     clients = 0 if is_open or replayed else replicas * cells.count("concurrency", needed=True)
     clients = cells.count("concurrency") if replayed else clients
     requests = clients if pattern in ("burst", "decode_only") else cells.count("num_prompts")
+    if is_open and not requests and cells.word("distinct_prompts"):
+        # Prompts that come in a cycle are cold only once, so a short run would overstate the tail.
+        requests = _CYCLES * cells.count("distinct_prompts")
     source, equal = cells.word("source"), cells.word("equal_lengths")
     # A published run that names its load, but not equal lengths, is taken to have sent real text.
     lengths = _RECIPES.get(source, "varied" if source and cells.word("load") else "narrow")
@@ -231,6 +238,8 @@ def _settings(cells: _Row, columns: dict[str, str]) -> Settings:
         except ValueError as error:
             fix = f"give a value that {setting.flag} takes"
             raise MetError(str(error), field=column, fix=fix) from None
+    if "eager" in cells.word("regime"):
+        values.setdefault("enforce_eager", True)
     version, date = cells.word("engine_version"), cells.word("date")
     values["engine"] = engine_release(values["engine"], version, date)
     return Settings(**values, sources=tuple((name, "the table") for name in values))

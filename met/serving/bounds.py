@@ -17,7 +17,7 @@ from met.serving.calibration import Quantity, ServingCalibration
 from met.serving.platforms import platform_of
 
 # Where requests queue or pass between pools, the error is unlike that of a steady server.
-Regime = Literal["steady", "queued", "pools"]
+Regime = Literal["closed", "paced", "burst", "queued", "pools"]
 GUESSES: tuple[Basis, ...] = ("roofline", "extrapolated")
 _EXTRAPOLATED = "The time is extrapolated, with a wider bound"
 
@@ -89,7 +89,7 @@ class ErrorBounds:
         )
 
     def _margin(
-        self, quantity: Quantity, basis: Basis, alpha: float, regime: Regime = "steady"
+        self, quantity: Quantity, basis: Basis, alpha: float, regime: Regime = "closed"
     ) -> Bound:
         """The 16.16 factor from an estimate to its upper bound, and the level that it reaches."""
         residuals = self._calibration.residuals[quantity]

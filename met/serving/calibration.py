@@ -72,6 +72,7 @@ class ServingFit(Struct, frozen=True, forbid_unknown_fields=True):
     launch_us: Micros = 20.0  # Each of its kernels then costs this.
     experts_launch_us: Micros = 300.0
     mixer_launch_us: Micros = 500.0  # This is for a layer of latent, sparse or linear attention.
+    decode_launches: Factor = 0.4  # Those are for prompts. Decoding alone costs this share of them.
     piece_us: Micros = 200.0  # Each layer costs this where graphs replay all but the attention.
     # The frontend takes requests one at a time, and then each waits `request_us` more.
     client_us: Micros = 1000.0

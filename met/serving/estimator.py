@@ -247,7 +247,9 @@ class Outcome:
     def regime(self) -> Regime:
         if self._estimator.prefill:
             return "pools"
-        return "queued" if self._limit else "steady"
+        if self._load.concurrency >= self._load.requests:
+            return "burst"
+        return "queued" if self._limit else "closed" if self._load.concurrency else "paced"
 
     def _margin(self, name: Quantity, percentile: float | None = None) -> float | None:
         """A percentile has its own margins or none, and never the means'."""

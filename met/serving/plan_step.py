@@ -59,13 +59,15 @@ def time_plan(
     piecewise = replays_pieces(deployment, plan.mode, plan.step.rows)
     eager, sequences = not (priced.graph or piecewise), plan.step.sequences
 
+    share = 1 if plan.mode == "prefill" else fit.decode_launches
+
     def duration_ns(site: PricedSite) -> int:
         kinds_ns = kind_times_ns(cost_of([(1, site)]), fit, eager)
         return max(sum(map(int, kinds_ns)), site.ceiling.time_ns)
 
     def launch_ns(site: PricedSite) -> int:
         timed_ns = timed_host_ns(site, pricer) if deployment.settings.enforce_eager else 0
-        return int(host_calls_ns(cost_of([(1, site)]), fit, eager, piecewise)) + timed_ns
+        return int(share * host_calls_ns(cost_of([(1, site)]), fit, eager, piecewise)) + timed_ns
 
     items = _items(priced, deployment, duration_ns, launch_ns)
     last = tuple(item.name for item in items if isinstance(item, Task))[-1:]

@@ -67,6 +67,7 @@ class StepParts(Struct, frozen=True):
     piecewise: float = 0.0  # This is 1 if graphs replay all but the attention.
     serial: float = 0.0  # This is 1 if the GPU waits while the host schedules the step.
     logits_ns: float = 0.0
+    decodes: float = 0.0  # This is 1 if the step holds no prompt.
     stretch: float = 1.0  # A full pipeline moves at the pace of its longest stage.
 
 
@@ -172,7 +173,7 @@ class StepTimer:
         if deployment.settings.enforce_eager:
             host_ns = sites["dense"].timed_host_ns + sites["head"].timed_host_ns
         rest = send_ns, fetch_ns, host_ns, piecewise, self._serial, self._logits_ns
-        return StepParts(NO_COST, rows, 0, eager, *rest), blend
+        return StepParts(NO_COST, rows, 0, eager, *rest, mode != "prefill"), blend
 
     def _cost(self, knot: _Knot) -> StepCost:
         group, mode, sequences, new_tokens, cached_tokens = knot
@@ -180,7 +181,7 @@ class StepTimer:
 
     def _time_body(self, mode: Mode, rows: int, routed_rows: int) -> tuple[StepParts, float, float]:
         body, blend = self._find_body(mode, rows, routed_rows)
-        gpu_ns, launch_ns = body.send_ns, body.timed_host_ns
+        gpu_ns, launch_ns = body.send_ns, 0.0
         for share, knot in blend:
             knot_gpu_ns, knot_launch_ns = self._knot_ns(body.eager, body.piecewise, knot)
             gpu_ns += share * knot_gpu_ns
@@ -197,21 +198,26 @@ class StepTimer:
 def step_ns(step: StepParts, fit: ServingFit, rounded: Callable[[Any], Any] = int) -> Any:
     linear, experts, attention, other, communication = kind_times_ns(step.cost, fit, step.eager)
     gpu_ns = (linear + experts + attention + other + communication) * step.stretch + step.send_ns
-    time_ns = _with_host_ns(step, step.sequences, gpu_ns, launching_ns(step, fit), fit, most)
+    calls_ns = host_calls_ns(step.cost, fit, step.eager, step.piecewise)
+    time_ns = _with_host_ns(step, step.sequences, gpu_ns, calls_ns, fit, most)
     return rounded(time_ns) * (step.rows > 0)
 
 
 def launching_ns(step: StepParts, fit: ServingFit) -> Any:
-    return host_calls_ns(step.cost, fit, step.eager, step.piecewise) + step.timed_host_ns
+    return _launching_ns(step, host_calls_ns(step.cost, fit, step.eager, step.piecewise), fit)
+
+
+def _launching_ns(step: StepParts, calls_ns: Any, fit: ServingFit) -> Any:
+    return calls_ns * (1 + step.decodes * (fit.decode_launches - 1)) + step.timed_host_ns
 
 
 def _with_host_ns(
-    step: StepParts, sequences: Any, gpu_ns: Any, launch_ns: Any, fit: ServingFit, longer: Any
+    step: StepParts, sequences: Any, gpu_ns: Any, calls_ns: Any, fit: ServingFit, longer: Any
 ) -> Any:
     """Launches, fetches and the GPU's work overlap, and sampling follows the last of them."""
-    schedule_ns = scheduling_ns(sequences, fit, step.eager)
+    host_ns = scheduling_ns(sequences, fit, step.eager) + _launching_ns(step, calls_ns, fit)
     device_ns = longer(gpu_ns, step.fetch_ns) + step.serial * scheduling_ns(sequences, fit)
-    return longer(schedule_ns + launch_ns, device_ns) + sampling_ns(sequences, fit, step.logits_ns)
+    return longer(host_ns, device_ns) + sampling_ns(sequences, fit, step.logits_ns)
 
 
 def _merged(chunks: tuple[Batch, ...]) -> _Lengths:

@@ -15,9 +15,9 @@ DENSE, EXPERTS = _starting("linear", "static", "unpacked"), _starting("experts",
 ATTENTION, LINKS = _starting("attention", "recurrent", "sparse"), _starting("communication")
 SMALL, LAUNCHES = (
     ["other", "gap_us"],
-    [name for name in HOST if name.startswith(("eager", "piece")) or "launch" in name],
+    [name for name in HOST if name.startswith(("eager", "piece")) or "launch_" in name],
 )
-STEPS = [name for name in HOST if name not in LAUNCHES]
+STEPS = [name for name in HOST if name not in (*LAUNCHES, "decode_launches")]
 FAMILIES = (DENSE, EXPERTS, ATTENTION, LINKS, SMALL, COMPUTE, STEPS, LAUNCHES, FRONTEND)
 
 
@@ -41,10 +41,10 @@ LEVELS: dict[str, Level] = {
     # These classes have no kernel timings, so only their serving runs say how fast they are.
     **dict.fromkeys(("class ada", "class gb10"), _level(0.1, 0.15, 0.15) + _waits(0.5)),
     **dict.fromkeys(("class cdna3", "class cdna4"), _level(0.3, 0.3, 0.15) + _waits(0.5)),
-    "device": [(KERNELS, 0.03), (COMPUTE, 0.1), (HOST + FRONTEND, 0.1)],
+    "device": [(KERNELS, 0.03), (COMPUTE, 0.1), ([*STEPS, *LAUNCHES, *FRONTEND], 0.1)],
     "port": _level(0.02, 0.035),
     "era": [(KERNELS, 0.03), (EXPERTS, 0.05), (LINKS, 0.08), (STEPS, 0.2), *_waits(0.25)],
-    "port-era": [(KERNELS, 0.04), (HOST + FRONTEND, 0.1)],
+    "port-era": [(KERNELS, 0.04), ([*STEPS, *LAUNCHES, *FRONTEND], 0.1)],
     "recipe": _level(0.03, 0.08) + _waits(0.5),
     "architecture": [(["experts_crowded"], 0.2), (ATTENTION, 0.12), (SMALL, 0.2), (LAUNCHES, 0.25)],
     "link": [(["communication"], 0.4), (["communication_bytes"], 0.4)],

@@ -57,7 +57,7 @@ COLUMNS = {
 }
 RUNS_PER_SETUP = 7  # The two large tables repeat set-ups, so this many of each are drawn.
 _LIGHT_RUNS, _LIGHT_CLIENTS = 3, 256  # The first round has this many, with at most these clients.
-_ROUNDS, _LEFT_OUT_ROUNDS = 12, 3  # A fit that leaves runs out starts from the whole one.
+_ROUNDS, _LEFT_OUT_ROUNDS = 12, 2  # A fit that leaves runs out starts from the whole one.
 _FEWEST_SETUPS = 19  # A pool with fewer has a 90% bound that rests on its single worst set-up.
 _START = ServingCalibration(SCHEMA, "serving", SOURCE, Coverage((), 1), {}, {"tpot": {}})
 
@@ -138,6 +138,7 @@ def _labels(row: Row, replay: Replay) -> dict[str, str]:
         "device": deployment.device.card,
         "class": deployment.device.class_id,
         "engine": deployment.catalog.timings,
+        "release": deployment.settings.engine,
     }
 
 
