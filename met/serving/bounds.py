@@ -3,22 +3,28 @@
 A plan's step and a server's request are judged by the one rule here.
 """
 
+from collections.abc import Mapping
 from functools import cache
+from math import frexp
 from typing import Literal
 
 from met.cost.conformal import Bound, conformal_bound
-from met.cost.fixed import ONE
+from met.cost.fixed import OCTAVE, ONE, exp2, log2
 from met.cost.kernel_call import BASES, Basis
+from met.cost.kernel_model import STORED_OCTAVE
 from met.cost.kernel_pricer import KernelPricer
 from met.findings import Finding
 from met.formats import ceil_div
 from met.planner.deployment import Deployment
 from met.serving.calibration import Quantity, ServingCalibration
-from met.serving.platforms import platform_of
+from met.serving.platforms import later_eras, platform_of
 
-# Where requests queue or pass between pools, the error is unlike that of a steady server.
+# The kinds of load, whose errors differ: `paced` is at a rate, and `queued` overloads the server.
 Regime = Literal["closed", "paced", "burst", "queued", "pools"]
 GUESSES: tuple[Basis, ...] = ("roofline", "extrapolated")
+OURS = "model"  # Our pool of residuals comes from fits that left each model out.
+_OLD_ERAS = 3  # A release is old once this many eras have begun after it.
+_MOST_OCTAVES = 10  # No bound is more than a thousand times its estimate.
 _EXTRAPOLATED = "The time is extrapolated, with a wider bound"
 
 
@@ -29,11 +35,13 @@ class ErrorBounds:
         self, deployment: Deployment, pricer: KernelPricer, calibration: ServingCalibration
     ) -> None:
         self._calibration = calibration
+        self._engine = "@".join([pricer.engine, *deployment.settings.engine.split("@")[1:]])
         device, layout = deployment.device, deployment.circuit.layout
         coverage, devices = calibration.coverage, pricer.library.registry.devices
         served = {name for name, _ in coverage.setups}
         classes = {devices[name].class_id for name in served & devices.keys()}
         platform = platform_of(deployment)
+        self._recipe = "recipe" in platform.groups
         owner = calibration.owner(platform)
         self._team_pool = owner and ("own" if owner == platform.owners[0] else "team")
         # A team's runs of other models have moved this one, by an amount that nobody measured.
@@ -92,10 +100,15 @@ class ErrorBounds:
         self, quantity: Quantity, basis: Basis, alpha: float, regime: Regime = "closed"
     ) -> Bound:
         """The 16.16 factor from an estimate to its upper bound, and the level that it reaches."""
-        residuals = self._calibration.residuals[quantity]
-        pools = pools_for(basis, regime)
-        bounds = [conformal_bound(residuals[pool], alpha) for pool in pools if pool in residuals]
-        level = min(bound.level for bound in bounds)
+        calibration, traits = (
+            self._calibration,
+            traits_of(basis, regime, self._engine, self._recipe),
+        )
+        residuals = calibration.residuals[quantity]
+        bounds = [
+            widened(conformal_bound(residuals[OURS], alpha), calibration.spreads[quantity], traits)
+        ]
+        level = bounds[0].level
         if self._team_pool in residuals:
             team = conformal_bound(residuals[self._team_pool], alpha)
             # Too few residuals of a team's may widen our bound, but not replace it.
@@ -103,9 +116,18 @@ class ErrorBounds:
         return Bound(max(ONE, *(bound.residual for bound in bounds)), level)
 
 
-def pools_for(basis: Basis, regime: Regime) -> tuple[str, ...]:
-    """The widest of these pools gives the bound, so a weaker basis never has a tighter one."""
-    return (*BASES[: BASES.index(basis) + 1], regime)
+def traits_of(basis: Basis, regime: Regime, engine: str, recipe: bool) -> tuple[str, ...]:
+    """What makes an error larger or smaller. A weaker basis has the stronger ones' traits too."""
+    held = {"old release": len(later_eras(engine)) >= _OLD_ERAS, "recipe": recipe}
+    traits = *BASES[1 : BASES.index(basis) + 1], regime, f"engine {engine.partition('@')[0]}"
+    return (*traits, *(name for name in held if held[name]))
+
+
+def widened(bound: Bound, spreads: Mapping[str, int], traits: tuple[str, ...]) -> Bound:
+    """The bound's factor, to the power of the traits' spreads multiplied together."""
+    power = exp2(sum(spreads.get(name, 0) for name in traits) * (OCTAVE // STORED_OCTAVE)) / ONE
+    steps = int(OCTAVE * power * log2(*frexp(bound.residual / ONE)))
+    return Bound(exp2(min(max(steps, 0), _MOST_OCTAVES * OCTAVE)), bound.level)
 
 
 def _device_findings(device: str, timed: bool, familiar: bool) -> tuple[Finding, ...]:

@@ -98,6 +98,7 @@ class ServingCalibration(Struct, frozen=True, forbid_unknown_fields=True):
     residuals: dict[Quantity, dict[str, Ratios]]  # `ErrorBounds` says which pool bounds what.
     # Ours are what each of a platform's `groups` adds to their base-2 logarithms, in 256ths.
     shifts: dict[str, dict[str, Shift]] = {}
+    spreads: dict[Quantity, dict[str, Shift]] = {}  # In the same units, each trait widens a bound.
 
     def owner(self, platform: Platform) -> str | None:
         return next((key for key in platform.owners if key in self.engines), None)
@@ -124,6 +125,7 @@ def overlaid(ours: ServingCalibration, team: ServingCalibration) -> ServingCalib
         team,
         coverage=joined(ours.coverage, team.coverage),
         shifts=ours.shifts | team.shifts,
+        spreads=ours.spreads | team.spreads,
         residuals={
             name: pools | team.residuals.get(name, {}) for name, pools in ours.residuals.items()
         },

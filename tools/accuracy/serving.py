@@ -10,10 +10,10 @@ from met.cost.kernel_call import BASES
 from met.files import write_text
 from met.measurements.serving_rows import TIME_COLUMNS
 from met.render.text import markdown_table
-from met.serving.bounds import pools_for
+from met.serving.bounds import widened
 from tools.accuracy._scatter import scatter_svg
 from tools.bench.harness import ROOT
-from tools.calibration.serving import COLUMNS, RUNS_PER_SETUP, all_rows, residual_pools, study
+from tools.calibration.serving import COLUMNS, RUNS_PER_SETUP, all_rows, margins_of, study, traits
 
 PARTS = {
     "steady": "`field_runs.csv`, steady",
@@ -21,13 +21,6 @@ PARTS = {
     "serving": "`serving.csv`",
     "traffic_runs": "`traffic_runs.csv`",
     "pool_runs": "`pool_runs.csv`",
-}
-TARGETS = {
-    "steady": "10% (28%), 22%",
-    "other": "15%, 30%",
-    "serving": "8% (22%), 17%",
-    "traffic_runs": "6% (20%), 17%",
-    "pool_runs": "15% (40%), 45%",
 }
 WORST = 8
 
@@ -42,8 +35,13 @@ format; there are {models} models. The figures without a source or a device clas
 simulations by the fit's linearisation. A cell is TPOT's median error, its p90, and TTFT's median.
 
 {parts}
-On `traffic_runs.csv`, the median error is {ttft_p99} on p99 TTFT (target: 28%) and {e2e_p99} on
-p99 end-to-end time (target: 10%).
+Three things flatter these figures. The form of the model, its priors and the assumed settings of
+recipes were chosen while looking at these runs. A left-out class keeps its kernel timings. And
+where a run at a rate had under half the requests in flight that we simulate, that measured count
+stands for the client's cap, which the table does not give.
+
+On `traffic_runs.csv`, the median error is {ttft_p99} on p99 TTFT and {e2e_p99} on p99
+end-to-end time.
 
 ![Predicted against measured, with each model left out](img/serving.svg)
 
@@ -94,14 +92,12 @@ def _errors(rows: np.ndarray, kind: str = "model") -> str:
 def margins(quantity: str) -> np.ndarray:
     """The factor from each run's estimate to its bound."""
     labels, factors = study().labels, np.ones(len(study().setups))
+    own_traits = traits(study())
     for model in np.unique(labels["model"]):
-        pools = residual_pools(study(), quantity, labels["model"] != model)
-        bounds = {
-            name: conformal_bound(pool, DEFAULT_ALPHA).residual for name, pool in pools.items()
-        }
+        spreads, residuals = margins_of(study(), quantity, labels["model"] != model)
+        bound = conformal_bound(residuals, DEFAULT_ALPHA)
         for run in np.flatnonzero(labels["model"] == model):
-            names = pools_for(labels["basis"][run], labels["regime"][run])
-            factors[run] = max(bounds.get(name, ONE) for name in names) / ONE
+            factors[run] = widened(bound, spreads, own_traits[run]).residual / ONE
     return factors
 
 
@@ -122,8 +118,8 @@ def _parts() -> str:
     for part, name in PARTS.items():
         own = study().labels["part"] == part
         errors = (_errors(own, kind) for kind in ("model", "source", "class"))
-        rows.append((name, _count(own), TARGETS[part], *errors))
-    header = "Runs", "Set-ups", "Target", "Model left out", "Source left out", "Class left out"
+        rows.append((name, _count(own), *errors))
+    header = "Runs", "Set-ups", "Model left out", "Source left out", "Class left out"
     return markdown_table(header, rows)
 
 
@@ -131,7 +127,7 @@ def _bounds() -> str:
     labels = study().labels
     groups = {"All": np.ones(len(study().setups), bool)}
     groups |= {f"`{basis}`": labels["basis"] == basis for basis in BASES}
-    groups |= {"Requests queue": labels["regime"] == "queued", "Pools": labels["regime"] == "pools"}
+    groups |= {name: labels["part"] == part for part, name in PARTS.items()}
     rows = [
         (name, _count(own), _errors(own), *(_held(quantity, own) for quantity in COLUMNS))
         for name, own in groups.items()

@@ -19,11 +19,9 @@ from met.calibrate.serving_model import (
     PooledFit,
     coverage_of,
     measured_runs,
-    residuals_of,
 )
 from met.calibrate.serving_tables import measured_rows
 from met.cost.conformal import DEFAULT_ALPHA
-from met.cost.kernel_call import BASES
 from met.cost.kernel_model import STORED_OCTAVE
 from met.measurements.replay import Replay, Replayer
 from met.measurements.serving_rows import (
@@ -33,6 +31,7 @@ from met.measurements.serving_rows import (
     measurement_of,
 )
 from met.measurements.timings import column_of, read_sheet
+from met.serving.bounds import OURS, traits_of
 from met.serving.calibration import (
     FILE,
     SCHEMA,
@@ -45,6 +44,7 @@ from met.tree import Tree
 from met.workspace import Workspace
 from tools.bench import harness
 from tools.calibration._levels import LEVELS
+from tools.calibration._margins import fit_margins
 
 SOURCE = "Fitted on public serving runs of many sources, which CREDITS.md names"
 TABLES = ("serving", "field_runs", "traffic_runs", "pool_runs")
@@ -58,7 +58,6 @@ COLUMNS = {
 RUNS_PER_SETUP = 7  # The two large tables repeat set-ups, so this many of each are drawn.
 _LIGHT_RUNS, _LIGHT_CLIENTS = 3, 256  # The first round has this many, with at most these clients.
 _ROUNDS, _LEFT_OUT_ROUNDS = 12, 2  # A fit that leaves runs out starts from the whole one.
-_FEWEST_SETUPS = 19  # A pool with fewer has a 90% bound that rests on its single worst set-up.
 _START = ServingCalibration(SCHEMA, "serving", SOURCE, Coverage((), 1), {}, {"tpot": {}})
 
 
@@ -126,7 +125,7 @@ def _calibration(fitter: PooledFit, solution: np.ndarray, seen: list[Replay]) ->
     )
 
 
-def _labels(row: Row, replay: Replay) -> dict[str, str]:
+def _labels(row: Row, replay: Replay) -> dict:
     deployment = replay.server.deployment
     model = deployment.circuit.model
     return {
@@ -138,6 +137,7 @@ def _labels(row: Row, replay: Replay) -> dict[str, str]:
         "device": deployment.device.card,
         "class": deployment.device.class_id,
         "engine": deployment.catalog.timings,
+        "recipe": row.run.workers.recipe,
         "release": deployment.settings.engine,
     }
 
@@ -188,27 +188,30 @@ def study() -> Study:
     )
 
 
-def residual_pools(found: Study, quantity: str, used: np.ndarray) -> dict[str, tuple[int, ...]]:
-    """Each basis and regime has the residuals of its own runs, from fits without their model."""
+def traits(found: Study, basis: str = "") -> list[tuple[str, ...]]:
+    columns = (found.labels[name].tolist() for name in ("basis", "regime", "release", "recipe"))
+    return [traits_of(basis or own, *rest) for own, *rest in zip(*columns, strict=True)]
+
+
+def margins_of(
+    found: Study, quantity: str, used: np.ndarray
+) -> tuple[dict[str, int], tuple[int, ...]]:
+    """Each run counts with its model left out, with its source, and as a guess with its class."""
     column = TIME_COLUMNS.index(COLUMNS[quantity])
-    ratios = {kind: (found.measured_ms / ms)[column] for kind, ms in found.left_out_ms.items()}
-    basis, regime = found.labels["basis"], found.labels["regime"]
-    members = {name: (basis == name) & (regime == "steady") for name in BASES}
-    members |= {name: regime == name for name in ("queued", "pools")}
-    pools = {
-        name: residuals_of(np.where(used & rows, ratios["model"], np.nan), found.setups)
-        for name, rows in members.items()
-    }
-    # Few runs are extrapolated, so every steady run also stands in, with its device class left out.
-    guessed = np.where(np.isin(basis, BASES[2:]), ratios["model"], ratios["class"])
-    pools["extrapolated"] = residuals_of(
-        np.where(used & (regime == "steady"), guessed, np.nan), found.setups
-    )
-    return {name: pool for name, pool in pools.items() if len(pool) >= _FEWEST_SETUPS}
+    ratios = [
+        np.where(used, (found.measured_ms / ms)[column], np.nan)
+        for ms in found.left_out_ms.values()
+    ]
+    all_traits = 2 * traits(found) + traits(found, "extrapolated")
+    return fit_margins(np.concatenate(ratios), all_traits, np.tile(found.setups, len(ratios)))
 
 
 def refit() -> dict[str, str]:
     found = study()
-    everything = np.ones(len(found.setups), bool)
-    residuals = {quantity: residual_pools(found, quantity, everything) for quantity in COLUMNS}
-    return {FILE: calibration_text(replace(found.calibration, residuals=residuals))}
+    fitted = {name: margins_of(found, name, np.ones(len(found.setups), bool)) for name in COLUMNS}
+    calibration = replace(
+        found.calibration,
+        spreads={name: spreads for name, (spreads, _) in fitted.items()},
+        residuals={name: {OURS: residuals} for name, (_, residuals) in fitted.items()},
+    )
+    return {FILE: calibration_text(calibration)}
