@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
@@ -33,6 +33,9 @@ class Instance(Settings, frozen=True, kw_only=True):
     devices: tuple[str, ...] = ()
     context: Tokens | None = None
     goldens: dict[Mode, tuple[Tokens, ...]] = {}  # The row counts to keep for each mode.
+    # These hold the flags of `met estimate`. The matrix checks their keys as it simulates them.
+    load: dict[str, Any] = {}
+    targets: dict[str, Any] = {}
 
 
 class Matrix(Settings, frozen=True, kw_only=True):
@@ -66,6 +69,12 @@ def read_instances(path: Path) -> Instances:
             if name.lower() in seen:
                 raise error_at(path, field, f"{name!r} is given twice", fix="keep one", near=name)
             seen.add(name.lower())
+    for entry in found.instance:
+        has_target = bool(entry.targets.keys() - {"percentile"})
+        if (entry.load or entry.targets) and not (entry.load and has_target and entry.devices):
+            cause = "needs a load, a target and devices together, or nothing would be checked"
+            fix = "give it `load`, `devices`, and `targets` with ttft_ms or tpot_ms"
+            raise error_at(path, entry.id, cause, fix=fix, near=f'"{entry.id}"')
     for name in found.matrix.instances:
         if name not in instances:
             fix = suggest(name, instances, "add an [[instance]] with that id")

@@ -80,10 +80,14 @@ class ServingEstimate(Struct, frozen=True, kw_only=True):
         times = self.at_percentile or self
         return targets.overshoot(times.tpot_ms, times.ttft_ms)
 
-    def meets(self, targets: Targets) -> bool:
-        """Whether the server starts and keeps up, and its upper bounds are within the targets."""
+    @property
+    def judged_ms(self) -> tuple[float | None, float | None]:
+        """The TPOT and TTFT that targets are held against: their upper bounds, if they have any."""
         times = self.at_percentile or self
         unbounded_ms = self.ttft_range_ms[1] if self.ttft_range_ms else times.ttft_ms
-        uppers_ms = times.tpot_upper_ms or times.tpot_ms, times.ttft_upper_ms or unbounded_ms
+        return times.tpot_upper_ms or times.tpot_ms, times.ttft_upper_ms or unbounded_ms
+
+    def meets(self, targets: Targets) -> bool:
+        """Whether the server starts and keeps up, and its upper bounds are within the targets."""
         swamped = any(finding.code == "saturated" for finding in self.findings)
-        return self.tpot_ms is not None and not swamped and targets.overshoot(*uppers_ms) <= 1
+        return self.tpot_ms is not None and not swamped and targets.overshoot(*self.judged_ms) <= 1

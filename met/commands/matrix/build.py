@@ -67,15 +67,15 @@ def make_goldens(workspace: Workspace, progress: Progress) -> Goldens:
         progress(len(files), len(saved) + len(grid))
 
     for instance, name, shown in saved:
-        with _blamed_on(path, instance, name):
-            plan = plan_model(_subject(workspace, instance), name, shown).document
+        with blamed_on(path, instance, name):
+            plan = plan_model(subject_of(workspace, instance), name, shown).document
         folder = file_name(path, plan.device.id, "devices")
         stem = file_name(path, instance.id, "id")
         keep(f"{folder}/{stem}-{shown.mode}-n{shown.rows}.plan", plan_file(plan), plan)
     for instance, name in grid:
-        with _blamed_on(path, instance, name):
+        with blamed_on(path, instance, name):
             shown = StepChoice(context_tokens=instance.context)
-            plan = plan_model(_subject(workspace, instance), name, shown, grow=True).document
+            plan = plan_model(subject_of(workspace, instance), name, shown, grow=True).document
         stem = file_name(path, instance.id.replace("/", "--"), "matrix")
         report = f"hw/{file_name(path, plan.device.id, 'matrix.devices')}/{stem}.md"
         keep(report, cell_markdown(plan), plan)
@@ -91,7 +91,7 @@ def _rows(instances: Instances) -> list[Instance]:
     return [*(by_id[name] for name in matrix.instances), *plain]
 
 
-def _subject(workspace: Workspace, instance: Instance) -> Subject:
+def subject_of(workspace: Workspace, instance: Instance) -> Subject:
     """A folder is found from the tree, so that goldens do not depend on where `met` is run."""
     folder = workspace.tree.top.parent / instance.checkpoint
     if folder.exists() and not find_pin(workspace.tree, instance.checkpoint):
@@ -100,7 +100,7 @@ def _subject(workspace: Workspace, instance: Instance) -> Subject:
 
 
 @contextmanager
-def _blamed_on(path: Path, instance: Instance, device: str) -> Iterator[None]:
+def blamed_on(path: Path, instance: Instance, device: str) -> Iterator[None]:
     """Point an error that names no file of the tree at the entry that led to it."""
     try:
         yield
@@ -108,7 +108,7 @@ def _blamed_on(path: Path, instance: Instance, device: str) -> Iterator[None]:
         if isinstance(error.file, Path):
             raise
         text = device if repr(device) in error.cause else instance.id
-        field = f"{instance.id} on {device}"
+        field = ": ".join(filter(None, (f"{instance.id} on {device}", error.field)))
         raise error_at(path, field, error.cause, fix=error.fix, near=f'"{text}"') from None
 
 

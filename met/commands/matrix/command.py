@@ -18,6 +18,7 @@ from met.commands.matrix.build import (
     make_goldens,
 )
 from met.commands.matrix.plans_folder import Drift, find_drifts, write_plans
+from met.commands.matrix.targets import TargetCheck, check_targets
 from met.commands.output import emit, progress, say
 from met.commands.plan.document import PlanDocument
 from met.commands.plan.page import EXECUTION_LOOKS, execution_legend, kernel_table, memory_bar
@@ -43,11 +44,13 @@ class MatrixDocument(Struct, frozen=True):
     files: int
     drifts: tuple[Drift, ...]
     cells: tuple[Cell, ...]
+    targets: tuple[TargetCheck, ...] = ()
 
 
 def matrix(
     check: Annotated[
-        bool, typer.Option("--check", help="Write nothing; exit 1 if plans/ is out of date.")
+        bool,
+        typer.Option("--check", help="Write nothing; exit 1 on a stale plan or missed target."),
     ] = False,
     kernels_only: Annotated[
         bool,
@@ -68,8 +71,10 @@ def matrix(
         fix = "run `met init`, or give --tree"
         raise MetError("there is no kernel tree here or above", fix=fix)
     folder = found.team.resolve().parent / "plans"
+    workspace = Workspace(found)
     with progress("Planning") as update:
-        goldens = make_goldens(Workspace(found), update)
+        goldens = make_goldens(workspace, update)
+        targets = () if kernels_only else tuple(check_targets(workspace, update))
     drifts = find_drifts(folder, goldens, kernels_only=kernels_only) if check else []
     if not check:
         for name in write_plans(folder, goldens):
@@ -80,8 +85,11 @@ def matrix(
         "csv": _matrix_csv,
         "html": _matrix_page,
     }
-    emit(MatrixDocument(len(goldens.files), tuple(drifts), goldens.cells), format, out, renderers)
-    if drifts:
+    document = MatrixDocument(len(goldens.files), tuple(drifts), goldens.cells, targets)
+    emit(document, format, out, renderers)
+    if missed := sum(bool(each.misses) for each in targets):
+        say(f"Targets are missed by {plural(missed, 'deployment')}; new goldens do not mend that.")
+    if drifts or (check and missed):
         raise typer.Exit(1)
 
 
@@ -103,7 +111,7 @@ def _drift_text(document: MatrixDocument) -> str:
         lines += [f"{drift.kind}: plans/{plain(path)}" for path in paths]
         details = diff_lines(drift.diff) if drift.diff else drift.lines
         lines += [f"  {plain(line)}" for line in details]
-    return "\n".join([*lines, _conclusion(document), ""])
+    return "\n".join([*lines, _conclusion(document), *map(plain, _target_lines(document)), ""])
 
 
 def _drift_markdown(document: MatrixDocument) -> str:
@@ -114,7 +122,17 @@ def _drift_markdown(document: MatrixDocument) -> str:
             parts.append(diff_markdown(drift.diff))
         elif drift.lines:
             parts.append(markdown_bullets(drift.lines))
+    if document.targets:
+        parts.append(f"## Targets\n\n{markdown_bullets(_target_lines(document))}")
     return "\n".join(parts)
+
+
+def _target_lines(document: MatrixDocument) -> list[str]:
+    return [
+        f"{each.instance} on {each.device} {'misses' if each.misses else 'meets'} its targets."
+        + "".join(f" {reason}" for reason in each.misses)
+        for each in document.targets
+    ]
 
 
 def _conclusion(document: MatrixDocument) -> str:
@@ -141,6 +159,7 @@ def _matrix_page(document: MatrixDocument) -> str:
         "Models and devices",
         tag("p", _conclusion(document).replace("`", ""), class_="lead"),
         section("Estimate of one decode step", _heat_map(cells) if cells else None),
+        section("Targets", bullets(_target_lines(document))),
         section("Out of date", drifts),
         (_details(cell.plan, f"cell-{index}") for index, cell in enumerate(cells)),
     )
