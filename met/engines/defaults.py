@@ -16,7 +16,7 @@ Mib = Annotated[float, Meta(ge=0, le=1e9)]
 #   static_fraction  u x (total - non-torch) - weights; the rest lives in what is left
 #   share_of_free    u x (total - weights - activations - non-torch - graphs)
 MemoryRule = Literal["share_of_total", "static_fraction", "share_of_free"]
-Refusal = Literal["context_beyond_model", "seqs_above_batched_tokens", "too_few_state_blocks"]
+Refusal = Literal["context_beyond_model", "too_few_state_blocks"]
 
 
 class Reserve(Struct, frozen=True, forbid_unknown_fields=True):

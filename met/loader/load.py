@@ -57,6 +57,15 @@ def folder_in(checkpoints: Path | None, name: str) -> Path | None:
     return next((folder for folder in folders if (folder / "config.json").is_file()), None)
 
 
+def names_in(checkpoints: Path | None) -> list[str]:
+    """The name of every checkpoint that `folder_in` finds."""
+    if checkpoints is None:
+        return []
+    configs = (*checkpoints.glob("*/config.json"), *checkpoints.glob("*/*/config.json"))
+    folders = (config.parent.relative_to(checkpoints).as_posix() for config in configs)
+    return [name for folder in folders if is_id(name := folder.replace("--", "/", 1))]
+
+
 def load_pin(path: Path) -> Model:
     """Read a pin and check its module names, as a misspelt one would count as unquantised."""
     model = read_pin(path)

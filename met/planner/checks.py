@@ -64,15 +64,6 @@ def limit_findings(deployment: Deployment) -> Iterator[Finding]:
             f"Set {flag('max_model_len')} to {most_tokens} or less, or change the RoPE scaling.",
             setting="max_model_len",
         )
-    if seqs > limits.max_num_batched_tokens and "seqs_above_batched_tokens" in refuses:
-        yield Finding(
-            "seqs_above_batched_tokens",
-            "refused",
-            f"{stops}: {flag('max_num_seqs')} ({seqs:,}) is above "
-            f"{flag('max_num_batched_tokens')} ({limits.max_num_batched_tokens:,}).",
-            f"Set {flag('max_num_batched_tokens')} to {seqs} or more.",
-            setting="max_num_seqs",
-        )
     if blocks := deployment.seqs_cap:
         yield Finding(
             "too_few_state_blocks",

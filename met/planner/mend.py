@@ -128,8 +128,6 @@ def _ways_out(planner: Planner, settings: Settings, found: Assessment) -> Iterat
         yield {"trust_remote_code": True}
     elif first.code == "context_beyond_model":
         yield {"max_model_len": deployment.circuit.model.max_tokens}
-    elif first.code == "seqs_above_batched_tokens":
-        yield {"max_num_batched_tokens": deployment.memory.limits.max_num_seqs}
     elif first.code == "no_kernel":
         yield from ({name: SETTINGS[name].default} for name in _KERNEL_SETTINGS)
         if deployment.circuit.kv_format != (dtype := deployment.circuit.model.dtype):

@@ -156,7 +156,7 @@ class _StreamScheduler:
         self.ready.update(zip(self.ready, state[len(self.clocks) :], strict=True))
 
 
-def step_tree(items: Sequence[Item], name: str = "step") -> Span:
+def step_tree(items: Sequence[Item]) -> Span:
     """Check a planned step, and lay it out as a folded event tree."""
     names = {task.name for task, _ in stored_tasks(items)}
     for task, _ in stored_tasks(items):
@@ -164,7 +164,7 @@ def step_tree(items: Sequence[Item], name: str = "step") -> Span:
             raise ValueError(f"{task.name!r} waits for {missing[0]!r}, which is not in the step")
         if not isinstance(task.duration_ns, int) or task.duration_ns < 0:
             raise ValueError(f"{task.name!r} takes {task.duration_ns!r}, not a whole number of ns")
-    return fold_runs(schedule([_as_loops(item) for item in items], name))
+    return fold_runs(schedule([_as_loops(item) for item in items], "step"))
 
 
 def _as_loops(item: Item) -> Item:

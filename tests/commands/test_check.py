@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -107,6 +108,13 @@ def test_a_checkpoint_is_found_by_its_folders_name_or_is_unknown(server):
     assert codes(server("vllm serve /models/ours-v2"), "unknown") == ["checkpoint_unread"]
     found = server("vllm serve /models/Qwen3-8B")
     assert found["verdict"] == "yes" and "checkpoint_by_name" in codes(found, "assumed")
+
+
+@pytest.mark.parametrize("folder", ["acme--ours-v2", "acme/ours-v2"])
+def test_a_mounted_checkpoint_is_found_in_either_layout(server, tmp_path, folder):
+    shutil.copytree(CHAT.parents[1] / "checkpoint", tmp_path / folder)
+    found = server("vllm serve /models/ours-v2", "--checkpoints", tmp_path)
+    assert found["memory"] and "checkpoint_by_name" in codes(found, "assumed")
 
 
 def test_a_flag_overrides_the_files_version_and_a_bare_name_keeps_it(server):

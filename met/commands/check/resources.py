@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from met.checkpoint.pins import pinned
 from met.findings import Finding, variable_unset
 from met.hardware.registry import Registry
-from met.loader.load import folder_in
+from met.loader.load import folder_in, names_in
 from met.manifests.site import Launch
 from met.manifests.values import count, gaps, shown
 from met.render.text import plural
@@ -71,8 +71,7 @@ def locate(checkpoint: str, launch: Launch, workspace: Workspace) -> tuple[str, 
     if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", checkpoint):
         return checkpoint, []
     name = re.split("/|--", checkpoint.rstrip("/"))[-1].lower()
-    folders = workspace.checkpoints.iterdir() if workspace.checkpoints else ()
-    known = {folder.name.replace("--", "/", 1) for folder in folders} | set(pinned(workspace.tree))
+    known = {*names_in(workspace.checkpoints), *pinned(workspace.tree)}
     alike = sorted(one for one in known if one.rpartition("/")[2].lower() == name)
     alike = [one for one in alike if one in checkpoint.replace("--", "/")] or alike
     if len(alike) != 1:

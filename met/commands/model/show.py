@@ -40,17 +40,11 @@ class SiteRow(Struct, frozen=True):
     weights_bytes: int
 
 
-class EdgeRow(Struct, frozen=True):
-    name: str
-    width: int
-    format: str
-
-
 class NodeRow(Struct, frozen=True):
     site: str
     op: str
-    inputs: tuple[EdgeRow, ...]
-    outputs: tuple[EdgeRow, ...]
+    inputs: tuple[Edge, ...]
+    outputs: tuple[Edge, ...]
     weight_format: str | None
 
 
@@ -152,14 +146,10 @@ def _sites(circuit: Circuit) -> tuple[SiteRow, ...]:
 
 
 def _block(block: Block) -> BlockRow:
-    def edges(found: tuple[Edge, ...]) -> tuple[EdgeRow, ...]:
-        return tuple(EdgeRow(edge.name, edge.width, edge.format) for edge in found)
-
     nodes = []
     for node in block.nodes:
         weight_format = node.weights[0].format if node.weights else None
-        inputs, outputs = edges(node.inputs), edges(node.outputs)
-        nodes.append(NodeRow(node.site, node.op.kind, inputs, outputs, weight_format))
+        nodes.append(NodeRow(node.site, node.op.kind, node.inputs, node.outputs, weight_format))
     return BlockRow(block.part, spell_layers(block.layers), tuple(nodes))
 
 
@@ -222,7 +212,7 @@ def _text(model: ModelDocument) -> str:
 
 
 def _block_text(block: BlockRow) -> str:
-    def edges(found: Sequence[EdgeRow]) -> str:
+    def edges(found: Sequence[Edge]) -> str:
         return ", ".join(f"%{edge.name}: {edge.width} {edge.format}" for edge in found)
 
     rows = (
