@@ -44,7 +44,7 @@ def limits_of(chooser: KernelChooser, server: EngineDefaults) -> Limits:
     sequences = settings.max_num_seqs or min(sequences, batched)
     caches_prefixes = settings.enable_prefix_caching
     if caches_prefixes is None:
-        caches_prefixes = server.hybrid_prefix_caching or not is_hybrid(model)
+        caches_prefixes = server.hybrid_prefix_caching or model.pooling or not is_hybrid(model)
     overlaps = settings.async_scheduling
     if overlaps is None:
         overlaps = not model.pooling

@@ -45,6 +45,10 @@ class Overrides(Struct, frozen=True):
     rope_scaling: _Scaling | None = None
     text_config: "Overrides | None" = None
 
+    @property
+    def scaling(self) -> _Scaling | None:
+        return self.rope_parameters or self.rope_scaling
+
 
 def as_loaded(model: Model, settings: Settings, catalog: Catalog) -> Model:
     server = catalog.server
@@ -61,6 +65,7 @@ def as_loaded(model: Model, settings: Settings, catalog: Catalog) -> Model:
         model,
         dtype=_dtype(model, settings, catalog),
         max_tokens=_context_tokens(model, settings, server),
+        unstretched_tokens=0 if _overrides(settings).scaling else model.unstretched_tokens,
         towers=tuple(towers),
         draft=model.draft if uses_head else None,
         pooling=pools(settings, model),
@@ -108,6 +113,11 @@ def unread_overrides(settings: Settings) -> list[str]:
     return [key for key in keys if key not in Overrides.__struct_fields__]
 
 
+def _overrides(settings: Settings) -> Overrides:
+    keys = parse_json_setting(settings.hf_overrides or "{}", Overrides, "--hf-overrides")
+    return keys.text_config or keys
+
+
 def _dtype(model: Model, settings: Settings, catalog: Catalog) -> str:
     if settings.dtype.lower() != "auto":
         return choose(settings, "dtype", _DTYPES)
@@ -118,13 +128,12 @@ def _dtype(model: Model, settings: Settings, catalog: Catalog) -> str:
 
 def _context_tokens(model: Model, settings: Settings, server: EngineDefaults) -> int:
     """The longest context that the engine grants, as in vLLM's `_get_and_verify_max_len`."""
-    keys = parse_json_setting(settings.hf_overrides or "{}", Overrides, "--hf-overrides")
-    keys = keys.text_config or keys
+    keys = _overrides(settings)
     stated = keys.max_position_embeddings or model.stated_tokens or model.max_tokens
     if settings.disable_sliding_window:
         stated = min([stated, *filter(None, (getattr(one, "window", 0) for one in mixers(model)))])
     ropes = (rope for one in mixers(model) if (rope := getattr(one, "rope", None)))
-    if given := keys.rope_parameters or keys.rope_scaling:
+    if given := keys.scaling:
         kind, factor = given.rope_type or given.type, given.factor
         original = given.original_max_position_embeddings
     elif own := next((rope for rope in ropes if rope.kind != "default"), None):
