@@ -30,13 +30,15 @@ class Ceiling(Struct, frozen=True):
     flops: int
     traffic_bytes: int
     compute_share: float = 0.0  # This passes smoothly from 0 to 1 as arithmetic outweighs bytes.
+    networked: bool = False  # It is a collective that leaves the node.
 
 
 def ceiling(site: Site, step: Step, device: Device) -> Ceiling:
     op, roofline = site.node.op, device.roofline
     if isinstance(op, ops.Collective):
         sent = op.link_bytes(step)
-        return Ceiling(ceil(sent / _link_gb_per_s(op, device)), "link", 0, sent)
+        time_ns, networked = sent / _link_gb_per_s(op, device), op.span_gpus > device.gpus_per_node
+        return Ceiling(ceil(time_ns), "link", 0, sent, networked=networked)
     read_as = site.choice.activation_format if isinstance(op, ops.Linear | ops.Moe) else None
     flops, traffic = op.flops(step), site.node.traffic_bytes(step, read_as)
     memory_ns = traffic / roofline.dram_gb_per_s

@@ -37,9 +37,17 @@ class ErrorBounds:
         self._calibration = calibration
         self._engine = "@".join([pricer.engine, *deployment.settings.engine.split("@")[1:]])
         device, layout = deployment.device, deployment.circuit.layout
-        coverage, devices = calibration.coverage, pricer.library.registry.devices
+        registry, coverage = pricer.library.registry, calibration.coverage
+        devices = registry.devices
         served = {name for name, _ in coverage.setups}
         classes = {devices[name].class_id for name in served & devices.keys()}
+        vendor = deployment.catalog.device_class.vendor
+        ported = any(
+            engine == pricer.engine
+            and name in devices
+            and registry.class_of(devices[name]).vendor == vendor
+            for name, engine in coverage.setups
+        )
         platform = platform_of(deployment)
         self._recipe = "recipe" in platform.groups
         owner = calibration.owner(platform)
@@ -53,6 +61,7 @@ class ErrorBounds:
         )
         outside = {
             f"a device of class {device.class_id}": device.class_id not in classes,
+            f"{pricer.engine} on this vendor's GPUs": not ported,
             f"{layout.pp} pipeline stages": layout.pp > 1,
             "so many nodes": ceil_div(layout.gpus, device.gpus_per_node) > coverage.nodes,
             "offloaded weights": bool(deployment.settings.offload_gib),
@@ -119,8 +128,9 @@ class ErrorBounds:
 def traits_of(basis: Basis, regime: Regime, engine: str, recipe: bool) -> tuple[str, ...]:
     """What makes an error larger or smaller. A weaker basis has the stronger ones' traits too."""
     held = {"old release": len(later_eras(engine)) >= _OLD_ERAS, "recipe": recipe}
-    traits = *BASES[1 : BASES.index(basis) + 1], regime, f"engine {engine.partition('@')[0]}"
-    return (*traits, *(name for name in held if held[name]))
+    # How steady an engine is on familiar ground says nothing of a guess.
+    held[f"engine {engine.partition('@')[0]}"] = basis not in GUESSES
+    return (*BASES[1 : BASES.index(basis) + 1], regime, *(name for name in held if held[name]))
 
 
 def widened(bound: Bound, spreads: Mapping[str, int], traits: tuple[str, ...]) -> Bound:

@@ -27,6 +27,7 @@ _SPLIT_FROM = {
     "attention_compute": "attention",
     "recurrent": "attention",
     "sparse": "attention",
+    "exchange": "communication",
     "other_bytes": "other",
     "communication_bytes": "communication",
 }
@@ -59,6 +60,9 @@ class ServingFit(Struct, frozen=True, forbid_unknown_fields=True):
     other_bytes: Factor = 0.8
     communication: Factor = 1.0
     communication_bytes: Factor = 1.0
+    # This is for an all-to-all between nodes. DeepEP's published 0.43 ms (recalled, for 128 tokens
+    # of DeepSeek-V3 on each of 32 GPUs) is this far from the wire's time toward NCCL's.
+    exchange: Factor = 0.35
     sampling: Factor = 6.0  # The sampler passes over the logits this many times.
     gap_us: Micros = 0.5  # This passes between two kernels.
     routing_us: Micros = 8.0  # A layer of experts sorts its tokens, beyond what the tables time.

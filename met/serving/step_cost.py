@@ -29,7 +29,7 @@ _KINDS = (
     ("experts", "experts_crowded", "experts_compute"),
     ("attention", "attention_compute", "recurrent", "sparse"),
     ("other", "other_bytes"),
-    ("communication", "communication_bytes"),
+    ("communication", "communication_bytes", "exchange"),
 )
 FACTORS = tuple(name for kind in _KINDS for name in kind)
 _COUNTS = ("kernels", "routers", "mixers", "attention_layers", "missing")
@@ -123,6 +123,8 @@ def _shares(priced: PricedSite) -> list[tuple[str, float]]:
         return [("recurrent", 1.0)]
     if isinstance(op, ops.Index | ops.AttendCompressed) or op.kind == "sparse_mla":
         return [("sparse", 1.0)]
+    if ceiling.networked and op.kind == "all_to_all":
+        return [("exchange", 1.0)]
     if not isinstance(op, (ops.Linear, ops.Moe, *ATTENTION_OPS)):
         name = "communication" if isinstance(op, ops.Collective) else "other"
         moving = min(1.4 * ceiling.time_ns / (priced.estimate_ns or 1), 1.0)

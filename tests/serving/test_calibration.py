@@ -11,7 +11,9 @@ from met.cost.kernel_call import BASES
 from met.measurements.replay import Replayer
 from met.measurements.serving_rows import SERVING_COLUMNS, measurement_of
 from met.measurements.timings import read_sheet
+from met.serving.calibration import ServingFit
 from met.serving.platforms import engine_release, later_eras
+from met.serving.step_cost import kind_times_ns
 from met.serving.step_timer import StepShape, sharing_prefixes
 from tests.serving.servers import WORKSPACE, serve
 
@@ -114,3 +116,13 @@ def test_a_prompt_one_token_past_a_steps_budget_is_not_faster(edge):
     )
     assert past.tpot_ms > 0.995 * within.tpot_ms
     assert past.requests_per_s < 1.005 * within.requests_per_s
+
+
+def test_a_factor_never_takes_a_kernel_below_its_roofline():
+    cost = serve("Qwen/Qwen3-8B").timer.parts(StepShape(1, 100)).cost
+    fast, usual = (
+        kind_times_ns(cost, ServingFit(linear=factor, linear_compute=factor), False)[0]
+        for factor in (1e-6, 1)
+    )
+    # One step reads 7.57 billion weights of two bytes, at 3,350 bytes a nanosecond.
+    assert 2 * 7.56e9 / 3350 < fast < usual

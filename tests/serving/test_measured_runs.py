@@ -9,6 +9,7 @@ from statistics import fmean, median
 import pytest
 from msgspec.structs import replace
 
+from met.calibrate.serving_model import KERNELS
 from met.measurements.replay import Replayer
 from met.tree import Tree
 from met.workspace import Workspace
@@ -64,7 +65,7 @@ def test_a_sample_is_near_its_measured_times_and_under_its_bounds(rows, replayer
 
 def test_the_sample_would_show_a_calibration_that_is_a_half_too_slow(rows, replayer):
     ours = Workspace(Tree()).serving
-    slower = {name: step + 150 for name, step in ours.shifts["all"].items()}
+    slower = {name: ours.shifts["all"].get(name, 0) + 150 for name in KERNELS}
     broken = replace(ours, shifts=ours.shifts | {"all": slower})
     found = [replayer.replay(run, broken).estimate() for run in sample(rows, "steady", 10)]
     assert median(errors(found, "tpot_ms")) > MOST_ERRORS["steady"][0]

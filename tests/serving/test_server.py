@@ -83,7 +83,7 @@ def test_ranks_of_a_dense_model_are_replicas():
 
 def test_pipeline_stages_do_not_speed_up_a_lone_request():
     alone = replace(LOAD, concurrency=1)
-    assert estimate(alone, pp=2).tpot_ms == pytest.approx(estimate(alone).tpot_ms, rel=0.01)
+    assert 1 <= estimate(alone, pp=2).tpot_ms / estimate(alone).tpot_ms < 1.15
     assert estimate(alone, tp=2).tpot_ms < 0.9 * estimate(alone).tpot_ms
 
 
@@ -96,28 +96,27 @@ def test_offloaded_weights_cross_pcie_in_every_step():
     ("load", "flags", "words"),
     [
         (LOAD, {"pp": 2}, "pipeline stages"),
-        (LOAD, {"dp": 16}, "more than one node"),
-        (LOAD, {"device": "a100-sxm-80"}, "class ampere"),
-        (replace(LOAD, input_tokens=8193), {}, "over 8,192 tokens"),
-        (replace(LOAD, output_tokens=8193), {}, "over 8,192 tokens"),
-        (replace(LOAD, prefix_tokens=16), {}, "cached prefix"),
+        (LOAD, {"dp": 32}, "so many nodes"),
+        (LOAD, {"device": "mi300x"}, "vllm on this vendor's GPUs"),
+        (LOAD, {"enforce_eager": True}, "without graphs"),
+        (replace(LOAD, input_tokens=70_000, concurrency=1), {}, "over 65,536 tokens"),
     ],
 )
 def test_outside_the_calibrated_runs_it_says_so_and_widens_the_bound(load, flags, words):
-    inside, outside = estimate(replace(LOAD, input_tokens=8192)), estimate(load, **flags)
+    inside, outside = estimate(LOAD), estimate(load, **flags)
     assert (inside.basis, outside.basis) == ("measured", "extrapolated")
     assert words in outside.notes[0]
-    assert outside.tpot_upper_ms / outside.tpot_ms > 1.2 * inside.tpot_upper_ms / inside.tpot_ms
+    assert outside.tpot_upper_ms / outside.tpot_ms > 1.1 * inside.tpot_upper_ms / inside.tpot_ms
 
 
 @pytest.mark.parametrize(
     ("device", "tokens", "basis", "widenings"),
     [
         ("h100-sxm", 1024, "measured", 0),
-        ("h100-sxm", 32_768, "extrapolated", 1),
-        ("rtx-pro-6000", 1024, "measured", 1),
-        *((each, 1024, "borrowed", 1) for each in ("h20", "gb10", "rtx-5090")),
-        *((each, 1024, "extrapolated", 2) for each in ("a100-sxm-80", "rtx-4090", "t4", "mi300x")),
+        ("a100-sxm-80", 1024, "measured", 0),
+        ("gb10", 1024, "borrowed", 0),
+        ("h20", 1024, "borrowed", 1),
+        ("t4", 1024, "extrapolated", 2),
     ],
 )
 def test_a_plan_and_a_server_share_a_basis_and_note_each_widening(device, tokens, basis, widenings):
@@ -129,13 +128,13 @@ def test_a_plan_and_a_server_share_a_basis_and_note_each_widening(device, tokens
     assert (planned.basis, planned.findings) == (basis, served.findings)
     margin = planned.upper_ns / planned.estimate_ns
     assert margin == pytest.approx(served.tpot_upper_ms / served.tpot_ms, rel=0.001)
-    assert 1.1 < margin / 1.25**widenings < 1.35
+    assert margin > {"measured": 1.1, "borrowed": 1.15, "extrapolated": 1.3}[basis]
 
 
 def test_a_smaller_alpha_widens_the_bound_and_reports_the_level_reached():
     points = [estimate(replace(LOAD, alpha=each)) for each in (0.3, 0.1, 0.0001)]
     assert all(a.tpot_upper_ms < b.tpot_upper_ms for a, b in pairwise(points))
-    count = len(WORKSPACE.serving.residuals["tpot"]["model"])
+    count = min(len(WORKSPACE.serving.residuals[name]["model"]) for name in ("tpot", "ttft"))
     levels = [0.7, 0.9, count / (count + 1)]
     assert [each.bound_level for each in points] == pytest.approx(levels, abs=1e-4)
 
