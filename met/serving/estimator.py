@@ -24,12 +24,13 @@ from met.serving.bounds import Regime
 from met.serving.calibration import Quantity
 from met.serving.capacity import highest_rate, peak_requests_per_s
 from met.serving.estimate import AtPercentile, FirstTokenTime, ServingEstimate, TokenTime
+from met.serving.images import encoding
 from met.serving.load import Load, Targets
 from met.serving.metrics import Metrics, to_ms
 from met.serving.run import Run
 from met.serving.scheduler import BatchLimit
 from met.serving.server import LIMIT_WORDS, Server
-from met.serving.service import Service
+from met.serving.service import Pool, Service
 from met.serving.simulator import simulate
 from met.serving.step_cost import kind_times_ns
 from met.serving.step_timer import StepShape
@@ -64,10 +65,10 @@ class Estimator:
 
     def service(self, load: Load) -> Service:
         service = (self.prefill or self.server).service(load)
-        service = replace(service, pool=replace(self.server.pool(load), workers=self.workers))
+        service = replace(service, pool=_pool(self.server, load, self.workers))
         if not self.prefill:
             return service
-        senders = replace(self.prefill.pool(load), workers=self.prefill_workers)
+        senders = _pool(self.prefill, load, self.prefill_workers)
         receivers = service.pool
         link = Topology(self.server.deployment.device).between(0, self.gpus - 1)
 
@@ -126,8 +127,11 @@ class Outcome:
             self.metrics.tpot_ns.append(self._server.step_ns(decoding))
         chunk = prefiller.timer.parts(StepShape(chunks=(Batch(1, rows, rows),)))
         self._has_kernels = not (self._decode.cost.missing or chunk.cost.missing)
+        images = ("images",) if load.images else ()
         found = [
-            server.bounds.evidence(server.outside(load), self._decode.cost.basis, chunk.cost.basis)
+            server.bounds.evidence(
+                (*server.outside(load), *images), self._decode.cost.basis, chunk.cost.basis
+            )
             for server in (self._server, prefiller)
         ]
         self.basis: Basis = max((basis for basis, _ in found), key=BASES.index)
@@ -371,6 +375,10 @@ class Outcome:
 
 
 _MEANS: tuple[Quantity, ...] = ("tpot", "ttft")
+
+
+def _pool(server: Server, load: Load, workers: int) -> Pool:
+    return encoding(replace(server.pool(load), workers=workers), server.deployment, load)
 
 
 def _widened_ms(time_ms: float, margin: float) -> float:

@@ -21,6 +21,16 @@ REQUESTS_PER_CLIENT = 10
 _FEWEST_REQUESTS, _MOST_REQUESTS, _SHORTEST_S, _S_PER_OUTPUT_TOKEN = 2000, 50_000, 60, 0.2
 
 
+class Images(Struct, frozen=True):
+    """The images in every prompt. The last two fields are for one, and None if they are unknown."""
+
+    count: int
+    width_px: int
+    height_px: int
+    tokens: int | None
+    encoder_flops: int | None
+
+
 class Load(Struct, frozen=True):
     """Requests, and when they are sent. The fields mean what they do in `vllm bench serve`.
 
@@ -28,7 +38,7 @@ class Load(Struct, frozen=True):
     a request back until fewer than that many are in flight, so alone it makes a closed loop.
     """
 
-    input_tokens: int  # Lengths are means. This one includes the shared prefix.
+    input_tokens: int  # Lengths are means. This one includes the shared prefix and any images.
     output_tokens: int
     concurrency: int = 0  # This counts over all replicas, and 0 sets no limit.
     prefix_tokens: int = 0  # Prompts share this start. If all share one, it is already cached.
@@ -46,6 +56,7 @@ class Load(Struct, frozen=True):
     replicas: int = 1
     router: Router = "round-robin"
     seed: int = 0
+    images: Images | None = None  # They follow the prefix, and no two are the same.
 
     def __post_init__(self) -> None:
         check_range("--input-tokens", self.input_tokens, 1, MAX_TOKENS // 2)
@@ -79,6 +90,15 @@ class Load(Struct, frozen=True):
         return self.input_tokens + self.output_tokens
 
     @property
+    def image_tokens(self) -> int:
+        return self.images.count * (self.images.tokens or 0) if self.images else 0
+
+    @property
+    def fixed_tokens(self) -> int:
+        """This much of a prompt does not vary in length."""
+        return self.prefix_tokens + self.image_tokens
+
+    @property
     def prefill_tokens(self) -> int:
         """A prompt's last token is always computed, for its logits."""
         return max(self.input_tokens - self.prefix_tokens, 1)
@@ -92,8 +112,8 @@ class Load(Struct, frozen=True):
         """The context that every request fits in, rounded up as the benchmark rounds it."""
         if self.traffic:
             return max(map(int.__add__, self.traffic.input_tokens, self.traffic.output_tokens))
-        varied = self.input_tokens - self.prefix_tokens, self.output_tokens
-        return self.prefix_tokens + sum(ceil(tokens * (1 + self.spread)) for tokens in varied)
+        varied = self.input_tokens - self.fixed_tokens, self.output_tokens
+        return self.fixed_tokens + sum(ceil(tokens * (1 + self.spread)) for tokens in varied)
 
     @property
     def requests_per_s(self) -> float | None:

@@ -36,13 +36,13 @@ def requests_of(load: Load, requests: int) -> Iterator[Request]:
             segments = _hashed_segments(traffic, index) if block_tokens else ()
             yield Request(index, inputs, outputs, segments, load.decode_only)
         return
-    own_tokens = _lengths(load.input_tokens - load.prefix_tokens, load, "inputs")
+    own_tokens = _lengths(load.input_tokens - load.fixed_tokens, load, "inputs")
     if load.distinct_prompts:
         own_tokens = cycle(islice(own_tokens, load.distinct_prompts))
     replies = _lengths(load.output_tokens, load, "outputs")
     for index, own, outputs in zip(range(requests), own_tokens, replies, strict=False):
         prompt = index % (load.distinct_prompts or requests)
-        inputs, shared = load.prefix_tokens + own, []
+        inputs, shared = load.fixed_tokens + own, []
         if load.prefix_tokens:
             shared.append((prompt % load.prefix_groups, load.prefix_tokens))
         if load.distinct_prompts:

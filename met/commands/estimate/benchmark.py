@@ -7,7 +7,7 @@ import msgspec
 
 from met.engines.settings import format_setting
 from met.planner.deployment import Deployment
-from met.serving.load import Load
+from met.serving.load import Images, Load
 from met.serving.metrics import to_ms
 from met.serving.run import Run
 
@@ -33,6 +33,7 @@ def check_command(deployment: Deployment, load: Load, trace_file: str = TRACE_FI
         "prefix_groups": load.prefix_groups if load.prefix_groups > 1 else None,
         "acceptance": load.acceptance or None,
         "equal_lengths": int(not load.spread and not load.traffic),
+        "flag": "images" if load.images else None,  # A fit would take the encoder for prefill.
         "replicas": load.replicas if load.replicas > 1 else None,
     }
     metadata = (
@@ -66,12 +67,21 @@ def _dataset(load: Load, trace_file: str) -> Iterator[object]:
         for name, size in sizes.items():
             yield from (f"--prefix-repetition-{name}", size)
     else:
-        yield from ("--dataset-name", "random", "--random-input-len", load.prefill_tokens)
+        yield from _images(load.images) if load.images else ("--dataset-name", "random")
+        yield from ("--random-input-len", max(load.input_tokens - load.fixed_tokens, 1))
         yield from ("--random-output-len", load.output_tokens)
         if load.prefix_tokens:  # The request that warms up leaves the prefix in the cache.
             yield from ("--random-prefix-len", load.prefix_tokens, "--num-warmups", 1)
         if load.spread:
             yield from ("--random-range-ratio", load.spread)
+
+
+def _images(images: Images) -> Iterator[object]:
+    yield from ("--dataset-name", "random-mm", "--backend", "openai-chat")
+    yield from ("--endpoint", "/v1/chat/completions")
+    yield from ("--random-mm-base-items-per-request", images.count)
+    yield from ("--random-mm-limit-mm-per-prompt", f'{{"image": {images.count}, "video": 0}}')
+    yield from ("--random-mm-bucket-config", f"{{({images.height_px}, {images.width_px}, 1): 1}}")
 
 
 def _pace(load: Load) -> Iterator[object]:

@@ -63,6 +63,12 @@ def estimate(
     prefix_groups: Annotated[
         int, count_option("--prefix-groups", help="How many such starts there are.", panel=LOAD)
     ] = 1,
+    images: Annotated[
+        int | None, count_option("--images", help="Images added to each prompt.", panel=LOAD)
+    ] = None,
+    image_size: Annotated[
+        str | None, option("--image-size", metavar="WxH", help="Their size in pixels.", panel=LOAD)
+    ] = None,
     acceptance: flags.Acceptance = None,
     equal_lengths: Annotated[
         bool, option("--equal-lengths", help="Every request has the mean length.", panel=LOAD)
@@ -124,6 +130,8 @@ def estimate(
         prefix_tokens=prefix_tokens,
         prefix_groups=prefix_groups,
         equal_lengths=equal_lengths,
+        images=images,
+        image_size=image_size,
         acceptance=acceptance,
         replicas=replicas,
         router=router,

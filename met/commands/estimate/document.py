@@ -9,7 +9,7 @@ from met.circuit.layout import Layout
 from met.engines.settings import Settings
 from met.findings import Finding, Verdict
 from met.serving.estimate import ServingEstimate
-from met.serving.load import Load, Router, Targets
+from met.serving.load import Images, Load, Router, Targets
 
 
 class LoadFacts(Struct, frozen=True):
@@ -27,6 +27,7 @@ class LoadFacts(Struct, frozen=True):
     replicas: int
     router: Router
     seed: int
+    images: Images | None  # `input_tokens` includes their tokens.
 
     @classmethod
     def of(cls, load: Load, settings: Settings) -> Self:

@@ -18,9 +18,10 @@ from met.engines.settings import (
 )
 from met.errors import MetError, suggest
 from met.findings import Finding
+from met.serving.images import MAX_IMAGES
 from met.serving.load import MAX_CONCURRENCY, Load, Router
 
-_LENGTH_FLAGS = ("input_tokens", "output_tokens", "prefix_tokens", "equal_lengths")
+_LENGTH_FLAGS = ("input_tokens", "output_tokens", "prefix_tokens", "equal_lengths", "images")
 
 
 class LoadFlags(Struct, frozen=True, kw_only=True):
@@ -37,6 +38,8 @@ class LoadFlags(Struct, frozen=True, kw_only=True):
     prefix_tokens: int = 0
     prefix_groups: int = 1
     equal_lengths: bool = False
+    images: int | None = None
+    image_size: str | None = None
     acceptance: float | None = None
     replicas: int = 1
     router: Router = "round-robin"
@@ -50,7 +53,8 @@ class LoadFlags(Struct, frozen=True, kw_only=True):
             "acceptance": acceptance_of(settings, self.acceptance)
         }
         given = {name: value for name, value in given.items() if value is not None}
-        given.pop("speedup", None)
+        for name in ("speedup", "images", "image_size"):  # The model gives images their tokens.
+            given.pop(name, None)
         if self.traffic is None:
             # The benchmark that has several prefixes cannot vary the lengths.
             given["equal_lengths"] = self.equal_lengths or self.prefix_groups > 1
@@ -75,6 +79,9 @@ class LoadFlags(Struct, frozen=True, kw_only=True):
     def _check(self) -> None:
         check_range("--concurrency", self.concurrency, 1, MAX_CONCURRENCY)
         check_range("--speedup", self.speedup, 0.001, 10_000)
+        check_range("--images", self.images, 1, MAX_IMAGES)
+        if self.images and self.prefix_groups > 1:
+            raise MetError("does not go with --images", field="--prefix-groups", fix="leave it out")
         paces = [
             name for name in ("concurrency", "rate", "speedup") if getattr(self, name) is not None
         ]
@@ -93,6 +100,7 @@ class LoadFlags(Struct, frozen=True, kw_only=True):
             )
             raise MetError("is missing", field=_flag([*missing, "concurrency"][0]), fix=fix)
         needs = {"burstiness": "rate", "speedup": "traffic"}
+        needs |= {"images": "image_size", "image_size": "images"}
         needs |= {"prefix_groups": "prefix_tokens"} if self.prefix_groups > 1 else {}
         for name, needed in needs.items():
             if getattr(self, name) is not None and not getattr(self, needed):

@@ -66,6 +66,8 @@ def heading(document: EstimateDocument | SweepDocument) -> str:
     words = [f"{load.input_tokens:,} tokens in{shared}", f"{load.output_tokens:,} out"]
     if load.traffic:
         words[0] = f"{plain(load.traffic)}: on average {words[0]}"
+    if images := load.images:
+        words[0] += f" with {plural(images.count, 'image')} of {images.width_px}x{images.height_px}"
     if load.rate:
         words.append(f"{per_second(load.rate)} requests a second")
     elif isinstance(document, EstimateDocument) and not load.traffic:
