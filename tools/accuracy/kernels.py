@@ -20,8 +20,6 @@ from tools.bench.harness import ROOT
 from tools.calibration._trials import REGISTRY, device_trials, generation
 from tools.calibration.kernels import Study, residuals, study_table
 
-TARGETS = {"gemm": 0.05, "moe": 0.13, "all_reduce": 0.08, "collectives": 0.08}  # others: 6%
-
 TEXT = """
 ## Kernels
 
@@ -61,7 +59,7 @@ the ratio of the 90% bound to the estimate. The last column leaves out a generat
 ### Fixed point
 
 On {checked:,} rows drawn from every shipped series, the 16.16 path is at most {gap:.2%} from the
-float reference (target: 0.5%).
+float reference.
 """
 
 
@@ -84,12 +82,12 @@ def _score(times_ns: np.ndarray, estimate_ns: np.ndarray, upper_ns: np.ndarray) 
     return score_of(np.array([times_ns, estimate_ns, upper_ns]))
 
 
-def _cells(score: Score, target: float) -> list[str]:
-    figures = (score.median_error, target, score.p90_error, score.coverage, score.median_margin)
+def _cells(score: Score) -> list[str]:
+    figures = (score.median_error, score.p90_error, score.coverage, score.median_margin)
     return [f"{score.priced:,}", *(f"{figure:.1%}" for figure in figures)]
 
 
-_HEADER = ("Rows", "Median error", "Target", "p90 error", "Under 90% bound", "Bound over estimate")
+_HEADER = ("Rows", "Median error", "p90 error", "Under 90% bound", "Bound over estimate")
 
 
 def _families(studies: dict[str, Study]) -> str:
@@ -103,7 +101,7 @@ def _families(studies: dict[str, Study]) -> str:
             prices = run_trials(timed, family_trials(timed, study.fit), REGISTRY, pools)
             upper_ns[half] = prices.upper_ns[half]
         score = _score(timed.times_ns, estimate_ns, upper_ns)
-        rows.append([name, *_cells(score, TARGETS.get(name, 0.06))])
+        rows.append([name, *_cells(score)])
     return markdown_table(("Table", *_HEADER), rows)
 
 
@@ -138,11 +136,7 @@ def _devices(studies: list[Study]) -> str:
             prices = run_trials(study.timed, [trial], REGISTRY, pools[generation(device)])
             columns = np.array([study.timed.times_ns, prices.estimate_ns, prices.upper_ns])
             parts.setdefault(device, []).append(columns[:, prices.estimate_ns > 0])
-    classes = [REGISTRY.devices[device].class_id for device in parts]
-    rows = [
-        [device, *_cells(score_of(np.hstack(times)), 0.15 if classes.count(name) > 1 else 0.3)]
-        for (device, times), name in zip(parts.items(), classes, strict=True)
-    ]
+    rows = [[device, *_cells(score_of(np.hstack(times)))] for device, times in parts.items()]
     return markdown_table(("Device", *_HEADER), rows)
 
 
