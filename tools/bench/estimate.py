@@ -24,7 +24,7 @@ def measure() -> Iterator[Result]:
     peer = peer_estimate()
     ratio = peer.seconds / ours.seconds
     beside = f"{ours.seconds:.2f} s against {peer.seconds:.1f} s, {ratio:.0f} times faster"
-    yield Result("cold estimate", beside, "10 times", ratio >= 10)
+    yield Result("cold estimate", beside, "20 times", ratio >= 20)
     yield from measure_traffic()
 
 
