@@ -79,7 +79,7 @@ class Workspace:
     def pricer(self, deployment: Deployment) -> KernelPricer:
         device, engine = deployment.device, deployment.catalog.timings
         if (key := (device.id, engine)) not in self._pricers:
-            self._pricers[key] = KernelPricer(self._library, device, engine)
+            self._pricers[key] = KernelPricer(self.library, device, engine)
         return self._pricers[key]
 
     def server(self, deployment: Deployment) -> Server:
@@ -99,7 +99,7 @@ class Workspace:
         return load_calibration(self.tree)
 
     @cached_property
-    def _library(self) -> KernelLibrary:
+    def library(self) -> KernelLibrary:
         return KernelLibrary.of_tree(self.tree, self.registry)
 
 

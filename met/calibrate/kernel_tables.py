@@ -17,22 +17,23 @@ from met.cost.kernel_library import KernelLibrary
 from met.cost.kernel_pricer import KernelPricer
 from met.cost.kernel_tables import TABLES
 from met.engines.load import list_engines
-from met.hardware.registry import load_registry
 from met.measurements import kernel_rows
 from met.measurements.kernel_rows import TIME_COLUMN, KernelBatch, RefusedRows, table_of
 from met.measurements.timings import Column, Floats, Indices, Sheet
 from met.progress import Progress
 from met.tree import Tree
+from met.workspace import Workspace
 
 _OVERFLOW = "it would take more than 39 hours, the longest time that can be priced"
 
 
 class KernelTables:
-    def __init__(self, tree: Tree, alpha: float, progress: Progress, notes: Notes) -> None:
+    def __init__(
+        self, workspace: Workspace, alpha: float, progress: Progress, notes: Notes
+    ) -> None:
         self._alpha, self._progress, self._notes = alpha, progress, notes
-        self._engines = {name.partition("@")[0] for name in list_engines(tree)}
-        self._registry = load_registry(tree)
-        self._library = KernelLibrary.of_tree(tree, self._registry)
+        self._engines = {name.partition("@")[0] for name in list_engines(workspace.tree)}
+        self._registry, self._library = workspace.registry, workspace.library
 
     def predict(self, sheet: Sheet) -> Prediction:
         _, refusals, prices = self._price(sheet)

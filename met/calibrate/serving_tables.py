@@ -31,9 +31,9 @@ _Outcome = Replayed | MetError
 
 class ServingTables:
     def __init__(
-        self, tree: Tree, alpha: float, progress: Progress, checkpoints: Path | None, notes: Notes
+        self, workspace: Workspace, alpha: float, progress: Progress, notes: Notes
     ) -> None:
-        self._replayer = Replayer(Workspace(tree), checkpoints)
+        self._replayer = Replayer(workspace, workspace.checkpoints)
         self._alpha, self._progress, self._notes = alpha, progress, notes
 
     def predict(self, sheet: Sheet) -> Prediction:

@@ -9,27 +9,22 @@ from met.calibrate.kernel_tables import KernelTables
 from met.calibrate.outcomes import Fitted, Notes, Prediction, Score
 from met.calibrate.serving_tables import ServingTables
 from met.cost.conformal import check_alpha
-from met.errors import MetError
 from met.files import write_text
 from met.measurements import kernel_rows, serving_rows
 from met.measurements.benchmarks import read_bench_results
 from met.measurements.timings import Sheet, read_sheet
 from met.progress import Progress
-from met.tree import Tree
+from met.workspace import Workspace
 
 
 class Calibrator(Struct, frozen=True):
-    tree: Tree
+    workspace: Workspace
     alpha: float
-    checkpoints: Path | None  # a folder of configs, for tables that name models
     progress: Progress
     notes: Notes
 
     def __post_init__(self) -> None:
         check_alpha(self.alpha)
-        if self.checkpoints is not None and not self.checkpoints.is_dir():
-            fix = "give --checkpoints a folder of configs"
-            raise MetError("is not a folder", file=self.checkpoints, fix=fix)
 
     def predict(self, path: Path) -> Prediction:
         [(kind, [sheet])] = self._by_kind([path])
@@ -55,15 +50,8 @@ class Calibrator(Struct, frozen=True):
             sheet = read_bench_results(path) if is_json else read_sheet(path, known)
             sheets.setdefault(_holds_runs(sheet), []).append(sheet)
         for holds_runs, group in sheets.items():
-            if holds_runs:
-                yield (
-                    ServingTables(
-                        self.tree, self.alpha, self.progress, self.checkpoints, self.notes
-                    ),
-                    group,
-                )
-            else:
-                yield KernelTables(self.tree, self.alpha, self.progress, self.notes), group
+            kind = ServingTables if holds_runs else KernelTables
+            yield kind(self.workspace, self.alpha, self.progress, self.notes), group
 
 
 def _holds_runs(sheet: Sheet) -> bool:

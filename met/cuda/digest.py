@@ -58,8 +58,8 @@ class Function:
         return [
             word
             for body in self.bodies
-            for each, _ in body.statements
-            for word in (*each.tokens, ";")
+            for statement, _ in body.statements
+            for word in (*statement.tokens, ";")
         ]
 
     @cached_property

@@ -119,9 +119,8 @@ def query_facts(query: Query, forced: str, fell_back: bool) -> Facts:
     group = (parse_format(query.scheme.weight).size if query.scheme else 0) or 1
     special = query.kv_dtype in _SPECIAL_CACHES
     facts["kv_format"] = query.kv_dtype if special else query.kv_format or query.dtype
-    facts["routing"] = (
-        query.scoring + "+bias" * query.score_bias + "+renormalise" * query.renormalise
-    )
+    steps = {query.scoring: True, "bias": query.score_bias, "renormalise": query.renormalise}
+    facts["routing"] = "+".join(step for step, is_taken in steps.items() if is_taken)
     facts["k_in_groups"] = query.k % group == 0
     facts["n_in_groups"] = query.n % group == 0
     facts["uneven_heads"] = query.v_head_dim not in (0, query.head_dim)

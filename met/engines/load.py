@@ -121,8 +121,8 @@ def _find(name: str, folders: dict[str, list[Path]]) -> str:
         return name
     wanted = name.strip().lower().replace("@v", "@")
     full = {folder: _full_name(folder, _layers(paths)) for folder, paths in folders.items()}
-    for folder, each in full.items():
-        if wanted in (folder.lower(), each.lower(), f"{each.lower()}.0"):
+    for folder, full_name in full.items():
+        if wanted in (folder.lower(), full_name.lower(), f"{full_name.lower()}.0"):
             return folder
     base = wanted.partition("@")[0]
     versions = [each for each in full.values() if each.partition("@")[0] == base]

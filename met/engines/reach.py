@@ -129,11 +129,11 @@ class _Space:
 
     def box(self, conditions: Conditions) -> Box | None:
         box: Box = {}
-        for each in conditions:
-            if each.fact not in self.facts:
-                values = self.allowed(each)
-                box[each.fact] = box[each.fact] & values if each.fact in box else values
-            elif not each.holds(self.facts[each.fact]):
+        for test in conditions:
+            if test.fact not in self.facts:
+                values = self.allowed(test)
+                box[test.fact] = box[test.fact] & values if test.fact in box else values
+            elif not test.holds(self.facts[test.fact]):
                 return None
         return box if all(box.values()) else None
 

@@ -12,10 +12,12 @@ from met.commands.cost.priced_csv import prediction_csv
 from met.commands.output import emit, progress, render, say, say_notes, write
 from met.commands.shared import CheckpointsOption, OutOption, TableFormat, TreeOption, open_tree
 from met.cost.calibration import FOLDER
+from met.cost.conformal import DEFAULT_ALPHA
 from met.errors import MetError
 from met.files import atomic_writer
 from met.render.text import Row, records_csv, text_table
 from met.tree import BUILT_IN
+from met.workspace import Workspace
 
 Tables = Annotated[
     list[Path],
@@ -48,7 +50,7 @@ def fit(
     tables: Tables,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Your tree's calibration folder.")],
     checkpoints: CheckpointsOption = None,
-    alpha: AlphaOption = 0.1,
+    alpha: AlphaOption = DEFAULT_ALPHA,
     format: TableFormat = "table",
     tree: TreeOption = None,
 ) -> None:
@@ -56,9 +58,10 @@ def fit(
 
     Example: met cost fit gemm.csv --out kernels/calibration
     """
-    opened, folder, notes = open_tree(tree), calibration_folder(out), Notes()
+    workspace = Workspace(open_tree(tree), checkpoints=checkpoints)
+    folder, notes = calibration_folder(out), Notes()
     with progress("Fitting") as update:
-        fits = Calibrator(opened, alpha, checkpoints, update, notes).fit(tables, folder)
+        fits = Calibrator(workspace, alpha, update, notes).fit(tables, folder)
     report_fits(fits, notes, folder, format, None)
 
 
@@ -87,7 +90,7 @@ def predict(
         Path | None, typer.Option(metavar="FILE.csv", help="Write here, not to stdout.")
     ] = None,
     checkpoints: CheckpointsOption = None,
-    alpha: AlphaOption = 0.1,
+    alpha: AlphaOption = DEFAULT_ALPHA,
     format: TableFormat = "table",
     tree: TreeOption = None,
 ) -> None:
@@ -95,11 +98,11 @@ def predict(
 
     Example: met cost predict gemm.csv --out priced.csv
     """
-    opened = open_tree(tree)
+    workspace = Workspace(open_tree(tree), checkpoints=checkpoints)
     if out and (out.resolve() == table.resolve() or out.suffix.lower() == ".parquet"):
         raise MetError("cannot take the predictions", file=out, fix="give --out a new .csv file")
     with progress("Pricing") as update:
-        prediction = Calibrator(opened, alpha, checkpoints, update, Notes()).predict(table)
+        prediction = Calibrator(workspace, alpha, update, Notes()).predict(table)
     document = PredictionDocument(prediction.table, len(prediction.sheet), prediction.priced)
     summary = render(document, format, {"table": _summary_text, "csv": _summary_csv})
     if out is None:
@@ -115,7 +118,7 @@ def predict(
 def score(
     tables: Tables,
     checkpoints: CheckpointsOption = None,
-    alpha: AlphaOption = 0.1,
+    alpha: AlphaOption = DEFAULT_ALPHA,
     format: TableFormat = "table",
     out: OutOption = None,
     tree: TreeOption = None,
@@ -124,9 +127,9 @@ def score(
 
     Example: met cost score gemm.csv
     """
-    opened, notes = open_tree(tree), Notes()
+    workspace, notes = Workspace(open_tree(tree), checkpoints=checkpoints), Notes()
     with progress("Scoring") as update:
-        scores = Calibrator(opened, alpha, checkpoints, update, notes).score(tables)
+        scores = Calibrator(workspace, alpha, update, notes).score(tables)
     as_csv = records_csv(Score.__struct_fields__, scores)
     document = ScoreDocument(tuple(scores), tuple(notes.texts))
     emit(document, format, out, {"table": _scores_text, "csv": lambda _: as_csv})

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -27,10 +28,9 @@ from met.commands.shared import TableFormat, TreeOption, device_ids, open_tree
 from met.cuda.archs import in_order, parse_arch
 from met.cuda.compile_commands import read_compile_commands
 from met.errors import MetError
+from met.findings import VERDICTS
 from met.hardware.registry import load_registry
 from met.render.text import csv_text, notes_text, plain, plural, sections, text_table
-
-_AVAILABLE = {True: "yes", False: "no", None: "unknown"}
 
 
 def scan(
@@ -84,12 +84,8 @@ def scan(
             raise MetError(
                 f"{name!r} is not an arch", field="--arch", fix="write it as sm_90a or gfx942"
             )
-    built = (
-        image.arch
-        for listed in (commands or {}).values()
-        for each in listed
-        for image in each.images
-    )
+    every_command = chain.from_iterable((commands or {}).values())
+    built = (image.arch for command in every_command for image in command.images)
     names = [*(device or ()), *archs] or (committed.targets if committed else in_order(built))
     if compile_commands and not names:
         fix = "add --device ID or --arch sm_90a"
@@ -115,7 +111,7 @@ def _committed_text(document: ScanDocument) -> str:
 def _text(document: ScanDocument) -> str:
     several = len(document.targets) > 1
     rows = [
-        (_AVAILABLE[row.available], row.name, row.kind, f"{row.file}:{row.line}", row.reason)
+        (VERDICTS[row.available], row.name, row.kind, f"{row.file}:{row.line}", row.reason)
         for row in document.kernels
     ]
     kernels = text_table(("available", "name", "kind", "file", "reason"), rows) if rows else ""
@@ -172,11 +168,11 @@ def _changes_text(document: ScanDocument) -> str:
 
 def _csv(document: ScanDocument) -> str:
     rows: list[tuple[object, ...]] = [
-        (k.name, k.file, k.line, k.kind, _AVAILABLE[k.available], k.reason, k.arch, k.device or "")
+        (k.name, k.file, k.line, k.kind, VERDICTS[k.available], k.reason, k.arch, k.device or "")
         for k in document.kernels
     ]
     rows += [
-        ("", b.file, "", "binary", _AVAILABLE[b.loads], b.reason, b.arch, b.device or "")
+        ("", b.file, "", "binary", VERDICTS[b.loads], b.reason, b.arch, b.device or "")
         for b in document.binaries
     ]
     header = ("name", "file", "line", "kind", "available", "reason", "arch", "device")

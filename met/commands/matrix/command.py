@@ -129,9 +129,9 @@ def _drift_markdown(document: MatrixDocument) -> str:
 
 def _target_lines(document: MatrixDocument) -> list[str]:
     return [
-        f"{each.instance} on {each.device} {'misses' if each.misses else 'meets'} its targets."
-        + "".join(f" {reason}" for reason in each.misses)
-        for each in document.targets
+        f"{held.instance} on {held.device} {'misses' if held.misses else 'meets'} its targets."
+        + "".join(f" {reason}" for reason in held.misses)
+        for held in document.targets
     ]
 
 
