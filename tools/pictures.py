@@ -21,8 +21,8 @@ from met.workspace import Subject, Workspace
 ROOT = Path(__file__).resolve().parents[1]
 CHECKPOINT, DEVICE = "unsloth/Qwen3.8-27B-NVFP4", "h100-sxm"
 TRAFFIC_CHECKPOINT = "Qwen/Qwen3-8B"
-TRAFFIC = LoadFlags(traffic=str(ROOT / "examples" / "traffic.csv"), rate=12)
-TARGETS = Targets(tpot_ms=30, ttft_ms=800, percentile=95)
+TRAFFIC = LoadFlags(traffic=str(ROOT / "examples" / "traffic.csv"), rate=18)
+TARGETS = Targets(tpot_ms=50, ttft_ms=800, percentile=95)
 _WIDTH_PX = 1140
 _OFFLINE = (
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),

@@ -309,7 +309,7 @@ def test_a_searchs_figures_are_those_of_its_json(tab, show):
 def test_an_estimates_figures_are_those_of_its_json(tab, show):
     estimate = show("estimate")
     shown, at = tiles(tab), estimate["at_percentile"]
-    assert shown["Targets"][0] == ("met" if estimate["meets_targets"] else "missed")
+    assert (shown["Targets hold at the bound"][0] == "yes") == estimate["meets_targets"]
     assert says(shown["TTFT, p95"][0], 1e3 * at["ttft_ms"])
     assert says(shown["TPOT, p95"][0], 1e3 * at["tpot_ms"])
     assert says(shown["Capacity, requests/s"][0], estimate["capacity_requests_per_s"])

@@ -5,7 +5,7 @@ from msgspec.structs import asdict, replace
 from met.commands.estimate.build import Answer
 from met.commands.estimate.document import Point
 from met.commands.estimate.text import LABELS, capacity_words, heading, milliseconds, points_of
-from met.commands.findings import findings_html
+from met.commands.findings import findings_html, yes_or_no
 from met.render.chart import Axis, Chart, Line, Look, Mark
 from met.render.markup import Html, caption, key, section, table, tag
 from met.render.page import Tile, figure, page, tiles
@@ -53,9 +53,9 @@ def _statistic(answer: Answer) -> str:
 def _tiles(answer: Answer, point: Point, at: str) -> list[Tile]:
     figures, times = [], point.at_percentile or point
     if point.share_within_targets is not None:
-        within = f"by the bound, if any; {point.share_within_targets:.1%} of requests are within"
-        met = point.meets_targets
-        figures.append(Tile(f"Targets{at}", "met" if met else "missed", within, not met))
+        within = f"{point.share_within_targets:.1%} of requests are within them"
+        holds = bool(point.meets_targets)
+        figures.append(Tile(f"Targets hold at the bound{at}", yes_or_no(holds), within, not holds))
     for name in ("ttft_ms", "tpot_ms"):
         upper_ms = getattr(times, name.replace("_ms", "_upper_ms"))
         bound = f"at most {milliseconds(upper_ms)} ms" if upper_ms else "no bound"
