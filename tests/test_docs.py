@@ -16,7 +16,7 @@ from tests.clone import ROOT, clone_into
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 JOBS = ("check", "diagnose", "choosing-gpus", "ci", "kernel-tools")
-NEEDS = re.compile(r"# This needs (the Hub|nvcc|a GPU)\.\n")
+NEEDS = re.compile(r"# This needs (the Hub|a GPU)\.\n")
 # The suite cannot run itself, and tests/test_install.py does the installing. So `make` only says
 # what it would do, and of that only the demo's own command is run.
 SET_UP = """
@@ -86,9 +86,8 @@ def test_a_pages_commands_work_in_order_and_print_what_it_shows(page, need, in_a
     if need == "a GPU" and not shutil.which("nvidia-smi"):
         pytest.skip("needs a GPU")
     done = in_a_clone(scripts(page)[need], need)
-    absent = {"the Hub": "the Hub is unreachable", "nvcc": "to compile with"}
-    if done.returncode and need in absent and absent[need] in done.stderr:
-        pytest.skip(f"needs {need}")
+    if need == "the Hub" and "the Hub is unreachable" in done.stderr:
+        pytest.skip("needs the Hub")
     assert done.returncode == 0, done.stderr[-2000:]
     if need == "nothing":
         assert unprinted(page, done.stdout) == []
