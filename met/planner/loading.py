@@ -21,6 +21,7 @@ _DTYPES = {
     **dict.fromkeys(("float16", "half", "fp16"), "fp16"),
     **dict.fromkeys(("float32", "float", "fp32"), "fp32"),
 }
+_USUAL_ITEMS = 999  # vLLM allows this many of each modality, unless it is told otherwise.
 _MODALITIES = {"vision": ("image", "video"), "audio": ("audio",)}
 # The settings that `as_loaded` reads.
 LOADING_SETTINGS = attrgetter(
@@ -100,11 +101,15 @@ def pools(settings: Settings, model: Model) -> bool:
 
 def takes(settings: Settings, tower: str) -> bool:
     """An encoder is left out if a prompt may hold nothing for it to read."""
+    return any(most_items(settings, modality) for modality in _MODALITIES.get(tower, ("image",)))
+
+
+def most_items(settings: Settings, modality: str) -> int:
+    """How many images, videos or sounds a prompt may hold."""
     text = settings.limit_mm_per_prompt or "{}"
     limits = parse_json_setting(text, dict[str, int | dict[str, int]], "--limit-mm-per-prompt")
-    counts = (limits.get(modality, 1) for modality in _MODALITIES.get(tower, ("image",)))
-    wanted = any(count.get("count", 1) if isinstance(count, dict) else count for count in counts)
-    return wanted and not settings.language_model_only
+    limit = 0 if settings.language_model_only else limits.get(modality, _USUAL_ITEMS)
+    return limit.get("count", _USUAL_ITEMS) if isinstance(limit, dict) else limit
 
 
 def unread_overrides(settings: Settings) -> list[str]:

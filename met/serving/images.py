@@ -6,7 +6,7 @@ from math import ceil, floor, sqrt
 from pathlib import Path
 from typing import Literal
 
-from msgspec import Struct, convert, json
+from msgspec import Struct, convert
 from msgspec.structs import replace
 
 from met.checkpoint.model import Model, Tower
@@ -14,11 +14,11 @@ from met.errors import MetError
 from met.files import read_toml
 from met.findings import Finding
 from met.planner.deployment import Deployment
+from met.planner.loading import most_items
 from met.serving.load import Images, Load
 from met.serving.service import Pool
 from met.serving.step_timer import StepShape
 
-MAX_IMAGES = 999  # This is what vLLM allows in a prompt, unless it is told otherwise.
 # Assumed, as no encoder was timed: it reaches this share of the device's 16-bit peak.
 _SHARE_OF_PEAK = 0.3
 _FACTS = Path(__file__).with_suffix(".toml")
@@ -73,10 +73,7 @@ def with_images(load: Load, model: Model, count: int, size: str) -> Load:
 def image_finding(deployment: Deployment, images: Images) -> Finding:
     """What an estimate with images rests on. A server that would refuse them is an error."""
     model, settings = deployment.circuit.model, deployment.settings
-    # Planning has already checked that this is an object of counts.
-    limit = json.decode(settings.limit_mm_per_prompt or "{}").get("image", MAX_IMAGES)
-    limit = limit.get("count", MAX_IMAGES) if isinstance(limit, dict) else limit
-    if settings.language_model_only or images.count > limit:
+    if images.count > most_items(settings, "image"):
         fix = "allow them with --limit-mm-per-prompt, and leave out --language-model-only"
         raise MetError(f"is {images.count}, more than the server takes", field="--images", fix=fix)
     if images.tokens is None:

@@ -18,7 +18,6 @@ from met.engines.settings import (
 )
 from met.errors import MetError, suggest
 from met.findings import Finding
-from met.serving.images import MAX_IMAGES
 from met.serving.load import MAX_CONCURRENCY, Load, Router
 
 _LENGTH_FLAGS = ("input_tokens", "output_tokens", "prefix_tokens", "equal_lengths", "images")
@@ -79,7 +78,7 @@ class LoadFlags(Struct, frozen=True, kw_only=True):
     def _check(self) -> None:
         check_range("--concurrency", self.concurrency, 1, MAX_CONCURRENCY)
         check_range("--speedup", self.speedup, 0.001, 10_000)
-        check_range("--images", self.images, 1, MAX_IMAGES)
+        check_range("--images", self.images, 1, 10_000)
         if self.images and self.prefix_groups > 1:
             raise MetError("does not go with --images", field="--prefix-groups", fix="leave it out")
         paces = [
