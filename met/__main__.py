@@ -47,6 +47,7 @@ def main() -> None:
                 signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
         # Python's last collection of garbage would take a tenth of a plan's time.
         atexit.register(gc.freeze)
+        gc.set_threshold(100_000)  # Frequent collections would take a seventh of a search's time.
         from met.commands import app
 
         app.main(sys.argv[1:])

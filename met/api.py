@@ -17,7 +17,7 @@ from met.commands.check.document import DeploymentsDocument
 from met.commands.diagnose.document import DiagnoseDocument
 from met.commands.estimate.build import Question, estimate_model
 from met.commands.estimate.document import EstimateDocument, SweepDocument
-from met.commands.estimate.loads import LoadFlags, acceptance_of
+from met.commands.estimate.loads import LoadFlags
 from met.commands.plan.build import StepChoice, plan_model
 from met.commands.plan.document import PlanDocument
 from met.commands.search.build import Scope, Search
@@ -28,7 +28,7 @@ from met.errors import MetError
 from met.files import convert
 from met.formats import Mode
 from met.render.text import record_json
-from met.serving.load import Load, Router, Targets
+from met.serving.load import Router, Targets
 from met.tree import find_tree
 from met.workspace import Subject, Workspace
 
@@ -150,27 +150,10 @@ def estimate(
     >>> estimate("Qwen/Qwen3-8B", "h100-sxm", **load, tpot_ms=50).meets_targets
     True
     """
+    arguments = locals()
     with _blamed_on("met.estimate"):
         subject = _subject(checkpoint, revision, tree, server)
-        load = _read(
-            LoadFlags,
-            traffic=traffic,
-            input_tokens=input_tokens,
-            output_tokens=output_tokens,
-            concurrency=concurrency,
-            rate=rate,
-            speedup=speedup,
-            burstiness=burstiness,
-            num_requests=num_requests,
-            prefix_tokens=prefix_tokens,
-            prefix_groups=prefix_groups,
-            equal_lengths=equal_lengths,
-            acceptance=acceptance,
-            replicas=replicas,
-            router=router,
-            seed=seed,
-            alpha=alpha,
-        )
+        load = _read(LoadFlags, **_load_keywords(arguments))
         targets = _read(Targets, tpot_ms=tpot_ms, ttft_ms=ttft_ms, percentile=percentile)
         question = _read(Question, flags=load, targets=targets, prefill=prefill, decode=decode)
         found = estimate_model(subject, _read(_Source, device=device).device, question).document
@@ -181,22 +164,36 @@ def estimate(
 def search(
     checkpoint: Location,
     *,
-    input_tokens: int,
-    output_tokens: int,
+    traffic: Location | None = None,
+    input_tokens: int | None = None,
+    output_tokens: int | None = None,
+    concurrency: int | None = None,
+    rate: float | None = None,
+    burstiness: float | None = None,
+    speedup: float | None = None,
+    num_requests: int | None = None,
+    prefix_tokens: int = 0,
+    prefix_groups: int = 1,
+    equal_lengths: bool = False,
+    router: Router = "round-robin",
+    seed: int = 0,
     tpot_ms: float | None = None,
     ttft_ms: float | None = None,
+    percentile: float | None = None,
+    engines: Sequence[str] = (),
+    pools: bool = True,
     devices: Sequence[str] = (),
     max_gpus: int = 8,
     prices: Mapping[str, float] | None = None,
     requests_per_s: float | None = None,
     acceptance: float | None = None,
     alpha: float = DEFAULT_ALPHA,
-    top: int = 3,
+    top: int | None = None,
     revision: str | None = None,
     tree: Location | None = None,
     **server: Unpack[ServerFlags],
 ) -> SearchDocument:
-    """The deployments that meet the targets, best first. A server flag that is given is fixed.
+    """The fleets that meet the targets, best first. A server flag that is given is fixed.
 
     `prices` are for one GPU and hour, by device, and rank the candidates by cost.
 
@@ -204,15 +201,10 @@ def search(
     >>> search("Qwen/Qwen3-8B", **load, tpot_ms=30, devices=["h100-sxm"]).candidates[0].at_risk
     False
     """
+    arguments = locals()
     with _blamed_on("met.search"):
         subject = _subject(checkpoint, revision, tree, server)
-        load = _read(
-            Load,
-            input_tokens=input_tokens,
-            output_tokens=output_tokens,
-            acceptance=acceptance_of(subject.settings, acceptance),
-            alpha=alpha,
-        )
+        load = _read(LoadFlags, **_load_keywords(arguments))
         scope = _read(
             Scope,
             devices=[devices] if isinstance(devices, str) else devices or (),
@@ -220,8 +212,11 @@ def search(
             prices=prices or {},
             requests_per_s=requests_per_s,
             top=top,
+            engines=[engines] if isinstance(engines, str) else engines,
+            pools=pools,
         )
-        return Search(subject, load, _read(Targets, tpot_ms=tpot_ms, ttft_ms=ttft_ms), scope).run()
+        targets = _read(Targets, tpot_ms=tpot_ms, ttft_ms=ttft_ms, percentile=percentile)
+        return Search(subject, load, targets, scope).run()
 
 
 def check(
@@ -313,6 +308,10 @@ def _blamed_on(function: str) -> Iterator[None]:
             raise
         keyword = error.field.removeprefix("--").replace("-", "_")
         raise error.at(file=function, field=keyword) from None
+
+
+def _load_keywords(arguments: Mapping[str, object]) -> dict[str, object]:
+    return {name: arguments[name] for name in LoadFlags.__struct_fields__ if name in arguments}
 
 
 def _read(record: type[T], /, **arguments: object) -> T:

@@ -11,6 +11,7 @@ from met.errors import MetError
 from met.manifests.engines import ENGINES, PLATFORMS
 
 Platform = Literal["compose", "kubernetes"]
+Role = Literal["server", "prefill", "decode"]
 PORT = 8000
 _LOADING_S = 1800  # A large checkpoint may take this long to download and to load.
 _PROBE_S = 10
@@ -18,7 +19,7 @@ _HEALTH = f"import urllib.request as r; r.urlopen('http://localhost:{PORT}/healt
 
 
 class WorkerPool(Struct, frozen=True, kw_only=True):
-    role: Literal["server", "prefill", "decode"] = "server"
+    role: Role = "server"
     line: str  # One replica's launch line, as if all its GPUs were in one machine.
     engine: str  # This is NAME@VERSION.
     device: str

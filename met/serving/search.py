@@ -1,148 +1,102 @@
-"""Find the best deployments and concurrencies of one device, holding targets at the bound."""
+"""Find one device's best replicas. The closed form orders them, and the simulator judges them."""
 
-from collections.abc import Iterable, Iterator
-from itertools import product
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from itertools import count
+from math import inf
 
-from msgspec import Struct
-from msgspec.structs import replace
+from met.formats import ceil_div
+from met.planner.deployment import Deployment
+from met.serving.replica import Replica, Trial
+from met.serving.search_space import batch_limits, token_budgets
 
-from met.checkpoint.model import Model
-from met.circuit.build import has_experts
-from met.engines.settings import Settings
-from met.hardware.device import Device
-from met.serving.bounds import GUESSES
-from met.serving.estimate import ServingEstimate
-from met.serving.load import Load, Targets
-from met.serving.server import Server
-
-# More concurrency never makes a request faster by more than this factor. It is assumed.
-_SLACK = 1.05
-AXES = ("tp", "pp", "dp", "expert_parallel", "kv_dtype")
-MOST_STAGES = 8
-
-
-def variants(
-    model: Model, device: Device, base: Settings, fixed: frozenset[str], max_gpus: int
-) -> Iterator[Settings]:
-    """`base` in every layout worth trying, fewest GPUs first. Axes in `fixed` keep their value."""
-    routed = has_experts(model)
-    sizes = [1 << power for power in range(max_gpus.bit_length())]
-    usual: dict[str, list[Any]] = {
-        # Tensor parallelism leaves its node only where a node is one GPU, and then only in pairs.
-        "tp": [size for size in sizes if size <= max(min(device.gpus_per_node, 8), 2)],
-        "pp": [size for size in sizes if size <= MOST_STAGES],
-        "dp": sizes if routed else [1],  # The ranks of a dense model are just replicas.
-        "expert_parallel": [False, True] if routed else [False],
-        "kv_dtype": ["auto"] if model.kv_format == "fp8" else ["auto", "fp8"],
-    }
-    choices = [[getattr(base, axis)] if axis in fixed else usual[axis] for axis in AXES]
-    for values in sorted(product(*choices), key=lambda each: each[0] * each[1] * each[2]):
-        tp, pp, dp, spread, _ = values
-        unusual = (
-            (dp > 1 and pp > 1 and not {"dp", "pp"} <= fixed)
-            or (dp > 1 and routed and not spread and "expert_parallel" not in fixed)
-            or (spread and tp * dp == 1 and "expert_parallel" not in fixed)
-        )
-        if tp * pp * dp <= max_gpus and not unusual:
-            yield replace(base, **dict(zip(AXES, values, strict=True)))
-
-
-def concurrencies(most: int, ranks: int) -> list[int]:
-    """Four batch sizes for each doubling (8, 10, 12, 14, 16) on every rank, and the largest."""
-    steps = {size << power for size in (1, 3, 5, 7) for power in range(most.bit_length())}
-    return sorted({step * ranks for step in steps if step * ranks < most} | {most})
-
-
-class OperatingPoint(Struct, frozen=True):
-    server: Server
-    estimate: ServingEstimate
-    at_risk: bool
-
-    @property
-    def rate(self) -> float:
-        return self.estimate.tokens_per_s_per_gpu or 0.0
+_LEAST_GAIN = 1.02  # A flag that gains less than this is not worth adding to a launch line.
 
 
 class Shortlist:
-    """One device's best: up to `most` that hold, then up to `most` at risk that would beat them.
+    """The replicas of one device. They come in tiers of ever more GPUs, and are planned lazily."""
 
-    Each deployment enters each list once. Ties go to the one that was offered first.
-    """
+    def __init__(self, tiers: Iterator[list[Replica]]) -> None:
+        self.planned: list[Replica] = []
 
-    def __init__(self, most: int) -> None:
-        self._most = most
-        self._kept: dict[bool, list[OperatingPoint]] = {False: [], True: []}
-        self.nearest: OperatingPoint | None = None
+        def tier(number: int) -> list[Replica] | None:
+            replicas = next(tiers, None)
+            self.planned += replicas or []
+            return replicas
 
-    def to_beat(self, server: Server, *, at_risk: bool) -> float:
-        kept = self._kept[at_risk]
-        rivals = [each for each in kept if each.server is server] + kept[self._most - 1 :]
-        if at_risk:
-            rivals += self._kept[False][:1]
-        return max((each.rate for each in rivals), default=0.0)
+        self._tier = cache(tier)
 
-    def offer(self, found: OperatingPoint) -> None:
-        if found.rate > self.to_beat(found.server, at_risk=found.at_risk):
-            others = [each for each in self._kept[found.at_risk] if each.server is not found.server]
-            ranked = sorted([*others, found], key=lambda each: -each.rate)
-            self._kept[found.at_risk] = ranked[: self._most]
+    def least_cost(self) -> float:
+        first = next(self._cheapest_first(True, trusted=True), None)
+        return first.least_cost(True) if first else inf
 
-    def best(self) -> list[OperatingPoint]:
-        safe = self._kept[False]
-        return safe + [each for each in self._kept[True] if not safe or each.rate > safe[0].rate]
+    def best(self, most: int, to_beat: float, *, with_risky: bool) -> list[Trial]:
+        """Up to `most` that hold, and with `with_risky` up to `most` at risk that beat them.
+
+        Where no trusted replica holds, the others are tried at the bound, and then at the estimate.
+        """
+        found = self._cheapest(most, to_beat, True, trusted=True)
+        found = found or self._cheapest(most, to_beat, True, trusted=False)
+        if with_risky or not (found or to_beat < inf):
+            beaten = min((trial.cost for trial in found), default=to_beat)
+            found += self._cheapest(most, beaten, False, trusted=False)
+        return found
+
+    def _cheapest(self, most: int, to_beat: float, at_bound: bool, *, trusted: bool) -> list[Trial]:
+        kept: list[Trial] = []
+        for replica in self._cheapest_first(at_bound, trusted=trusted):
+            if replica.least_cost(at_bound) >= to_beat:
+                break
+            if trial := replica.best(at_bound, to_beat):
+                kept = sorted([*kept, trial], key=lambda each: each.cost)[:most]
+                to_beat = kept[-1].cost if len(kept) == most else to_beat
+        return kept
+
+    def _cheapest_first(self, at_bound: bool, *, trusted: bool) -> Iterator[Replica]:
+        """Once a tier is no cheaper than those before it, later ones are taken to be no cheaper."""
+
+        def cost(replica: Replica) -> float:
+            return replica.least_cost(at_bound)
+
+        waiting: list[Replica] = []
+        least = inf
+        for tier in map(self._tier, count()):
+            if tier is None:
+                break
+            tier = [one for one in tier if (one.is_trusted or not trusted) and cost(one) < inf]
+            waiting = sorted(waiting + tier, key=cost)
+            tier_least = min(map(cost, tier), default=inf)
+            while least <= tier_least < inf and waiting and cost(waiting[0]) <= tier_least:
+                yield waiting.pop(0)
+            least = min(least, tier_least)
+        yield from waiting
 
 
-def search_device(servers: Iterable[Server], load: Load, targets: Targets, most: int) -> Shortlist:
-    shortlist = Shortlist(most)
-    for server in servers:
-        _search_server(server, load, targets, shortlist)
-    return shortlist
+def nearest_miss(replicas: Sequence[Replica]) -> Trial | None:
+    """The run that came nearest to the targets. The quickest replicas get their easiest load."""
+    for replica in sorted(replicas, key=lambda each: each.sketched_overshoot(1, False))[:3]:
+        replica.trial(replica.sizes[0])
+    trials = [trial for replica in replicas for trial in replica.trials.values()]
+    trials.sort(key=lambda trial: trial.overshoot)
+    return next((trial for trial in trials if trial.estimate.runs), None)
 
 
-def curve(server: Server, load: Load) -> list[ServingEstimate]:
-    return [server.sketch(replace(load, concurrency=each)) for each in grid(server, load)]
-
-
-def grid(server: Server, load: Load) -> list[int]:
-    most = server.most_concurrency(load)
-    return concurrencies(most, server.deployment.circuit.layout.dp) if most else []
-
-
-def _search_server(server: Server, load: Load, targets: Targets, shortlist: Shortlist) -> None:
-    """Branch and bound: a point bounds the times, and so the throughput, of all above it."""
-    counts = grid(server, load)
-    may_hold = not server.extrapolates(load)
-
-    def visit(index: int) -> ServingEstimate:
-        estimate = server.sketch(replace(load, concurrency=counts[index]))
-        if estimate.runs:
-            found = OperatingPoint(
-                server, estimate, estimate.basis in GUESSES or not estimate.meets(targets)
-            )
-            missed_by = estimate.overshoot(targets)
-            if missed_by <= 1:
-                shortlist.offer(found)
-            elif not shortlist.nearest or missed_by < shortlist.nearest.estimate.overshoot(targets):
-                shortlist.nearest = found
-        return estimate
-
-    def above(low: int, known: ServingEstimate, high: int) -> None:
-        """Search the points after `low`, up to and with `high`."""
-        if high <= low or not known.runs or known.overshoot(targets) > _SLACK:
-            return
-        ceiling = _SLACK * (known.tokens_per_s_per_gpu or 0) * counts[high] / counts[low]
-        # A larger batch may spend less of its time in guessed kernels, and so lose their widening.
-        widened = server.bounds.widening(known.basis, load.alpha)
-        holds = (
-            may_hold
-            and targets.overshoot(known.tpot_upper_ms, known.ttft_upper_ms) <= _SLACK * widened
-        )
-        lists = (True, False) if holds else (True,)
-        if any(ceiling > shortlist.to_beat(server, at_risk=each) for each in lists):
-            middle = (low + high + 1) // 2
-            above(middle, visit(middle), high)
-            above(low, known, middle - 1)
-
-    if counts:
-        above(0, visit(0), len(counts) - 1)
+def tuned(
+    leader: Trial, fixed: Iterable[str], changed: Callable[[Deployment, str, int], Replica | None]
+) -> Trial:
+    """Vary the token budget, and then the batch limit. Keep what holds a harder load."""
+    axes = {"max_num_batched_tokens": token_budgets, "max_num_seqs": batch_limits}
+    for name in (name for name in axes if name not in fixed):
+        deployment, paced = leader.replica.deployment, leader.replica.goal.paced
+        ranks = leader.replica.form.ranks * (leader.size if paced else 1)
+        for value in axes[name](deployment, ceil_div(leader.estimate.running, ranks)):
+            if not (replica := changed(deployment, name, value)):
+                continue
+            sizes, to_beat = replica.sizes, inf
+            if leader.meets(True):
+                sizes = [size for size in sizes if paced or size > leader.size]
+                to_beat = leader.cost if paced else leader.cost / _LEAST_GAIN
+            if sizes and replica.least_cost(True) < to_beat:
+                trial = replica.best(True, to_beat, sizes)
+                leader = trial if trial and (leader.risk or not trial.risk) else leader
+    return leader

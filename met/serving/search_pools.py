@@ -1,96 +1,76 @@
-"""Serving on separate prefill and decode pools. No calibrated run was served this way."""
+"""Find the best replica that has separate prefill and decode pools."""
 
-from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from itertools import product
+from math import ceil, inf
 
-from msgspec import Struct
-from msgspec.structs import replace
+from met.serving.replica import Replica, Trial
 
-from met.serving.load import Load, Targets
-from met.serving.search import grid
-from met.serving.server import Phase, Server
-
-
-class ServerPool(Struct, frozen=True):
-    server: Server
-    phase: Phase
-    concurrency: int  # This is for one server.
-
-    @property
-    def gpus(self) -> int:
-        return self.server.deployment.circuit.layout.gpus
+_LAYOUTS = 4  # This many of the best layouts for each role are paired.
+_FINALISTS = 3
+_NEGLIGIBLE = 1.05  # A smaller replica is preferred, unless a larger gains this factor.
 
 
-class PoolPair(Struct, frozen=True):
-    prefill: ServerPool
-    decode: ServerPool
-    prefill_servers: int
-    decode_servers: int
-    transfer_ms: float
-    requests_per_s: float
-
-    @property
-    def gpus(self) -> int:
-        return self.prefill_servers * self.prefill.gpus + self.decode_servers * self.decode.gpus
-
-
-def best_pools(
-    servers: Sequence[Server], load: Load, targets: Targets, max_gpus: int
-) -> PoolPair | None:
-    """The pair of pools with the most requests for each GPU that holds the targets at the bound."""
-    halves = [each for each in servers if each.deployment.circuit.layout.gpus < max_gpus]
-    prefills = [ServerPool(each, phase, 1) for each in halves if (phase := each.prefill_only(load))]
-    decodes = [pool for each in halves if (pool := _fullest_decode(each, load, targets))]
-    pairs = (
-        pools
-        for prefill in prefills
-        for decode in decodes
-        for pools in _mixes(prefill, decode, load, targets, max_gpus)
-    )
-    return max(pairs, key=lambda each: each.requests_per_s / each.gpus, default=None)
+def best_pools(plain: Sequence[Replica], max_gpus: int) -> Trial | None:
+    """The cheapest pools of up to `max_gpus` together that hold the targets at the bound."""
+    halves = [one for one in plain if one.gpus < max_gpus and one.deployment.settings.pp == 1]
+    halves = [one for one in halves if not one.doubt]
+    mixes: list[Replica] = []
+    for cache in dict.fromkeys(map(_cache_of, halves)):
+        alike = [one for one in halves if _cache_of(one) == cache]
+        fillers = _leading({one: _prefill_rate(one) for one in alike})
+        decoders = _leading({one: _decode_rate(one) for one in alike})
+        for prefill, decode in product(fillers, decoders):
+            ratio = decoders[decode] / fillers[prefill]
+            mixes += _mixes(prefill, decode, ratio, max_gpus)
+    mixes, best = [mix for mix in mixes if mix.least_cost(True) < inf], None
+    for _ in range(min(_FINALISTS, len(mixes))):
+        least = min(mix.least_cost(True) for mix in mixes)
+        near = (mix for mix in mixes if mix.least_cost(True) <= _NEGLIGIBLE * least)
+        mix = min(near, key=lambda each: each.gpus)
+        mixes.remove(mix)
+        best = mix.best(True, best.cost if best else inf) or best
+        if best and not mix.goal.paced:  # Only bursts may favour another mix.
+            break
+    return best
 
 
-def _fullest_decode(server: Server, load: Load, targets: Targets) -> ServerPool | None:
-    """The decode pool with the largest batch whose bound holds the target."""
-
-    def pool_at(concurrency: int) -> ServerPool | None:
-        phase = server.decode_only(replace(load, concurrency=concurrency))
-        if phase is None or targets.overshoot(phase.upper_ms, None) > 1:
-            return None
-        return ServerPool(server, phase, concurrency)
-
-    largest_first = grid(server, load)[::-1]
-    index = bisect_left(largest_first, True, key=lambda count: pool_at(count) is not None)
-    return pool_at(largest_first[index]) if index < len(largest_first) else None
+def _cache_of(replica: Replica) -> tuple[str, str]:
+    """Pools can pass a cache only if they agree on these."""
+    return replica.deployment.settings.engine, replica.deployment.circuit.kv_format
 
 
-def _mixes(
-    prefill: ServerPool, decode: ServerPool, load: Load, targets: Targets, max_gpus: int
-) -> Iterator[PoolPair]:
-    sender, receiver = prefill.server.deployment, decode.server.deployment
-    if (
-        sender.circuit.kv_format != receiver.circuit.kv_format
-        or prefill.gpus + decode.gpus > max_gpus
-    ):
-        return
-    held_bytes = max(_prompt_bytes(each.server, load) for each in (prefill, decode))
-    for senders in range(1, (max_gpus - decode.gpus) // prefill.gpus + 1):
-        room = (max_gpus - senders * prefill.gpus) // decode.gpus
-        fed = int(senders * prefill.phase.requests_per_s / decode.phase.requests_per_s)
-        for receivers in sorted({min(max(count, 1), room) for count in (fed, fed + 1)}):
-            gpus = senders * prefill.gpus + receivers * decode.gpus
-            transfer_ms = held_bytes / sender.device.peer_gb_per_s(gpus) / 1e6
-            if targets.ttft_ms is None or prefill.phase.upper_ms + transfer_ms <= targets.ttft_ms:
-                requests_per_s = min(
-                    senders * prefill.phase.requests_per_s,
-                    receivers * decode.phase.requests_per_s,
-                    senders * sender.circuit.layout.dp * 1e3 / transfer_ms,
-                    receivers * receiver.circuit.layout.dp * 1e3 / transfer_ms,
-                )
-                yield PoolPair(prefill, decode, senders, receivers, transfer_ms, requests_per_s)
+def _leading(rates: dict[Replica, float]) -> dict[Replica, float]:
+    """The best layout of each size, for the sizes that serve most for each GPU."""
+    by_size: dict[int, Replica] = {}
+    for replica in sorted(filter(rates.get, rates), key=lambda each: -rates[each] / each.gpus):
+        by_size.setdefault(replica.gpus, replica)
+    return {replica: rates[replica] for replica in list(by_size.values())[:_LAYOUTS]}
 
 
-def _prompt_bytes(server: Server, load: Load) -> int:
-    """What the fullest GPU sends or receives for one request. All move theirs at once."""
-    stages = server.deployment.memory.stages
-    return max(stage.pool.request_bytes(load.input_tokens, 1) for stage in stages)
+def _prefill_rate(plain: Replica) -> float:
+    """The requests a second of a worker that only prefills, or 0 if one prompt takes too long."""
+    form = plain.form
+    upper_ms = form.lone_prompt_ns / 1e6 * plain.margins(pools=True)[1]
+    return 1e9 / form.packed_prompt_ns if plain.goal.targets.overshoot(None, upper_ms) <= 1 else 0
+
+
+def _decode_rate(plain: Replica) -> float:
+    """The requests a second of a worker that only decodes, at the largest batch that holds."""
+    margin = plain.margins(pools=True)[0]
+    for clients in reversed(plain.client_counts):
+        token_ns = plain.form.decode_ns(clients)
+        if plain.goal.targets.overshoot(margin * token_ns / 1e6, None) <= 1:
+            return 1e9 * clients / token_ns / plain.form.demand.output_tokens
+    return 0
+
+
+def _mixes(prefill: Replica, decode: Replica, ratio: float, max_gpus: int) -> Iterator[Replica]:
+    """`ratio` prefill workers keep one decode worker busy. Spare ones shorten the queue."""
+    counts = range(1, (max_gpus - prefill.gpus) // decode.gpus + 1)
+    for workers in (count for count in counts if count <= 8 or count.bit_count() <= 2):
+        room = (max_gpus - workers * decode.gpus) // prefill.gpus
+        needed = ceil(workers * ratio)
+        choices = {min(max(each, 1), room) for each in (needed - 1, needed, 2 * needed)}
+        for senders in sorted(choices):
+            yield Replica(decode.goal, decode.form, prefill.form, workers, senders)

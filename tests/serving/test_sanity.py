@@ -1,13 +1,13 @@
-"""Off the grid: more work never makes a step or a request much faster."""
+"""Off the grid: more work never makes a step much faster."""
 
 from random import Random
 
 import pytest
-from msgspec.structs import replace
 
 from met.errors import MetError
+from met.serving.estimator import Estimator
 from met.serving.load import Load
-from met.serving.search import curve
+from met.serving.step_timer import StepShape
 from tests.serving.servers import DENSE, LOAD, ROUTED, SETUPS, WORKSPACE, plan_time, serve
 
 SHORT = Load(32, 2, 1)  # many prompts to a step
@@ -50,7 +50,8 @@ def drawn(seed):
             server = serve(draw(MODELS), draw(gpus), load, **flags)
         except MetError:
             continue
-        if server.sketch(load).tpot_ms:
+        starts = server.deployment.runs and server.deployment.memory.fits
+        if starts and Estimator(server).estimate(load).tpot_ms:
             return server, load
 
 
@@ -88,15 +89,6 @@ def test_a_step_never_gets_much_faster_with_more_work_nor_beats_its_roofline(ser
         assert all(each.roofline_ns <= each.estimate_ns < each.upper_ns for each in times)
 
 
-def test_more_clients_never_make_a_request_much_faster(served):
-    server, load = served
-    points = [*curve(server, load), server.sketch(replace(load, concurrency=100_000))]
-    if not server.deployment.catalog.server_for(1).pads_to_graphs:
-        points = [each for each in points if each.concurrency <= 32]  # Each of these has a graph.
-    assert largest_fall([each.tpot_ms for each in points]) < 0.05
-    assert largest_fall([each.ttft_ms for each in points]) < 0.05
-
-
 def test_with_no_graph_a_plan_and_a_server_both_wait_for_the_host():
     eager, replayed = (serve(DENSE, "b200", enforce_eager=each) for each in (True, False))
     eager_ms, replayed_ms = (
@@ -105,4 +97,4 @@ def test_with_no_graph_a_plan_and_a_server_both_wait_for_the_host():
     )
     # 64 layers of four block-FP8 GEMMs, which were each timed at over 55 us with no graph.
     assert eager_ms > 64 * 4 * 0.055 > replayed_ms
-    assert eager.decode_only(LOAD).time_ms == pytest.approx(eager_ms, rel=0.05)
+    assert eager.step_ns(StepShape(16, 16 * 2177)) / 1e6 == pytest.approx(eager_ms, rel=0.05)

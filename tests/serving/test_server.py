@@ -3,8 +3,11 @@ from itertools import pairwise
 import pytest
 from msgspec.structs import astuple, replace
 
+from met.circuit.step import Batch
+from met.serving.closed_form import ClosedForm, Demand
 from met.serving.estimator import Estimator
 from met.serving.load import Load
+from met.serving.step_timer import StepShape
 from met.timeline.analysis import analyze
 from met.timeline.scheduler import step_tree
 from met.timeline.stream import LINK
@@ -13,19 +16,21 @@ from met.workspace import Workspace
 from tests.serving.servers import LOAD, SETUPS, WORKSPACE, estimate, plan_time, serve
 
 
+def most_clients(server, load):
+    return ClosedForm(server, load, Demand.of(load, load.tokens, None)).most_clients
+
+
 @pytest.mark.parametrize(("checkpoint", "device", "flags"), SETUPS)
 def test_a_serving_step_takes_as_long_as_the_plan_of_it(checkpoint, device, flags):
     server = serve(checkpoint, device, **flags)
-    load = replace(LOAD, concurrency=4 * flags.get("dp", 1))
     planned = plan_time(server.deployment, "multi_seq", 4, 2048 + 128 + 1)
     # A plan may hide the router under a collective, where a serving step runs them in turn.
     in_turn_ns = planned.estimate_ns + analyze(step_tree(planned.items)).stream(LINK).hidden_ns
-    assert server.decode_only(load).time_ms == pytest.approx(in_turn_ns / 1e6, rel=0.03)
+    assert server.step_ns(StepShape(4, 4 * 2177)) == pytest.approx(in_turn_ns, rel=0.03)
     planned = plan_time(server.deployment, "prefill", 2048, 2048)
     if "dp" not in flags:  # a plan gives every rank a prompt
-        assert server.prefill_only(load).time_ms == pytest.approx(
-            planned.estimate_ns / 1e6, rel=0.1
-        )
+        prompt = StepShape(chunks=(Batch(1, 2048, 2048),))
+        assert server.step_ns(prompt) == pytest.approx(planned.estimate_ns, rel=0.1)
 
 
 def test_the_parts_add_up_and_throughput_follows_from_the_times():
@@ -41,7 +46,7 @@ def test_beyond_the_cache_requests_queue_and_throughput_stays():
     server = serve()
     # 64 layers of 8 heads of 128 keys and values, in bf16.
     held = server.deployment.memory.fullest.usable_bytes // (LOAD.tokens * 64 * 8 * 128 * 2 * 2)
-    assert server.most_concurrency(LOAD) == held
+    assert most_clients(server, LOAD) == held
     roomy, over, far = (
         Estimator(server).estimate(replace(LOAD, concurrency=each))
         for each in (held * 9 // 10, 2 * held, 4 * held)
@@ -62,7 +67,7 @@ def test_max_num_seqs_limits_the_batch():
 def test_a_cached_prefix_shortens_prefill_and_is_stored_once():
     cached = replace(LOAD, prefix_tokens=1536)
     assert estimate(cached).ttft_parts_ms.prefill < 0.5 * estimate().ttft_parts_ms.prefill
-    assert serve().most_concurrency(cached) >= 2.9 * serve().most_concurrency(LOAD)  # 2304 / 768
+    assert most_clients(serve(), cached) >= 2.9 * most_clients(serve(), LOAD)  # 2304 / 768
 
 
 def test_speculation_pays_only_if_drafts_are_kept():

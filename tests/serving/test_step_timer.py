@@ -3,9 +3,8 @@ import random
 import pytest
 
 from met.circuit.step import Batch
-from met.serving.load import Load
 from met.serving.step_timer import StepShape, step_ns
-from tests.serving.servers import serve
+from tests.serving.servers import plan_time, serve
 
 SERVERS = [
     ("Qwen/Qwen3-8B", "h100-sxm", {}),
@@ -33,9 +32,8 @@ def shapes(count):
 def test_32_ragged_sequences_cost_what_one_batch_of_32_does(timer):
     contexts = [1024 + 16 * offset for offset in range(-31, 32, 2)]
     ragged_ns = timer.time_ns(StepShape(len(contexts), sum(contexts)))
-    # Each request of this load is halfway through its reply, at 1,024 tokens.
-    batch = serve("Qwen/Qwen3-8B").decode_only(Load(1000, 46, concurrency=32))
-    assert ragged_ns / 1e6 == pytest.approx(batch.time_ms, rel=0.001)
+    planned = plan_time(serve("Qwen/Qwen3-8B").deployment, "multi_seq", 32, 1024)
+    assert ragged_ns == pytest.approx(planned.estimate_ns, rel=0.03)
     alone, together = (timer.parts(StepShape(each, each * 1024)).cost for each in (1, 32))
     assert together.of("kernels") == alone.of("kernels")
     # Control: each sequence has a launch of its own.

@@ -1,36 +1,45 @@
-"""Search every device, layout and concurrency, and report the best first."""
+"""Search every device for the cheapest fleet that holds a load's targets."""
 
-from collections.abc import Iterator, Mapping
-from math import ceil, inf
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
+from math import inf
 
 from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
-from met.commands.estimate.document import LoadFacts
-from met.commands.estimate.loads import settings_for
-from met.commands.search import document as doc
+from met.commands.estimate.loads import LoadFlags, settings_for
+from met.commands.search.document import SearchDocument
+from met.commands.search.report import Results, Terms, search_document
 from met.engines.settings import MAX_GPUS, Settings, check_positive, check_range
 from met.errors import MetError
-from met.findings import Finding, gravest_first, texts_of, verdict_of
-from met.planner.checks import check, limit_findings, model_findings
+from met.findings import Finding, verdict_of
+from met.planner.checks import limit_findings
 from met.planner.deployment import Deployment
-from met.planner.release_checks import launch_line, release_findings
+from met.planner.planner import Planner
+from met.planner.release_checks import release_findings
 from met.progress import Progress, silent
-from met.serving.load import Load, Targets
-from met.serving.search import OperatingPoint, curve, search_device, variants
-from met.serving.search_pools import PoolPair, ServerPool, best_pools
-from met.serving.server import Server
+from met.serving.closed_form import ClosedForm, Demand
+from met.serving.load import Targets
+from met.serving.replica import Goal, Replica, Trial
+from met.serving.search import Shortlist, nearest_miss, tuned
+from met.serving.search_pools import best_pools
+from met.serving.search_space import variants
 from met.workspace import Subject
 
-_FRONTIERS = 4
+_FEW_DEVICES, _USUAL_TOP, _LEADING_DEVICES = 3, 3, 10
+# After this many simulated requests, a search looks only for fleets that would beat its best.
+_REQUESTS_FOR_RUNNERS_UP = 150_000
+_TICKS = 100  # The progress bar has this many for each device.
 
 
 class Scope(Struct, frozen=True):
     devices: tuple[str, ...] = ()  # With none, every GPU is searched, or every one with a price.
-    max_gpus: int = 8  # The most GPUs that one replica may use.
+    max_gpus: int = 8  # The most GPUs that one replica may use, over both of its pools.
     prices: Mapping[str, float] = {}  # The price of one GPU for an hour, by device.
     requests_per_s: float | None = None
-    top: int = 3  # How many that hold, and how many at risk, are kept for each device.
+    top: int | None = None  # How many that hold, and how many at risk, are kept for each device.
+    engines: tuple[str, ...] = ()  # With none, only the settings' engine is searched.
+    pools: bool = True
 
     def __post_init__(self) -> None:
         check_positive("--requests-per-s", self.requests_per_s)
@@ -39,8 +48,7 @@ class Scope(Struct, frozen=True):
 
 
 class Search:
-    def __init__(self, subject: Subject, load: Load, targets: Targets, scope: Scope) -> None:
-        self.subject, self.load, self.targets, self.scope = subject, load, targets, scope
+    def __init__(self, subject: Subject, flags: LoadFlags, targets: Targets, scope: Scope) -> None:
         settings, registry = subject.settings, subject.workspace.registry
         if (gpus := settings.tp * settings.pp * settings.dp) > scope.max_gpus:
             cause = f"is {scope.max_gpus}, but --tp, --pp and --dp ask for {gpus} GPUs"
@@ -51,200 +59,151 @@ class Search:
             if given.setdefault(registry.device(name).id, price) != price:
                 raise MetError(f"gives {name} two prices", field="--price", fix="keep one")
         devices = registry.devices.values()
-        self._prices = {one.id: one.price_per_hour for one in devices if one.price_per_hour} | given
-        named = [registry.device(name).id for name in scope.devices] or list(self._prices)
+        self.prices = {one.id: one.price_per_hour for one in devices if one.price_per_hour} | given
+        named = [registry.device(name).id for name in scope.devices] or list(self.prices)
         named = named or [device.id for device in devices if device.tensor_core is None]
         listed = [device.id for device in devices if device.id in named]
         self._devices = list(dict.fromkeys(listed + named))  # A bridged card is in no list.
+        if scope.engines and "engine" in settings.given():
+            raise MetError("does not go with --engine", field="--engines", fix="give one of them")
+        paced = any(one is not None for one in (flags.traffic, flags.rate, flags.concurrency))
+        if paced and scope.requests_per_s:
+            fix = "leave it out, as that load already decides the replicas"
+            cause = "does not go with --rate, --traffic or --concurrency"
+            raise MetError(cause, field="--requests-per-s", fix=fix)
+        load, read = (flags if paced else replace(flags, concurrency=1)).load(settings)
+        self.subject, self.scope = replace(subject, findings=subject.findings + read), scope
+        model = subject.workspace.model(subject.checkpoint, settings, subject.revision)
+        self._base = settings_for(settings, load, model)
+        self._context_tokens = max(self._base.max_model_len or 0, 0) or load.longest_tokens
+        self.goal = Goal(load.within(self._context_tokens), targets, paced=paced)
+        self._demand = Demand.of(self.goal.load, self._context_tokens, targets.percentile)
+        self._is_brief = scope.top is None and len(self._devices) > _FEW_DEVICES
+        self._planners: dict[tuple[str, str], Planner] = {}
         self._refusals: list[Finding] = []  # Why layouts that fit were left out.
 
-    def servers(self, device: str) -> Iterator[Server]:
-        """The variants that the engine starts: it takes the layout, has kernels, and they fit."""
-        planner, asked = self.subject.planner(device), self.subject.settings
-        base, fixed = settings_for(asked, self.load, planner.model), frozenset(asked.given())
-        gpu = planner.catalog.device
-        judged: dict[str, list[Deployment]] = {"yes": [], "unknown": [], "no": []}
-        for settings in variants(planner.model, gpu, base, fixed, self.scope.max_gpus):
-            if (deployment := planner.fitting(settings)) and deployment.runs:
-                deployment = planner.with_enough_states(deployment)
-                findings = [*limit_findings(deployment)]
-                findings += release_findings(planner.catalog.launch, planner.model, settings)
-                self._refusals += [one for one in findings if one.level == "refused"]
-                judged[verdict_of(findings)].append(deployment)
-        # A layout that may not start is offered only where no other is known to.
-        yield from map(self.subject.workspace.server, judged["yes"] or judged["unknown"])
+    def run(self, progress: Progress = silent, *, frontier: bool = True) -> SearchDocument:
+        """The frontier takes further runs, so a report that does not show it can leave it out."""
+        shortlists = {device: Shortlist(self.tiers(device)) for device in self._devices}
+        found, skipped = self._each_devices_best(shortlists, progress)
+        planned = [replica for shortlist in shortlists.values() for replica in shortlist.planned]
+        nearest = None if found else nearest_miss(planned)
+        if nearest and (mended := self._tuned(nearest)).meets(True):
+            found, nearest = [mended], None
+        elif found and (best := self._tuned(found[0])) is not found[0]:
+            found.insert(0, best)
+        pools = None
+        if self.scope.pools and (leader := found[0] if found else nearest):
+            beside_leader = shortlists[leader.replica.deployment.device.id].planned
+            pools = best_pools(beside_leader, self.scope.max_gpus)
+        scope = self.scope
+        terms = Terms(self.prices, scope.requests_per_s, scope.max_gpus, bool(scope.devices))
+        results = Results(found, nearest, pools, len(planned), skipped, self._refusals)
+        planner = self._planner(self._devices[0], (scope.engines or [self._base.engine])[0])
+        return search_document(self.subject, planner, self.goal, terms, results, frontier=frontier)
 
-    def run(self, progress: Progress = silent) -> doc.SearchDocument:
-        load, targets = self.load, self.targets
-        found: list[OperatingPoint] = []
-        misses: list[OperatingPoint] = []
-        tried: dict[str, list[Server]] = {}
-        for device in self._devices:
-            tried[device] = list(self.servers(device))
-            shortlist = search_device(tried[device], load, targets, self.scope.top)
-            found += shortlist.best()
-            misses += [shortlist.nearest] if shortlist.nearest else []
-            progress(len(tried), len(self._devices))
-        found.sort(key=self._rank)
-        nearest = pools = None
-        if found:
-            beside_best = tried[found[0].server.deployment.device.id]
-            unstaged = [server for server in beside_best if server.deployment.settings.pp == 1]
-            pools = best_pools(unstaged, load, targets, self.scope.max_gpus)
-        elif misses:
-            nearest = min(misses, key=lambda miss: miss.estimate.overshoot(targets))
-        leaders = {point.server.deployment.device.id: point for point in reversed(found)}
-        leading = [nearest] if nearest else sorted(leaders.values(), key=self._rank)[:_FRONTIERS]
-        planner, deployments = self.subject.planner(self._devices[0]), sum(map(len, tried.values()))
-        findings = gravest_first(self._findings(found, nearest, deployments))
-        return doc.SearchDocument(
-            checkpoint=planner.model.checkpoint,
-            guessed=planner.model.guessed,
-            engine=planner.catalog.engine,
-            load=LoadFacts.of(load, self.subject.settings),
-            targets=targets,
-            ranked_by="cost_per_million_tokens" if self._prices else "tokens_per_s_per_gpu",
-            deployments=deployments,
-            candidates=tuple(map(self._candidate, found)),
-            nearest=self._candidate(nearest) if nearest else None,
-            limited_by=_limit(nearest, targets) if nearest else None,
-            separate_pools=_pools(pools, found[0], load) if pools else None,
-            frontier=tuple(_frontier(point.server, load) for point in leading),
-            notes=texts_of(findings),
-            verdict=verdict_of(findings),
-            findings=findings,
-        )
-
-    def _cost(self, point: OperatingPoint) -> float | None:
-        """The cost of a million output tokens."""
-        price = self._prices.get(point.server.deployment.device.id)
-        return None if price is None else price * 1e6 / (3600 * point.rate)
-
-    def _rank(self, point: OperatingPoint) -> tuple[bool, float, float]:
-        return point.at_risk, self._cost(point) or inf, -point.rate
-
-    def _candidate(self, point: OperatingPoint) -> doc.Candidate:
-        deployment, estimate, subject = point.server.deployment, point.estimate, self.subject
-        settings, limits, cost = deployment.settings, deployment.memory.limits, self._cost(point)
-        stored = subject.workspace.model(subject.checkpoint, Settings(), subject.revision)
-        risk = replicas = None
-        if wanted_per_s := self.scope.requests_per_s:
-            replicas = ceil(wanted_per_s / (estimate.requests_per_s or 1e-6))
-        if point.at_risk:
-            bounded = estimate.meets(self.targets)
-            risk = f"the basis is {estimate.basis}" if bounded else "the bound misses a target"
-        return doc.Candidate(
-            **asdict(estimate),
-            device=deployment.device.id,
-            gpus=deployment.circuit.layout.gpus,
-            tp=settings.tp,
-            pp=settings.pp,
-            dp=settings.dp,
-            expert_parallel=settings.expert_parallel,
-            kv_dtype=settings.kv_dtype,
-            max_model_len=limits.max_model_len,
-            max_num_seqs=limits.max_num_seqs,
-            layout=_layout_words(deployment),
-            at_risk=point.at_risk,
-            risk=risk,
-            cost_per_million_tokens=None if cost is None else round(cost, 6),
-            replicas=replicas,
-            command=launch_line(deployment, stored, subject.checkpoint, subject.revision),
-        )
-
-    def _findings(
-        self, found: list[OperatingPoint], nearest: OperatingPoint | None, deployments: int
-    ) -> Iterator[Finding]:
-        """What holds for the whole search, and then for the deployment that it puts forward."""
-        settings, max_gpus = self.subject.settings, self.scope.max_gpus
-        yield from self.subject.findings
-        if (best := found[0] if found else nearest) is None:
-            text = f"No layout of up to {max_gpus} GPUs both fits and has kernels."
-            fix = "Raise --max-gpus, or see why with `met plan`."
-            yield from self._refusals[:1] or [Finding("no_layout", "refused", text, fix)]
-            yield from model_findings(self.subject.planner(self._devices[0]))
+    def tiers(self, device: str) -> Iterator[list[Replica]]:
+        """The replicas that start. A brief search gets those of each size only when it asks."""
+        fixed = frozenset(self.subject.settings.given())
+        choices: list[Settings] = []
+        for engine in dict.fromkeys(self.scope.engines or [self._base.engine]):
+            planner, base = self._planner(device, engine), replace(self._base, engine=engine)
+            gpu = planner.catalog.device
+            choices += variants(planner.model, gpu, base, fixed, self.scope.max_gpus)
+        if not self._is_brief:
+            yield self._replicas(device, sorted(choices, key=_gpus))
             return
-        listed = [point.server.deployment for point in found]
-        priced = "" if self.scope.devices else " Only the devices that have a price were searched."
-        texts = {
-            "search_scope": f"Times are means in ms, and each bound holds "
-            f"{100 * (1 - self.load.alpha):g}% of the time. {deployments:,} deployments of up to "
-            f"{max_gpus} GPUs were compared."
-        }
-        if self._prices:
-            texts["cost_unit"] = f"Cost is for a million output tokens.{priced}"
-        if settings.max_model_len is None:
-            tokens = f"{best.server.deployment.memory.limits.max_model_len:,} tokens"
-            texts["context_assumed"] = f"Commands allow {tokens}; --max-model-len allows more."
-        if any(deployment.settings.kv_dtype == "fp8" for deployment in listed):
-            texts["fp8_cache_chosen"] = (
-                "An FP8 cache changes the model's output a little; --kv-dtype auto rules it out."
-            )
-        if settings.precision == "recipe":
-            texts["command_incomplete"] = "Commands serve the checkpoint as it is, with no recipe."
-        if any(one.circuit.layout.gpus > one.device.gpus_per_node for one in listed):
-            texts["needs_multi_node_flags"] = (
-                "A layout that spans nodes also needs the engine's own multi-node flags."
-            )
-        yield from (Finding(code, "info", text) for code, text in texts.items())
-        deployment = best.server.deployment
-        name = f"{deployment.device.id}, {_layout_words(deployment)}"
-        yield from (replace(one, text=f"{name}: {one.text}") for one in best.estimate.findings)
-        yield from check(self.subject.planner(deployment.device.id), deployment)
+        promising = False
+        for (staged, _), tier in groupby(sorted(choices, key=_tier), key=_tier):
+            if staged and promising:  # Stages add room, but no speed that replicas would not.
+                return
+            replicas = self._replicas(device, tier)
+            promising |= not staged and any(one.least_cost(True) < inf for one in replicas)
+            yield replicas
+
+    def _each_devices_best(
+        self, shortlists: dict[str, Shortlist], progress: Progress
+    ) -> tuple[list[Trial], list[str]]:
+        """The candidates, best first, and the devices that were dropped as too dear."""
+        most = self.scope.top or (1 if self._is_brief else _USUAL_TOP)
+        order = sorted(shortlists, key=lambda one: self._price(one) * shortlists[one].least_cost())
+        found: list[Trial] = []
+        skipped, ticks = [], 0.0
+
+        def tick() -> None:
+            """How many runs a device needs is not known, so each fills a tenth of what is left."""
+            nonlocal ticks
+            ticks += (_TICKS - ticks % _TICKS) / 10
+            progress(int(ticks), _TICKS * (len(order) + 1))
+
+        self.goal.on_run = tick
+        for done, device in enumerate(order, 1):
+            to_beat = self._cost_to_be_listed(found) / self._price(device)
+            best = shortlists[device].best(most, to_beat, with_risky=not self._is_brief)
+            skipped += [device] if to_beat < inf and not best else []
+            found, ticks = sorted(found + best, key=self._rank), done * _TICKS
+        return found, skipped
+
+    def _cost_to_be_listed(self, found: list[Trial]) -> float:
+        """A brief search keeps the leading devices, and only the best once it has run for long."""
+        safe = [trial for trial in found if not trial.risk] if self._is_brief else []
+        most = len(self._devices) if self.scope.devices or self.prices else _LEADING_DEVICES
+        if self.goal.simulated_requests > _REQUESTS_FOR_RUNNERS_UP:
+            most = 1
+        return self._cost(safe[most - 1]) if len(safe) >= most else inf
+
+    def _price(self, device: str) -> float:
+        """A device with no price comes after all that have one."""
+        return self.prices.get(device, 1e30 if self.prices else 1.0)
+
+    def _cost(self, trial: Trial) -> float:
+        return trial.cost * self._price(trial.replica.deployment.device.id)
+
+    def _rank(self, trial: Trial) -> tuple[bool, bool, float, bool, float]:
+        """Of fleets that cost the same, one that keeps its cache's type wins, then the quickest."""
+        changed = trial.replica.deployment.settings.kv_dtype != self._base.kv_dtype
+        return bool(trial.risk), not trial.meets(True), self._cost(trial), changed, trial.overshoot
+
+    def _tuned(self, leader: Trial) -> Trial:
+        def changed(deployment: Deployment, name: str, value: int) -> Replica | None:
+            settings = replace(deployment.settings, **{name: value})
+            return self._replica(deployment.device.id, settings)
+
+        return tuned(leader, self.subject.settings.given(), changed)
+
+    def _planner(self, device: str, engine: str) -> Planner:
+        if (device, engine) not in self._planners:
+            subject = replace(self.subject, settings=replace(self._base, engine=engine))
+            self._planners[device, engine] = subject.planner(device)
+        return self._planners[device, engine]
+
+    def _replicas(self, device: str, choices: Iterable[Settings]) -> list[Replica]:
+        return [replica for one in choices if (replica := self._replica(device, one))]
+
+    def _replica(self, device: str, settings: Settings) -> Replica | None:
+        """There is none unless the engine takes the layout, has kernels, and fits every request."""
+        planner, load = self._planner(device, settings.engine), self.goal.load
+        deployment = planner.fitting(settings)
+        if deployment and not settings.max_num_seqs and deployment.state_blocks:
+            # The cache must hold a recurrent state for each sequence, even if it is a bit smaller.
+            seqs = deployment.less(planner.error_bytes(deployment)).seqs_cap or deployment.seqs_cap
+            deployment = planner.fitting(replace(settings, max_num_seqs=seqs))
+        if not (deployment and deployment.runs):
+            return None
+        findings = [*limit_findings(deployment)]
+        findings += release_findings(planner.catalog.launch, planner.model, settings)
+        self._refusals += [one for one in findings if one.level == "refused"]
+        covers = deployment.memory.limits.max_model_len >= self._context_tokens
+        if (verdict := verdict_of(findings)) == "no" or not covers:
+            return None
+        form = ClosedForm(self.subject.workspace.server(deployment), load, self._demand)
+        sure = verdict == "yes" and not planner.is_thin(deployment)
+        return Replica(self.goal, form, doubt=None if sure else "the server may not start")
 
 
-def _layout_words(deployment: Deployment) -> str:
-    settings = deployment.settings
-    sizes = {"tp": settings.tp, "pp": settings.pp, "dp": settings.dp}
-    words = [f"{name}{size}" for name, size in sizes.items() if size > 1] or ["tp1"]
-    if settings.expert_parallel:
-        words.append("ep")
-    if settings.kv_dtype != "auto":
-        words.append(f"{settings.kv_dtype}-kv")
-    return " ".join(words)
+def _tier(settings: Settings) -> tuple[bool, int]:
+    return settings.pp > 1, _gpus(settings)
 
 
-def _limit(nearest: OperatingPoint, targets: Targets) -> str:
-    estimate = nearest.estimate
-    slow_tokens = (
-        targets.tpot_ms and estimate.overshoot(targets) == (estimate.tpot_ms or 0) / targets.tpot_ms
-    )
-    name, time_ms, parts = (
-        ("TPOT", estimate.tpot_ms, estimate.tpot_parts_ms)
-        if slow_tokens
-        else ("TTFT", estimate.ttft_ms, estimate.ttft_parts_ms)
-    )
-    part, part_ms = max(asdict(parts).items(), key=lambda pair: pair[1]) if parts else ("", 0)
-    return f"{name} is {time_ms:,.1f} ms, and {part_ms:,.1f} ms of it is {part.replace('_', ' ')}."
-
-
-def _pools(pools: PoolPair, best: OperatingPoint, load: Load) -> doc.SeparatePools:
-    def facts(pool: ServerPool, servers: int) -> doc.PoolFacts:
-        return doc.PoolFacts(servers, pool.gpus, _layout_words(pool.server.deployment))
-
-    return doc.SeparatePools(
-        device=best.server.deployment.device.id,
-        calibrated=False,
-        gpus=pools.gpus,
-        prefill=facts(pools.prefill, pools.prefill_servers),
-        decode=facts(pools.decode, pools.decode_servers),
-        decode_concurrency=pools.decode.concurrency,
-        transfer_ms=round(pools.transfer_ms, 3),
-        ttft_ms=round(pools.prefill.phase.time_ms + pools.transfer_ms, 3),
-        tpot_ms=pools.decode.phase.time_ms,
-        tokens_per_s_per_gpu=round(pools.requests_per_s * load.output_tokens / pools.gpus, 3),
-        shared_tokens_per_s_per_gpu=best.rate,
-    )
-
-
-def _frontier(server: Server, load: Load) -> doc.Frontier:
-    estimates = curve(server, load)
-    keys = doc.FrontierPoint.__struct_fields__
-    points = (
-        doc.FrontierPoint(*(getattr(point, key) for key in keys))
-        for point in estimates
-        if point.runs
-    )
-    return doc.Frontier(
-        server.deployment.device.id, _layout_words(server.deployment), tuple(points)
-    )
+def _gpus(settings: Settings) -> int:
+    return settings.tp * settings.pp * settings.dp

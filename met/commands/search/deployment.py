@@ -6,9 +6,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from met.commands.search.document import SearchDocument
+from met.commands.search.document import PoolFacts, SearchDocument
 from met.errors import MetError
-from met.manifests.write import Platform, WorkerPool, write_deployment
+from met.manifests.write import Platform, Role, WorkerPool, write_deployment
 from met.workspace import Subject
 
 _MOST_GPUS_IN_A_MACHINE = 8
@@ -16,19 +16,29 @@ _GPUS_IN_A_TRAY = 4  # An NVL72 rack is one NVLink domain, but each of its trays
 
 
 def deployment_text(platform: Platform, document: SearchDocument, subject: Subject) -> str:
-    if not document.candidates:
+    best, pools = next(iter(document.candidates), None), document.separate_pools
+    if pools and pools.pays:
+        best = pools.candidate
+        roles: dict[Role, PoolFacts] = {"prefill": pools.prefill, "decode": pools.decode}
+    elif best:
+        roles = {"server": PoolFacts(1, best.gpus, best.layout, best.command)}
+    else:
         cause = "no deployment meets the targets, so there is none to write"
         raise MetError(cause, field="--emit", fix="leave it out, to see the nearest one")
-    best = document.candidates[0]
     if not best.command:
         cause = "no launch line starts this plan, so there is none to write"
-        raise MetError(
-            cause, field="--emit", fix="search with a checkpoint that is stored that way"
+        fix = "search with a checkpoint that is stored that way"
+        raise MetError(cause, field="--emit", fix=fix)
+    workers = [
+        replace(
+            worker_pool(subject, best.engine, best.device, facts.command, facts.gpus),
+            role=role,
+            replicas=facts.servers * (best.replicas or 1),
         )
-    pool = worker_pool(subject, document.engine, best.device, best.command, best.gpus)
-    return write_deployment(
-        platform, document.checkpoint, [replace(pool, replicas=best.replicas or 1)]
-    )
+        for role, facts in roles.items()
+    ]
+    warning = f"# At risk: {best.risk}.\n" if best.risk else ""
+    return warning + write_deployment(platform, document.checkpoint, workers)
 
 
 def worker_pool(

@@ -20,8 +20,10 @@ def frontier(document: SearchDocument, ranked: list[Candidate]) -> Html:
     )
     figures = ("users", "TPOT ms", "TPOT upper", "TTFT ms", "TTFT upper", "tok/s/GPU")
     points = table(("device", "layout", *figures), rows, figures)
+    # The chart is of means, so a percentile's target has no place on it.
+    target_ms = None if document.targets.percentile else document.targets.tpot_ms
     return join(
-        _panels(curves, ranked, document.targets.tpot_ms),
+        _panels(curves, ranked, target_ms),
         tag("details", tag("summary", "The points as a table"), points),
     )
 
