@@ -96,7 +96,7 @@ def test_each_node_label_names_its_own_device(registry):
 
 @pytest.mark.parametrize("platform", ["compose", "kubernetes"])
 def test_a_search_writes_its_winner(met, tmp_path, platform):
-    load = "--input-tokens 512 --output-tokens 64 --tpot-ms 40 --device l40s --tp 2"
+    load = "--input-tokens 512 --output-tokens 64 --tpot-ms 40 --device l40s --tp 2 --no-pools"
     written = ("--emit", platform, "--out", tmp_path / "out.yaml")
     best = met("search", MODEL, *load.split(), *written, "--format", "json").json["candidates"][0]
     (server,) = met("check", tmp_path / "out.yaml", "--format", "json").json["servers"]

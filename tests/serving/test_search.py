@@ -215,9 +215,10 @@ def test_separate_pools_count_the_cache_transfer():
 # Long prompts stall every reply on a shared GPU, and the target leaves no room for that.
 STALLED = (
     *(SMALL, "--input-tokens", 8000, "--output-tokens", 32, "--rate", 4, "--num-requests", 200),
-    *("--percentile", 99, "--tpot-ms", 30, "--device", "h100-sxm"),
+    *("--percentile", 99, "--tpot-ms", 20, "--device", "h100-sxm"),
 )
-STALLED_SCOPE = ("--max-gpus", 4, "--top", 1, "--max-num-batched-tokens", 8192)
+LIMITS = ("--max-num-batched-tokens", 8192, "--max-num-seqs", 64)
+STALLED_SCOPE = ("--max-gpus", 4, "--top", 1, *LIMITS)
 
 
 def test_a_light_load_does_not_pay_for_pools(met):
@@ -231,7 +232,7 @@ def test_pools_that_pay_give_the_same_estimate(met):
     pools = found["separate_pools"]
     whole = pools["candidate"]
     assert pools["pays"] and whole["fleet_gpus"] < found["candidates"][0]["fleet_gpus"]
-    flags = ["--replicas", whole["replicas"], "--kv-dtype", whole["kv_dtype"], *STALLED_SCOPE[-2:]]
+    flags = ["--replicas", whole["replicas"], "--kv-dtype", whole["kv_dtype"], *LIMITS]
     for role in ("prefill", "decode"):
         flags += [f"--{role}", f"workers={pools[role]['servers']},tp={pools[role]['gpus']}"]
     again = met("estimate", *STALLED, *flags, *JSON).json

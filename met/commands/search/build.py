@@ -178,7 +178,9 @@ class Search:
         return self._planners[device, engine]
 
     def _replicas(self, device: str, choices: Iterable[Settings]) -> list[Replica]:
-        return [replica for one in choices if (replica := self._replica(device, one))]
+        """A replica that may not start is offered only where no other is known to."""
+        replicas = [replica for one in choices if (replica := self._replica(device, one))]
+        return [replica for replica in replicas if not replica.doubt] or replicas
 
     def _replica(self, device: str, settings: Settings) -> Replica | None:
         """There is none unless the engine takes the layout, has kernels, and fits every request."""

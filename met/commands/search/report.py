@@ -208,7 +208,7 @@ def _pools(
     decoders = replica.workers * (pools.size if replica.goal.paced else 1)
     return doc.SeparatePools(
         device=whole.device,
-        calibrated="pools" in prefill.server.calibration.residuals["tpot"],
+        calibrated="pools" in prefill.server.calibration.spreads["tpot"],
         gpus=replica.gpus,
         prefill=facts(prefill.server.deployment, replica.prefill_workers),
         decode=facts(replica.deployment, replica.workers),
