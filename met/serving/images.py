@@ -10,6 +10,7 @@ from msgspec import Struct, convert
 from msgspec.structs import replace
 
 from met.checkpoint.model import Model, Tower
+from met.engines.settings import Settings
 from met.errors import MetError
 from met.files import read_toml
 from met.findings import Finding
@@ -70,9 +71,10 @@ def with_images(load: Load, model: Model, count: int, size: str) -> Load:
     return replace(load, images=images, input_tokens=load.input_tokens + count * (tokens or 0))
 
 
-def image_finding(deployment: Deployment, images: Images) -> Finding:
+def image_finding(model: Model, settings: Settings, load: Load) -> Finding:
     """What an estimate with images rests on. A server that would refuse them is an error."""
-    model, settings = deployment.circuit.model, deployment.settings
+    images = load.images
+    assert images
     if images.count > most_items(settings, "image"):
         fix = "allow them with --limit-mm-per-prompt, and leave out --language-model-only"
         raise MetError(f"is {images.count}, more than the server takes", field="--images", fix=fix)
@@ -81,10 +83,9 @@ def image_finding(deployment: Deployment, images: Images) -> Finding:
         fix = "Count them in --input-tokens, and leave out --images; the encoder is then not timed."
         return Finding("image_tokens_unknown", "unknown", text, fix)
     text = (
-        f"Each image adds {images.tokens:,} tokens, by the model's default processor, and "
-        f"{encoder_ns(deployment, images) / 1e6:,.1f} ms in an encoder that is assumed to reach "
-        f"{_SHARE_OF_PEAK:.0%} of the GPU's peak. Decoding and resizing it are not counted. No "
-        "measured run had images, so the bounds are untested on them."
+        f"Each image adds {images.tokens:,} tokens, by the model's default processor, and its "
+        f"encoder is assumed to reach {_SHARE_OF_PEAK:.0%} of the GPU's peak. Decoding and "
+        "resizing are not counted. No measured run had images, so the bounds are untested on them."
     )
     return Finding("encoder_time_assumed", "assumed", text)
 

@@ -5,6 +5,7 @@ import shlex
 import pytest
 from msgspec.structs import replace
 
+from met import estimate
 from met.engines.settings import Settings
 from met.serving.estimator import Estimator
 from met.serving.images import encoder_ns, with_images
@@ -74,6 +75,24 @@ def test_an_estimate_with_images_says_what_it_rests_on_and_how_to_check_it(met):
     words = shlex.split(seen["check_command"])
     assert words[words.index("--random-input-len") + 1] == "200"
     assert {"random-mm", "{(720, 1280, 1): 1}", "flag=images"} <= set(words)
+
+
+def test_a_search_sizes_its_fleet_for_the_images_too(met):
+    def search(checkpoint, *more):
+        return met(
+            "search", checkpoint, *FLAGS, "--max-gpus", 1, "--top", 1, *more, "--format", "json"
+        )
+
+    found, text = search(QWEN, *IMAGES).json, search(QWEN).json
+    assert found["candidates"][0]["ttft_ms"] > 2 * text["candidates"][0]["ttft_ms"]
+    assert "No measured run had images" in " ".join(found["notes"])
+    assert search("moonshotai/Kimi-K2.5", *IMAGES).refused("unknown")
+
+
+def test_the_api_takes_images():
+    images = {"images": 1, "image_size": "1280x720"}
+    found = estimate(QWEN, "h200-sxm", input_tokens=9, output_tokens=2, concurrency=1, **images)
+    assert found.load.input_tokens == 9 + 1198
 
 
 def test_a_tower_with_no_known_processor_gives_no_time(met):

@@ -17,7 +17,6 @@ from met.planner.plan import step_of
 from met.progress import Progress, silent
 from met.serving.estimate import ServingEstimate
 from met.serving.estimator import Estimator
-from met.serving.images import image_finding, with_images
 from met.serving.load import LENGTH_SPREAD, Load, Targets
 from met.serving.run import Run
 from met.workspace import Subject
@@ -44,17 +43,13 @@ class Answer(Struct, frozen=True):
 def estimate_model(
     subject: Subject, device: str, question: Question, progress: Progress = silent
 ) -> Answer:
-    targets, (load, read) = question.targets, question.flags.load(subject.settings)
-    if count := question.flags.images:
-        size = question.flags.image_size or ""
-        load = with_images(load, subject.planner(device).model, count, size)
+    targets, (load, read) = question.targets, question.flags.load(subject)
     decode, prefill = pools_of(subject.settings, question.prefill, question.decode)
     deployment, findings = _deploy(subject, device, decode, load, "Decode" if prefill else "")
     sender = None
     if prefill:
         sender, more = _deploy(subject, device, prefill, load, "Prefill")
         findings += [*more, *_pool_findings(sender, deployment)]
-    findings += [image_finding(sender or deployment, load.images)] if load.images else []
     context_tokens = min(
         each.memory.limits.max_model_len for each in (deployment, sender or deployment)
     )

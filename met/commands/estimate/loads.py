@@ -18,7 +18,9 @@ from met.engines.settings import (
 )
 from met.errors import MetError, suggest
 from met.findings import Finding
+from met.serving.images import image_finding, with_images
 from met.serving.load import MAX_CONCURRENCY, Load, Router
+from met.workspace import Subject
 
 _LENGTH_FLAGS = ("input_tokens", "output_tokens", "prefix_tokens", "equal_lengths", "images")
 
@@ -45,11 +47,11 @@ class LoadFlags(Struct, frozen=True, kw_only=True):
     seed: int = 0
     alpha: float = DEFAULT_ALPHA
 
-    def load(self, settings: Settings) -> tuple[Load, tuple[Finding, ...]]:
-        """The load, and what reading its trace found."""
+    def load(self, subject: Subject) -> tuple[Load, tuple[Finding, ...]]:
+        """The load, and what reading its trace or counting its images found."""
         self._check()
         given: dict[str, Any] = asdict(self) | {
-            "acceptance": acceptance_of(settings, self.acceptance)
+            "acceptance": acceptance_of(subject.settings, self.acceptance)
         }
         given = {name: value for name, value in given.items() if value is not None}
         for name in ("speedup", "images", "image_size"):  # The model gives images their tokens.
@@ -57,7 +59,11 @@ class LoadFlags(Struct, frozen=True, kw_only=True):
         if self.traffic is None:
             # The benchmark that has several prefixes cannot vary the lengths.
             given["equal_lengths"] = self.equal_lengths or self.prefix_groups > 1
-            return Load(**given), ()
+            if not self.images:
+                return Load(**given), ()
+            model = subject.workspace.model(subject.checkpoint, subject.settings, subject.revision)
+            load = with_images(Load(**given), model, self.images, self.image_size or "")
+            return load, (image_finding(model, subject.settings, load),)
         from met.serving.traces import read_trace
 
         traffic, findings = read_trace(Path(given.pop("traffic")))

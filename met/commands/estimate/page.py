@@ -62,15 +62,11 @@ def _tiles(answer: Answer, point: Point, at: str) -> list[Tile]:
         label = f"{LABELS[name]}, {_statistic(answer)}{at}"
         figures.append(Tile(label, f"{milliseconds(getattr(times, name))} ms", bound))
     peak = f"it saturates at {per_second(point.peak_requests_per_s or 0)}"
-    return [
-        *figures,
-        Tile("Capacity, requests/s", per_second(point.capacity_requests_per_s or 0), peak),
-        Tile(
-            f"Tokens/s for each GPU{at}",
-            f"{point.tokens_per_s_per_gpu:,.0f}",
-            f"basis: {point.basis}",
-        ),
-    ]
+    figures.append(
+        Tile("Capacity, requests/s", per_second(point.capacity_requests_per_s or 0), peak)
+    )
+    tokens = f"{point.tokens_per_s_per_gpu:,.0f}"
+    return [*figures, Tile(f"Tokens/s for each GPU{at}", tokens, f"basis: {point.basis}")]
 
 
 def _against_rate(answer: Answer, point: Point) -> Html:
@@ -103,16 +99,10 @@ def _against_rate(answer: Answer, point: Point) -> Html:
         ]
         lines += [Line(bound, "dotted", "blue", 2)] if bound else []
         lines += [Line(((0, target_ms), (x.high, target_ms)), "dashed")] if target_ms else []
-        marks = (
-            Mark(
-                (rate, time_ms),
-                look,
-                f"{per_second(rate)} a second: {milliseconds(time_ms)} ms",
-                words,
-            )
-            for rate, look, words in marked
-            for time_ms in [times_ms[rate][column]]
-        )
+        marks = []
+        for rate, look, label in marked:
+            tip = f"{per_second(rate)} a second: {milliseconds(times_ms[rate][column])} ms"
+            marks.append(Mark((rate, times_ms[rate][column]), look, tip, label))
         band = (*curve, *reversed(bound)) if bound else ()
         return Chart(f"rate-{name}", f"{y.title}, by rate", x, y, (*lines,), (*marks,), band)
 

@@ -71,7 +71,9 @@ class Search:
             fix = "leave it out, as that load already decides the replicas"
             cause = "does not go with --rate, --traffic or --concurrency"
             raise MetError(cause, field="--requests-per-s", fix=fix)
-        load, read = (flags if paced else replace(flags, concurrency=1)).load(settings)
+        load, read = (flags if paced else replace(flags, concurrency=1)).load(subject)
+        if load.images and not load.image_tokens:
+            raise MetError(read[0].text, field="--images", fix=read[0].fix or "")
         self.subject, self.scope = replace(subject, findings=subject.findings + read), scope
         model = subject.workspace.model(subject.checkpoint, settings, subject.revision)
         self._base = settings_for(settings, load, model)
