@@ -84,7 +84,8 @@ def _decoded(data: bytes, source: FileName) -> tuple[str, str]:
     # The library's own ranking can prefer Windows-1252 to valid UTF-8 that holds symbols.
     match = min(matches, key=lambda found: found.encoding != "utf_8", default=None)
     if match is None or "\0" in str(match):
-        raise MetError("is not a text file", file=source, fix="check the path, or save it as UTF-8")
+        fix = "check the path, or save it as UTF-8 with no NUL bytes"
+        raise MetError("is not a text file", file=source, fix=fix)
     return match.encoding, str(match)
 
 
