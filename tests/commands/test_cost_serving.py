@@ -189,7 +189,8 @@ def test_a_teams_runs_recalibrate_their_device_alone(met, table, estimate, team,
     assert fit["left_out_error"] < 0.05
     ours, theirs = estimate().json, estimate("--tree", team).json
     assert theirs["tpot_ms"] == pytest.approx(pace * ours["tpot_ms"], rel=0.05)
-    assert theirs["tpot_upper_ms"] > 1.2 * theirs["tpot_ms"]  # one model cannot tighten the bound
+    margins = [found["tpot_upper_ms"] / found["tpot_ms"] for found in (ours, theirs)]
+    assert margins[1] > 0.999 * margins[0]  # One model cannot tighten the bound.
     assert estimate("--tree", team, device="b200").json == estimate(device="b200").json
 
 

@@ -16,11 +16,11 @@ from tools.bench.harness import ROOT
 from tools.calibration.serving import COLUMNS, RUNS_PER_SETUP, all_rows, margins_of, study, traits
 
 PARTS = {
-    "steady": "`field_runs.csv`, steady",
-    "other": "`field_runs.csv`, other regimes",
-    "serving": "`serving.csv`",
-    "traffic_runs": "`traffic_runs.csv`",
-    "pool_runs": "`pool_runs.csv`",
+    "steady": "field_runs.csv, steady",
+    "other": "field_runs.csv, other regimes",
+    "serving": "serving.csv",
+    "traffic_runs": "traffic_runs.csv",
+    "pool_runs": "pool_runs.csv",
 }
 WORST = 8
 
@@ -126,7 +126,7 @@ def _parts() -> str:
 def _bounds() -> str:
     labels = study().labels
     groups = {"All": np.ones(len(study().setups), bool)}
-    groups |= {f"`{basis}`": labels["basis"] == basis for basis in BASES}
+    groups |= {basis: labels["basis"] == basis for basis in BASES}
     groups |= {name: labels["part"] == part for part, name in PARTS.items()}
     rows = [
         (name, _count(own), _errors(own), *(_held(quantity, own) for quantity in COLUMNS))
@@ -143,11 +143,11 @@ def _row(name: str, own: np.ndarray) -> tuple:
 
 
 def _groups() -> str:
-    labels = study().labels
+    labels, timed = study().labels, np.isfinite(study().measured_ms[0])
     return "\n".join(
         markdown_table(
             (kind.capitalize(), "Set-ups", "Error", "Ratio"),
-            [_row(name, labels[kind] == name) for name in np.unique(labels[kind]).tolist()],
+            [_row(name, labels[kind] == name) for name in np.unique(labels[kind][timed]).tolist()],
         )
         for kind in ("device", "engine", "source")
     )

@@ -203,6 +203,9 @@ def margins_of(
         for ms in found.left_out_ms.values()
     ]
     all_traits = 2 * traits(found) + traits(found, "extrapolated")
+    if "tail" in quantity:
+        # Few runs at a rate give a p99, and a tighter bound fitted to them held for only 71%.
+        all_traits = [tuple(name for name in own if name != "paced") for own in all_traits]
     return fit_margins(np.concatenate(ratios), all_traits, np.tile(found.setups, len(ratios)))
 
 
