@@ -33,7 +33,7 @@ class ServingTables:
     def __init__(
         self, workspace: Workspace, alpha: float, progress: Progress, notes: Notes
     ) -> None:
-        self._replayer = Replayer(workspace, workspace.checkpoints)
+        self._replayer = Replayer(workspace)
         self._alpha, self._progress, self._notes = alpha, progress, notes
 
     def predict(self, sheet: Sheet) -> Prediction:

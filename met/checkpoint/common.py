@@ -17,7 +17,6 @@ _ORIGINAL = "original_max_position_embeddings"
 _CONTEXTS = ("max_position_embeddings", "max_seq_len", "seq_length", "max_sequence_length")
 EXPERT_COUNT = ("n_routed_experts", "num_local_experts", "num_experts")
 TOPK = ("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts")
-DTYPES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
 _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
@@ -31,8 +30,8 @@ _ACTIVATIONS = {
 
 
 def dtype(c: Fields, keys: Keys, default: str = "") -> str:
-    spelt = [*DTYPES, *(f"torch.{name}" for name in DTYPES), "auto"]
-    return DTYPES.get(c.text(keys, among=spelt).removeprefix("torch."), default)
+    spelt = [*parts.DTYPES, *(f"torch.{name}" for name in parts.DTYPES), "auto"]
+    return parts.DTYPES.get(c.text(keys, among=spelt).removeprefix("torch."), default)
 
 
 def activation(

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+DTYPES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
 MAX_DIMENSION = 1 << 24
 Size = Annotated[int, Meta(gt=0, le=MAX_DIMENSION)]
 SizeOrZero = Annotated[int, Meta(ge=0, le=MAX_DIMENSION)]

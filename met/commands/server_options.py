@@ -49,14 +49,10 @@ def count_option(*flags: str, help: str, panel: str = SERVER) -> Any:
     return typer.Option(*flags, parser=_read_count, metavar="N", help=help, rich_help_panel=panel)
 
 
-def number_option(flag: str, help: str, panel: str = LOAD) -> Any:
-    return option(flag, metavar="F", help=help, panel=panel)
+def number_option(flag: str, help: str) -> Any:
+    return option(flag, metavar="F", help=help, panel=LOAD)
 
 
-InputTokens = Annotated[
-    int, count_option("--input-tokens", help="The mean prompt, its prefix included.", panel=LOAD)
-]
-OutputTokens = Annotated[int, count_option("--output-tokens", help="The mean reply.", panel=LOAD)]
 Acceptance = Annotated[
     float | None, number_option("--acceptance", "The chance that each next draft is kept.")
 ]

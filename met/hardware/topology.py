@@ -1,4 +1,4 @@
-"""The link between any two GPUs of a server, and between a GPU and its host's memory.
+"""The link between any two GPUs of a server.
 
 Ranks are numbered as engines place them: a node is filled before the next is begun.
 
@@ -16,9 +16,9 @@ from met.errors import MetError, suggest
 from met.hardware.device import ASSUMED_NETWORK_GB_PER_S, ASSUMED_PCIE_GB_PER_S, Device
 
 # `direct` is NVLink, in a node or across an NVL72 rack, or AMD's Infinity Fabric.
-LinkKind = Literal["direct", "pcie", "network", "host"]
+LinkKind = Literal["direct", "pcie", "network"]
 # What one message costs before its first byte arrives. These are assumed.
-LATENCY_NS: dict[LinkKind, int] = {"direct": 5000, "pcie": 10_000, "network": 15_000, "host": 0}
+LATENCY_NS: dict[LinkKind, int] = {"direct": 5000, "pcie": 10_000, "network": 15_000}
 # The words that may follow a device's name, and the fields that they set.
 _OVERRIDES = {
     "link": "link_gb_per_s",
@@ -39,10 +39,6 @@ class Link(Struct, frozen=True):
 
 class Topology(Struct, frozen=True):
     device: Device
-
-    @property
-    def host(self) -> Link:
-        return Link("host", self.device.host_gb_per_s)
 
     def between(self, first_rank: int, second_rank: int) -> Link:
         device = self.device

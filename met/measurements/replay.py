@@ -115,8 +115,8 @@ class Replay(Struct, frozen=True):
 
 
 class Replayer:
-    def __init__(self, workspace: Workspace, checkpoints: Path | None) -> None:
-        self._workspace, self._checkpoints = workspace, checkpoints
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
         self._model, self._deployment = cache(self._read_model), cache(self._deploy)
         self._engine = cache(lambda name: next(workspace.engines(name)))
         self._sites: SharedSites = {}
@@ -179,7 +179,7 @@ class Replayer:
                 return self._find(replace(labels, model=name, checkpoint=""))
         name = labels.model
         folders = [Path(name)] if is_id(name) or Path(name).is_absolute() else []
-        for folder in (folder_in(self._checkpoints, name), *folders):
+        for folder in (folder_in(self._workspace.checkpoints, name), *folders):
             if folder and (folder / "config.json").is_file():
                 return from_path(folder, silent)
         # A run names the base model of a quantised variant, which may be the one that is pinned.

@@ -16,11 +16,7 @@ from met.engines.settings import MAX_TOKENS, SETTINGS, Settings, parse_json_sett
 from met.errors import MetError, suggest
 
 Tokens = Annotated[int, Meta(gt=0, le=MAX_TOKENS)]
-_DTYPES = {
-    **dict.fromkeys(("bfloat16", "bf16"), "bf16"),
-    **dict.fromkeys(("float16", "half", "fp16"), "fp16"),
-    **dict.fromkeys(("float32", "float", "fp32"), "fp32"),
-}
+_DTYPES = parts.DTYPES | {name: name for name in parts.DTYPES.values()}
 _USUAL_ITEMS = 999  # vLLM allows this many of each modality, unless it is told otherwise.
 _MODALITIES = {"vision": ("image", "video"), "audio": ("audio",)}
 # The settings that `as_loaded` reads.

@@ -98,13 +98,6 @@ class ErrorBounds:
             text = f"{_EXTRAPOLATED}: some kernels' shapes are far from any that were timed."
         return basis, (Finding(code, "assumed", text), *self._device_findings)
 
-    def widening(self, basis: Basis, alpha: float) -> float:
-        """How many times wider the bounds on this basis can be than on the strongest."""
-        return max(
-            self.margin(name, basis, alpha).residual / self.margin(name, BASES[0], alpha).residual
-            for name in ("tpot", "ttft")
-        )
-
     def _margin(
         self, quantity: Quantity, basis: Basis, alpha: float, regime: Regime = "closed"
     ) -> Bound:

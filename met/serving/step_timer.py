@@ -203,10 +203,6 @@ def step_ns(step: StepParts, fit: ServingFit, rounded: Callable[[Any], Any] = in
     return rounded(time_ns) * (step.rows > 0)
 
 
-def launching_ns(step: StepParts, fit: ServingFit) -> Any:
-    return _launching_ns(step, host_calls_ns(step.cost, fit, step.eager, step.piecewise), fit)
-
-
 def _launching_ns(step: StepParts, calls_ns: Any, fit: ServingFit) -> Any:
     return calls_ns * (1 + step.decodes * (fit.decode_launches - 1)) + step.timed_host_ns
 

@@ -36,7 +36,7 @@ def test_a_ring_uses_every_adapter_of_a_node_and_an_all_to_all_only_its_own():
     assert hopper.ring_gb_per_s(16, 16) == 8 * 50
     assert hopper.ring_gb_per_s(2, 16) == 50  # One GPU of each node takes part.
     assert hopper.all_to_all_gb_per_s(16) == 50 * 15 / 8  # 8 of its 15 peers are remote.
-    assert topology("h200-sxm+host=20").host.transfer_ns(2000) == 100
+    assert topology("h200-sxm+host=20").device.host_gb_per_s == 20
 
 
 @pytest.mark.parametrize("links", ["lnk=3", "node=0", "node=1.5", "network=fast", "pcie=inf"])

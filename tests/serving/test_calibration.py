@@ -56,7 +56,7 @@ def test_a_release_that_no_run_had_shares_its_neighbours_era():
 
 
 def test_the_linearisation_follows_a_new_simulation(runs):
-    replayer, ours = Replayer(WORKSPACE, None), WORKSPACE.serving
+    replayer, ours = Replayer(WORKSPACE), WORKSPACE.serving
     moved = ours.shifts["all"] | {
         name: ours.shifts["all"].get(name, 0) + 64 for name in ("linear", "linear_compute")
     }
@@ -71,7 +71,7 @@ def test_the_linearisation_follows_a_new_simulation(runs):
 
 
 def test_a_group_with_no_runs_takes_what_its_neighbours_share(runs):
-    replays = [Replayer(WORKSPACE, None).replay(runs[0])] * 3
+    replays = [Replayer(WORKSPACE).replay(runs[0])] * 3
     groups = [("all", f"class {name}") for name in "abc"] * 2
     measured = replace(measured_runs(replays), groups=groups, setups=np.arange(3))
     measured = replace(measured, measured_ns=simulated_ns(replays) * [[1.3, 1.1, 9], [np.nan] * 3])
@@ -86,7 +86,8 @@ def test_a_weaker_basis_never_has_a_tighter_bound():
     for quantity in ("tpot", "ttft", "tpot_tail", "ttft_tail"):
         margins = [bounds.margin(quantity, basis, 0.1).residual for basis in BASES]
         assert margins == sorted(margins)
-    assert bounds.widening("extrapolated", 0.1) > 1
+    wide, usual = (bounds.margin("tpot", basis, 0.1) for basis in ("extrapolated", "measured"))
+    assert wide.residual > usual.residual
 
 
 def test_a_shared_prefix_is_read_about_once():

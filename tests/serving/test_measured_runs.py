@@ -33,7 +33,7 @@ def rows(shared):
 
 @pytest.fixture(scope="module")
 def replayer(shared):
-    return Replayer(Workspace(Tree()), shared / "checkpoints")
+    return Replayer(Workspace(Tree(), checkpoints=shared / "checkpoints"))
 
 
 def sample(rows, part, count=24):

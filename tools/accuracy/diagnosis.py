@@ -42,7 +42,7 @@ def groups() -> dict[tuple[str, str], list[Measurement]]:
 
 
 def section() -> str:
-    replayer, rows = Replayer(Workspace(Tree()), harness.SHARED / "checkpoints"), []
+    replayer, rows = Replayer(Workspace(Tree(), checkpoints=harness.SHARED / "checkpoints")), []
     for (name, cause), runs in groups().items():
         said: Counter[str] = Counter()
         for run in runs[:: -(-len(runs) // MOST_RUNS)]:

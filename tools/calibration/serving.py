@@ -145,7 +145,8 @@ def _labels(row: Row, replay: Replay) -> dict:
 @cache
 def study() -> Study:
     """Every run must be priced; one that is refused stops the fit."""
-    replayer, rows = Replayer(Workspace(Tree()), harness.SHARED / "checkpoints"), all_rows()
+    replayer = Replayer(Workspace(Tree(), checkpoints=harness.SHARED / "checkpoints"))
+    rows = all_rows()
     light = drawn(rows, _LIGHT_RUNS, {row.part for row in rows})
     replays = [replayer.replay(row.run, _START) for row in light]
     replays = [replay for replay in replays if replay.load.concurrency <= _LIGHT_CLIENTS]

@@ -65,7 +65,7 @@ def diagnose_result(
         given |= {TABLE_NAMES.get(name, name): value for name, value in command.settings.items()}
         given |= {"model": command.checkpoint, "engine": command.engine}
     rows = [row | given for row in result_rows(text, path)]
-    replayer = Replayer(workspace, workspace.checkpoints)
+    replayer = Replayer(workspace)
     findings: list[Finding] = []
     runs, settings = [], {}
     with workspace.show("Simulating the runs") as progress:
