@@ -158,7 +158,9 @@ def _pacing(row: Row, limit: int | None, rate: float | None, shape: float) -> Ro
     if not rate and in_flight >= _WAVE_SHARE * row["num_prompts"]:
         return {"load": "burst", "concurrency": row["num_prompts"]}
     paced = paced or {"request_rate": row["requests_per_s"]}
-    return {"load": "poisson" if shape == 1 else "gamma", "concurrency": in_flight, **paced}
+    load = "poisson" if shape == 1 else "gamma"
+    # The tool says that it had no limit, so none may be inferred from the times that it measured.
+    return {"load": load, "concurrency": in_flight, "uncapped": True, **paced}
 
 
 def _aiperf_summary(records: list[Any]) -> Row:

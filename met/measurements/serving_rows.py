@@ -151,13 +151,14 @@ def measurement_of(sheet: Sheet, row: int, alpha: float) -> Measurement:
         raise MetError("is missing", field="replay_file", fix="name the file of its requests")
     load = _load(cells, 1 if pooled else workers.count, alpha)
     named = (kind for words, kind in _STATISTICS.items() if words in cells.word("statistic"))
+    knows_cap = load.concurrency or TRUTHS.get(cells.word("uncapped"))
     return Measurement(
         labels=labels,
         workers=workers,
         prefill=_pool(cells, "prefill") if pooled else None,
         load=load,
         replay_file=sheet.path.parent / replay_file if cells.word("load") == "replay" else None,
-        in_flight=0 if load.concurrency else load.replicas * cells.count("concurrency", least=0),
+        in_flight=0 if knows_cap else load.replicas * cells.count("concurrency", least=0),
         statistic=next(named, "mean"),
         source=cells.word("source"),
         times_ms={name: sheet.number(cells.word(name)) for name in TIME_COLUMNS},

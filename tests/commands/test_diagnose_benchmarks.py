@@ -166,3 +166,11 @@ def test_published_results_are_read(met, shared, name, runs, load, figure, value
     found = met("diagnose", shared / "traffic" / "results" / name, "--format", "json").json["runs"]
     assert (len(found), found[0]["load"]["load"]) == (runs, load)
     assert found[0]["measured"][figure] == value
+
+
+def test_a_prediction_does_not_follow_the_measured_times(diagnose):
+    def predicted(ttft_ms, tpot_ms):
+        run = vllm_result(ttft_ms, tpot_ms, device=GPU, max_concurrency=None, request_rate=15.0)
+        return diagnose(run).json["runs"][0]["predicted"]
+
+    assert predicted(80.0, 9.0) == predicted(900.0, 60.0)
