@@ -3,7 +3,7 @@
 from met.render.text import markdown_table
 from tools.oracles.engine.differential import agreement, compare
 
-_SEEDS = {1: "mended on", 2: "not seen"}
+_SEEDS = {1: "mended on", 2: "mended on", 3: "not seen"}
 
 
 def section() -> str:
