@@ -17,6 +17,10 @@ from met.serving.load import Load
 from met.serving.server import Server
 from met.serving.step_timer import StepShape
 
+# Ranks that step together also end requests together, so more prompts share a step. This factor
+# was set by hand against the simulator.
+_BUNCHING = 3
+
 
 class Demand(Struct, frozen=True):
     """The mean request of a load, if every prefix that could be cached is."""
@@ -108,7 +112,8 @@ class ClosedForm:
         mixed_ns = self._step_ns(StepShape(sequences, context_tokens, (chunk,), routed_rows))
         lone_ns = max(mixed_ns - self._step_ns(decoding), 0)
         lone_ns *= self.demand.prefill_tokens / chunk.new_tokens
-        lone_share = 1 / (1 + arrivals * self._gain)
+        bunching = _BUNCHING if self._together > 1 else 1
+        lone_share = 1 / (1 + bunching * arrivals * self._gain)
         return arrivals * (lone_share * lone_ns + (1 - lone_share) * packed_ns)
 
     def _decoding(self, clients: int) -> StepShape:

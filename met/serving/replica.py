@@ -25,6 +25,7 @@ from met.serving.load import MAX_CONCURRENCY, Load, Targets
 _SLACK, _FLEET_SLACK, _STEP_SLACK = 1.05, 1.25, 1.002
 _USUAL_SLACK = 1.025  # It usually beats it by about this much, which sets the first size tried.
 _BUSY_SHARE = 0.9  # Once a prefill pool is this busy, further clients mostly wait for it.
+_LONG_SEARCH_REQUESTS = 150_000
 _HEADROOM = 8  # A fleet is tried with up to this many times the replicas that its mean load needs.
 
 
@@ -33,15 +34,22 @@ class Goal:
 
     def __init__(self, load: Load, targets: Targets, *, paced: bool) -> None:
         self.load, self.targets, self.paced = load, targets, paced
-        self.simulated_requests = 0
+        self._simulated_requests = 0
+        # A lone request's times on each replica that missed the targets under its easiest load.
+        self.hopeless_ms: list[tuple[float, float]] = []
         self.on_run: Callable[[], None] = lambda: None
         self.outcome = lru_cache(4)(self._outcome)  # A run of a long trace is large.
 
     def _outcome(self, estimator: Estimator, size: int) -> Outcome:
         load = self.at(size)
-        self.simulated_requests += load.requests
+        self._simulated_requests += load.requests
         self.on_run()
         return estimator.outcome(load, self.targets)
+
+    @property
+    def has_run_long(self) -> bool:
+        """A search that has takes short cuts. Counting requests keeps its answer repeatable."""
+        return self._simulated_requests > _LONG_SEARCH_REQUESTS
 
     def at(self, size: int) -> Load:
         return replace(self.load, **{"replicas" if self.paced else "concurrency": size})
@@ -134,9 +142,15 @@ class Replica:
         """Every size that may be tried, easiest first."""
         if not self.goal.paced:
             return self.client_counts
-        needed = self._replicas(self._most_clients(True) or 1)
-        most = min(ceil(_HEADROOM * needed), self.goal.load.concurrency or MAX_GPUS)
+        most = min(
+            ceil(_HEADROOM * max(self.filled_replicas, 0.5)), self.goal.load.concurrency or MAX_GPUS
+        )
         return range(max(min(most, MAX_GPUS // self.gpus), 1), 0, -1)
+
+    @cached_property
+    def filled_replicas(self) -> float:
+        """How many replicas a paced load fills on average, if they hold the targets."""
+        return self._replicas(self._most_clients(True) or 1) if self.goal.paced else 1
 
     def trial(self, size: int) -> Trial:
         if size not in self.trials:
@@ -144,10 +158,7 @@ class Replica:
         return self.trials[size]
 
     def best(self, at_bound: bool, to_beat: float, sizes: Sequence[int] = ()) -> Trial | None:
-        """The cheapest run that meets the targets, if it costs less than `to_beat`.
-
-        It starts where the closed form points, takes ever longer strides, and then bisects.
-        """
+        """The cheapest run that meets the targets, if it costs less than `to_beat`."""
         sizes, clients = sizes or self.sizes, self._most_clients(at_bound, _USUAL_SLACK) or 1
         if self.goal.paced:
             least, start = self.least_cost(at_bound), self._replicas(clients)
@@ -156,6 +167,14 @@ class Replica:
             index = 0 if to_beat < inf else sum(size >= start for size in sizes) - 1
         else:
             index = bisect_left(sizes, clients)
+        met = self._walk(sizes, index, at_bound, to_beat)
+        cheaper = (trial for trial in met if trial.cost < to_beat)
+        return min(cheaper, key=lambda trial: trial.cost, default=None)
+
+    def _walk(
+        self, sizes: Sequence[int], index: int, at_bound: bool, to_beat: float
+    ) -> list[Trial]:
+        """Take ever longer strides from `index`, and then bisect. Returns the runs that held."""
         held, missed, stride, met = -1, len(sizes), 1, []
         while missed - held > 1:
             index = min(max(index, held + 1), missed - 1)
@@ -172,13 +191,15 @@ class Replica:
             stride *= 2
             if met and missed < len(sizes):
                 index = (held + missed) // 2
-        cheaper = (trial for trial in met if trial.cost < to_beat)
-        return min(cheaper, key=lambda trial: trial.cost, default=None)
+        return met
 
     def sketched_overshoot(self, clients: int, at_bound: bool) -> float:
-        targets, sketch = self.goal.targets, self.sketch(clients)
+        return self.goal.targets.overshoot(*self.sketched_ms(clients, at_bound))
+
+    def sketched_ms(self, clients: int, at_bound: bool) -> tuple[float, float]:
+        sketch = self.sketch(clients)
         tpot_margin, ttft_margin = self._margins if at_bound else (1, 1)
-        return targets.overshoot(sketch.tpot_ms * tpot_margin, sketch.ttft_ms * ttft_margin)
+        return sketch.tpot_ms * tpot_margin, sketch.ttft_ms * ttft_margin
 
     def margins(self, *, pools: bool) -> list[float]:
         """The factors that the bounds on TPOT and TTFT are expected to have."""

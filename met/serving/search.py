@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import count
 from math import inf
+from operator import ge
 
 from met.formats import ceil_div
 from met.planner.deployment import Deployment
@@ -26,9 +27,11 @@ class Shortlist:
 
         self._tier = cache(tier)
 
-    def least_cost(self) -> float:
-        first = next(self._cheapest_first(True, trusted=True), None)
-        return first.least_cost(True) if first else inf
+    def promise(self) -> tuple[float, float]:
+        """The least cost that the closed form allows, and the same before replicas are rounded."""
+        if not (first := next(self._cheapest_first(True, trusted=True), None)):
+            return inf, inf
+        return first.least_cost(True), first.gpus * first.filled_replicas
 
     def best(self, most: int, to_beat: float, *, with_risky: bool) -> list[Trial]:
         """Up to `most` that hold, and with `with_risky` up to `most` at risk that beat them.
@@ -47,7 +50,13 @@ class Shortlist:
         for replica in self._cheapest_first(at_bound, trusted=trusted):
             if replica.least_cost(at_bound) >= to_beat:
                 break
-            if trial := replica.best(at_bound, to_beat):
+            goal, lone_ms = replica.goal, replica.sketched_ms(1, at_bound)
+            if goal.has_run_long and any(all(map(ge, lone_ms, one)) for one in goal.hopeless_ms):
+                continue
+            trial = replica.best(at_bound, to_beat)
+            if (easiest := replica.trials.get(replica.sizes[0])) and not easiest.meets(at_bound):
+                goal.hopeless_ms.append(lone_ms)
+            if trial:
                 kept = sorted([*kept, trial], key=lambda each: each.cost)[:most]
                 to_beat = kept[-1].cost if len(kept) == most else to_beat
         return kept

@@ -7,32 +7,43 @@ from math import ceil, inf
 from met.serving.replica import Replica, Trial
 
 _LAYOUTS = 4  # This many of the best layouts for each role are paired.
-_FINALISTS = 3
+_RIVALS = 2
 _NEGLIGIBLE = 1.05  # A smaller replica is preferred, unless a larger gains this factor.
 
 
-def best_pools(plain: Sequence[Replica], max_gpus: int) -> Trial | None:
+def best_pools(plain: Sequence[Replica], max_gpus: int, plain_cost: float) -> Trial | None:
     """The cheapest pools of up to `max_gpus` together that hold the targets at the bound."""
+    if not (mixes := [mix for mix in _promising(plain, max_gpus) if mix.least_cost(True) < inf]):
+        return None
+    least = min(mix.least_cost(True) for mix in mixes)
+    near = (mix for mix in mixes if mix.least_cost(True) <= _NEGLIGIBLE * least)
+    best = min(near, key=lambda mix: mix.gpus).best(True, inf)
+    # Bursts need room to spare, so try the mixes that have most of it in a fleet that would win.
+    for _ in range(_RIVALS if mixes[0].goal.paced or not best else 0):
+        to_beat = min(best.cost, plain_cost) if best else inf
+        rival = max(mixes, key=lambda mix: _headroom(mix, to_beat))
+        best = rival.best(True, to_beat) or best
+        if not (mixes := [mix for mix in mixes if mix is not rival]):
+            break
+    return best
+
+
+def _headroom(mix: Replica, to_beat: float) -> float:
+    if to_beat == inf:
+        return -mix.sketched_overshoot(mix.workers * mix.form.ranks, True)
+    return (ceil(to_beat / mix.gpus) - 1) / mix.filled_replicas
+
+
+def _promising(plain: Sequence[Replica], max_gpus: int) -> Iterator[Replica]:
     halves = [one for one in plain if one.gpus < max_gpus and one.deployment.settings.pp == 1]
     halves = [one for one in halves if not one.doubt]
-    mixes: list[Replica] = []
     for cache in dict.fromkeys(map(_cache_of, halves)):
         alike = [one for one in halves if _cache_of(one) == cache]
         fillers = _leading({one: _prefill_rate(one) for one in alike})
         decoders = _leading({one: _decode_rate(one) for one in alike})
         for prefill, decode in product(fillers, decoders):
             ratio = decoders[decode] / fillers[prefill]
-            mixes += _mixes(prefill, decode, ratio, max_gpus)
-    mixes, best = [mix for mix in mixes if mix.least_cost(True) < inf], None
-    for _ in range(min(_FINALISTS, len(mixes))):
-        least = min(mix.least_cost(True) for mix in mixes)
-        near = (mix for mix in mixes if mix.least_cost(True) <= _NEGLIGIBLE * least)
-        mix = min(near, key=lambda each: each.gpus)
-        mixes.remove(mix)
-        best = mix.best(True, best.cost if best else inf) or best
-        if best and not mix.goal.paced:  # Only bursts may favour another mix.
-            break
-    return best
+            yield from _mixes(prefill, decode, ratio, max_gpus)
 
 
 def _cache_of(replica: Replica) -> tuple[str, str]:
@@ -71,6 +82,6 @@ def _mixes(prefill: Replica, decode: Replica, ratio: float, max_gpus: int) -> It
     for workers in (count for count in counts if count <= 8 or count.bit_count() <= 2):
         room = (max_gpus - workers * decode.gpus) // prefill.gpus
         needed = ceil(workers * ratio)
-        choices = {min(max(each, 1), room) for each in (needed - 1, needed, 2 * needed)}
+        choices = {min(max(each, 1), room) for each in (needed - 1, needed, needed + 1, 2 * needed)}
         for senders in sorted(choices):
             yield Replica(decode.goal, decode.form, prefill.form, workers, senders)

@@ -27,8 +27,6 @@ from met.serving.search_space import variants
 from met.workspace import Subject
 
 _FEW_DEVICES, _USUAL_TOP, _LEADING_DEVICES = 3, 3, 10
-# After this many simulated requests, a search looks only for fleets that would beat its best.
-_REQUESTS_FOR_RUNNERS_UP = 150_000
 _TICKS = 100  # The progress bar has this many for each device.
 
 
@@ -97,7 +95,8 @@ class Search:
         pools = None
         if self.scope.pools and (leader := found[0] if found else nearest):
             beside_leader = shortlists[leader.replica.deployment.device.id].planned
-            pools = best_pools(beside_leader, self.scope.max_gpus)
+            plain_cost = leader.cost if leader.meets(True) else inf
+            pools = best_pools(beside_leader, self.scope.max_gpus, plain_cost)
         scope = self.scope
         terms = Terms(self.prices, scope.requests_per_s, scope.max_gpus, bool(scope.devices))
         results = Results(found, nearest, pools, len(planned), skipped, self._refusals)
@@ -128,7 +127,10 @@ class Search:
     ) -> tuple[list[Trial], list[str]]:
         """The candidates, best first, and the devices that were dropped as too dear."""
         most = self.scope.top or (1 if self._is_brief else _USUAL_TOP)
-        order = sorted(shortlists, key=lambda one: self._price(one) * shortlists[one].least_cost())
+        order = sorted(
+            shortlists,
+            key=lambda one: [self._price(one) * cost for cost in shortlists[one].promise()],
+        )
         found: list[Trial] = []
         skipped, ticks = [], 0.0
 
@@ -150,7 +152,7 @@ class Search:
         """A brief search keeps the leading devices, and only the best once it has run for long."""
         safe = [trial for trial in found if not trial.risk] if self._is_brief else []
         most = len(self._devices) if self.scope.devices or self.prices else _LEADING_DEVICES
-        if self.goal.simulated_requests > _REQUESTS_FOR_RUNNERS_UP:
+        if self.goal.has_run_long:
             most = 1
         return self._cost(safe[most - 1]) if len(safe) >= most else inf
 
