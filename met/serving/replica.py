@@ -152,6 +152,18 @@ class Replica:
         """How many replicas a paced load fills on average, if they hold the targets."""
         return self._replicas(self._most_clients(True) or 1) if self.goal.paced else 1
 
+    def may_beat(self, to_beat: float) -> bool:
+        """One step's time rules most closed loops out, where `least_cost` would price many.
+
+        Fewer clients than these cannot reach the throughput within the target, so these must.
+        """
+        if self.goal.paced or to_beat == inf:
+            return True
+        tokens_per_s, clients = self.gpus / to_beat / _SLACK, self.form.most_clients
+        if tpot_ms := self.goal.targets.tpot_ms:
+            clients = min(ceil(tokens_per_s * tpot_ms / 1e3), clients)
+        return 1e9 * clients / self.form.decode_ns(clients) >= tokens_per_s
+
     def trial(self, size: int) -> Trial:
         if size not in self.trials:
             self.trials[size] = Trial(self, size)

@@ -27,12 +27,6 @@ class Shortlist:
 
         self._tier = cache(tier)
 
-    def promise(self) -> tuple[float, float]:
-        """The least cost that the closed form allows, and the same before replicas are rounded."""
-        if not (first := next(self._cheapest_first(True, trusted=True), None)):
-            return inf, inf
-        return first.least_cost(True), first.gpus * first.filled_replicas
-
     def best(self, most: int, to_beat: float, *, with_risky: bool) -> list[Trial]:
         """Up to `most` that hold, and with `with_risky` up to `most` at risk that beat them.
 
@@ -47,7 +41,7 @@ class Shortlist:
 
     def _cheapest(self, most: int, to_beat: float, at_bound: bool, *, trusted: bool) -> list[Trial]:
         kept: list[Trial] = []
-        for replica in self._cheapest_first(at_bound, trusted=trusted):
+        for replica in self._cheapest_first(to_beat, at_bound, trusted):
             if replica.least_cost(at_bound) >= to_beat:
                 break
             goal, lone_ms = replica.goal, replica.sketched_ms(1, at_bound)
@@ -61,7 +55,7 @@ class Shortlist:
                 to_beat = kept[-1].cost if len(kept) == most else to_beat
         return kept
 
-    def _cheapest_first(self, at_bound: bool, *, trusted: bool) -> Iterator[Replica]:
+    def _cheapest_first(self, to_beat: float, at_bound: bool, trusted: bool) -> Iterator[Replica]:
         """Once a tier is no cheaper than those before it, later ones are taken to be no cheaper."""
 
         def cost(replica: Replica) -> float:
@@ -72,6 +66,7 @@ class Shortlist:
         for tier in map(self._tier, count()):
             if tier is None:
                 break
+            tier = [one for one in tier if one.may_beat(to_beat)]
             tier = [one for one in tier if (one.is_trusted or not trusted) and cost(one) < inf]
             waiting = sorted(waiting + tier, key=cost)
             tier_least = min(map(cost, tier), default=inf)

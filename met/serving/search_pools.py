@@ -8,7 +8,7 @@ from met.serving.replica import Replica, Trial
 
 _LAYOUTS = 4  # This many of the best layouts for each role are paired.
 _RIVALS = 2
-_NEGLIGIBLE = 1.05  # A smaller replica is preferred, unless a larger gains this factor.
+_NEGLIGIBLE = 1.08  # A smaller replica is preferred, unless a larger gains this factor.
 
 
 def best_pools(plain: Sequence[Replica], max_gpus: int, plain_cost: float) -> Trial | None:

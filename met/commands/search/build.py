@@ -26,7 +26,7 @@ from met.serving.search_pools import best_pools
 from met.serving.search_space import variants
 from met.workspace import Subject
 
-_FEW_DEVICES, _USUAL_TOP, _LEADING_DEVICES = 3, 3, 10
+_FEW_DEVICES, _USUAL_TOP, _LEADING_DEVICES = 3, 3, 8
 _TICKS = 100  # The progress bar has this many for each device.
 
 
@@ -114,12 +114,12 @@ class Search:
         if not self._is_brief:
             yield self._replicas(device, sorted(choices, key=_gpus))
             return
-        promising = False
+        fits = False
         for (staged, _), tier in groupby(sorted(choices, key=_tier), key=_tier):
-            if staged and promising:  # Stages add room, but no speed that replicas would not.
+            if staged and fits:  # Stages add room, but no speed that replicas would not.
                 return
             replicas = self._replicas(device, tier)
-            promising |= not staged and any(one.least_cost(True) < inf for one in replicas)
+            fits |= not staged and any(not replica.doubt for replica in replicas)
             yield replicas
 
     def _each_devices_best(
@@ -127,10 +127,9 @@ class Search:
     ) -> tuple[list[Trial], list[str]]:
         """The candidates, best first, and the devices that were dropped as too dear."""
         most = self.scope.top or (1 if self._is_brief else _USUAL_TOP)
-        order = sorted(
-            shortlists,
-            key=lambda one: [self._price(one) * cost for cost in shortlists[one].promise()],
-        )
+        # Memory bandwidth for the price is a fair guess at the order, and a good guess prunes more.
+        device_of = self.subject.workspace.registry.device
+        order = sorted(shortlists, key=lambda one: self._price(one) / device_of(one).dram_gb_per_s)
         found: list[Trial] = []
         skipped, ticks = [], 0.0
 
