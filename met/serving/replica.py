@@ -23,6 +23,7 @@ from met.serving.load import MAX_CONCURRENCY, Load, Targets
 # The simulator is taken never to beat the closed form by more than these factors: on a time, on
 # the throughput of a fleet, and on how much a time grows from one size to the next.
 _SLACK, _FLEET_SLACK, _STEP_SLACK = 1.05, 1.25, 1.002
+_RANKS_SLACK = 1.12  # This takes the place of the first where ranks have batches of unlike sizes.
 _USUAL_SLACK = 1.025  # It usually beats it by about this much, which sets the first size tried.
 _BUSY_SHARE = 0.9  # Once a prefill pool is this busy, further clients mostly wait for it.
 _LONG_SEARCH_REQUESTS = 150_000
@@ -227,7 +228,8 @@ class Replica:
 
     def _least_cost(self, at_bound: bool) -> float:
         """No run that meets the targets is expected to cost less."""
-        if not (clients := self._most_clients(at_bound)):
+        slack = _RANKS_SLACK if self.form.ranks > 1 else _SLACK
+        if not (clients := self._most_clients(at_bound, slack)):
             return inf
         if self.goal.paced:
             return self.gpus * ceil(self._replicas(clients) / _FLEET_SLACK)

@@ -112,6 +112,20 @@ def test_every_candidates_command_starts_and_gives_the_same_estimate(met, checkp
         assert met("check", "--command", each["command"], "--device", each["device"]).code == 0
 
 
+def test_a_survey_finds_the_winner_of_a_full_search():
+    scope = {"devices": ("l4", "l40s", "a100-sxm-80", "h100-sxm", "h20"), "max_gpus": 2}
+    scope["prices"] = dict(zip(scope["devices"], (0.1, 0.9, 1.2, 9.0, 1.5), strict=True))
+    survey, full = (search(SMALL, 25, top=top, **scope).candidates for top in (None, 1))
+    assert survey[0] == full[0] and len(survey) < len(full)
+
+
+def test_a_closed_loop_is_ruled_out_only_if_it_cannot_win():
+    found = searcher(SMALL, Targets(15), LOAD, UNTUNED, devices=("h100-sxm",), max_gpus=2)
+    for replica in next(found.tiers("h100-sxm")):
+        cost = replica.best(False, inf).cost
+        assert replica.may_beat(cost) and not replica.may_beat(cost / 4)
+
+
 def test_the_context_covers_the_longest_request():
     best = search(SMALL, 12, devices=("h100-sxm",), max_gpus=1, top=1).candidates[0]
     assert best.max_model_len == 1127 + 282  # Both lengths vary by a tenth, rounded up.

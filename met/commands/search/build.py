@@ -26,7 +26,7 @@ from met.serving.search_pools import best_pools
 from met.serving.search_space import variants
 from met.workspace import Subject
 
-_FEW_DEVICES, _USUAL_TOP, _LEADING_DEVICES = 3, 3, 8
+_FEW_DEVICES, _USUAL_TOP, _LEADING_DEVICES = 3, 3, 5
 _TICKS = 100  # The progress bar has this many for each device.
 
 
