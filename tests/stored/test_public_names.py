@@ -74,4 +74,6 @@ def test_estimate_takes_its_released_keywords(team):
 def test_search_takes_its_released_keywords(team):
     scope = {"devices": ["my-h100"], "max_gpus": 1, "prices": {"my-h100": 3.0}, "top": 1}
     found = met.search(checkpoint="acme/support", requests_per_s=1, **scope, **LOAD, **COMMON)
-    assert found.candidates[0].command.startswith("vllm serve acme/support")
+    assert found.candidates[0].command == ""  # No flag of vLLM would load this what-if.
+    plain = met.search(checkpoint="acme/support", **scope, **LOAD, **COMMON | {"weights": None})
+    assert plain.candidates[0].command.startswith("vllm serve acme/support")
