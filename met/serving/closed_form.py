@@ -20,6 +20,7 @@ from met.serving.step_timer import StepShape
 # Ranks that step together also end requests together, so more prompts share a step. This factor
 # was set by hand against the simulator.
 _BUNCHING = 3
+_ALWAYS_READ_TOKENS = 2048  # Sparse attention may leave the rest of a context unread.
 
 
 class Demand(Struct, frozen=True):
@@ -67,6 +68,15 @@ class ClosedForm:
         own_bytes = layout.request_bytes(demand.input_tokens + demand.output_tokens) - shared_bytes
         cached = (layout.total_bytes - shared_bytes) // max(own_bytes, 1)
         return self.ranks * max(min(cached, self._pool.max_num_seqs), 1)
+
+    @property
+    def most_tokens_per_s(self) -> float:
+        """Each token reads its request's own cache from memory. This needs no kernel's price."""
+        layout, demand = self._pool.cache, self.demand
+        tokens = min(demand.prefill_tokens + demand.output_tokens // 2, _ALWAYS_READ_TOKENS)
+        read_bytes = max(tokens // layout.block_tokens * layout.block_bytes, 1)
+        bytes_per_s = 1e9 * self.server.deployment.device.dram_gb_per_s
+        return self.ranks * self._gain * bytes_per_s / read_bytes
 
     @cached_property
     def basis(self) -> Basis:

@@ -23,7 +23,7 @@ from met.serving.load import MAX_CONCURRENCY, Load, Targets
 # The simulator is taken never to beat the closed form by more than these factors: on a time, on
 # the throughput of a fleet, and on how much a time grows from one size to the next.
 _SLACK, _FLEET_SLACK, _STEP_SLACK = 1.05, 1.25, 1.002
-_RANKS_SLACK = 1.12  # This takes the place of the first where ranks have batches of unlike sizes.
+_RANKS_SLACK = 1.12  # This is the factor on a time, where ranks have batches of unlike sizes.
 _USUAL_SLACK = 1.025  # It usually beats it by about this much, which sets the first size tried.
 _BUSY_SHARE = 0.9  # Once a prefill pool is this busy, further clients mostly wait for it.
 _LONG_SEARCH_REQUESTS = 150_000
@@ -161,6 +161,8 @@ class Replica:
         if self.goal.paced or to_beat == inf:
             return True
         tokens_per_s, clients = self.gpus / to_beat / _SLACK, self.form.most_clients
+        if tokens_per_s > self.form.most_tokens_per_s:
+            return False
         if tpot_ms := self.goal.targets.tpot_ms:
             clients = min(ceil(tokens_per_s * tpot_ms / 1e3), clients)
         return 1e9 * clients / self.form.decode_ns(clients) >= tokens_per_s
@@ -254,9 +256,10 @@ class Replica:
         """Whether a closed loop's TPOT, grown as the closed form's grows, is clearly too long."""
         if self.goal.paced:
             return False
+        slack = _RANKS_SLACK if self.form.ranks > 1 else _STEP_SLACK
         tpot_ms = trial.times_ms[0] * (self._margins[0] if at_bound else 1)
         growth = self.sketch(clients).tpot_ms / self.sketch(trial.size).tpot_ms
-        return self.goal.targets.overshoot(tpot_ms * growth, None) > _STEP_SLACK
+        return self.goal.targets.overshoot(tpot_ms * growth, None) > slack
 
     def _swamps_prefill(self, clients: int) -> bool:
         if not self.prefill:

@@ -26,7 +26,7 @@ from met.serving.search_pools import best_pools
 from met.serving.search_space import variants
 from met.workspace import Subject
 
-_FEW_DEVICES, _USUAL_TOP, _LEADING_DEVICES = 3, 3, 5
+_FEW_DEVICES, _USUAL_TOP, _LEADING_DEVICES = 3, 3, 6
 _TICKS = 100  # The progress bar has this many for each device.
 
 
@@ -149,11 +149,13 @@ class Search:
 
     def _cost_to_be_listed(self, found: list[Trial]) -> float:
         """A brief search keeps the leading devices, and only the best once it has run for long."""
-        safe = [trial for trial in found if not trial.risk] if self._is_brief else []
+        if not (self._is_brief and found) or found[0].risk:
+            return inf
         most = len(self._devices) if self.scope.devices or self.prices else _LEADING_DEVICES
         if self.goal.has_run_long:
             most = 1
-        return self._cost(safe[most - 1]) if len(safe) >= most else inf
+        costs = sorted(map(self._cost, found))
+        return max(costs[most - 1], self._cost(found[0])) if len(costs) >= most else inf
 
     def _price(self, device: str) -> float:
         """A device with no price comes after all that have one."""
