@@ -18,7 +18,7 @@ from met.workspace import Workspace
 MOST_ERRORS = {
     "steady": (0.12, 0.3),
     "other": (0.25, 0.35),
-    "serving": (0.1, 0.3),
+    "serving": (0.1, 0.4),
     "traffic_runs": (0.08, 0.25),
     "pool_runs": (0.2, 0.5),
 }

@@ -18,6 +18,9 @@ SMALL, LAUNCHES = (
     [name for name in HOST if name.startswith(("eager", "piece")) or "launch_" in name],
 )
 STEPS = [name for name in HOST if name not in (*LAUNCHES, "decode_launches")]
+# Two do not move alone. Bursts that outgrow their graphs would triple the first, against
+# every run that had no graphs, and the second comes from DeepEP's own figures.
+FITTED = [name for name in NAMES if name not in ("decode_launches", "exchange")]
 FAMILIES = (DENSE, EXPERTS, ATTENTION, LINKS, SMALL, COMPUTE, STEPS, LAUNCHES, FRONTEND)
 
 
@@ -25,7 +28,7 @@ def _level(pace: float, family: float, single: float = 0) -> list:
     """All kernels move together, then each family, then each coefficient. Hosts differ more."""
     moves = [(KERNELS, pace)]
     moves += [(names, family * (1 if names[0] in KERNELS else 2)) for names in FAMILIES]
-    return moves + [([name], single * (1 if name in KERNELS else 2)) for name in NAMES if single]
+    return moves + [([name], single * (1 if name in KERNELS else 2)) for name in FITTED if single]
 
 
 def _waits(spread: float) -> list:
