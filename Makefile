@@ -4,7 +4,8 @@ BIN := .venv/bin
 .PHONY: demo test goldens pins schemas pictures calibration accuracy bench replay oracles gpu-check
 
 demo: .venv/base
-	@$(BIN)/met circuit plan unsloth/Qwen3.8-27B-NVFP4 --device h100-sxm
+	@$(BIN)/met check examples/deploy/chat.yaml || test $$? = 1
+	@$(BIN)/met search Qwen/Qwen3-8B --traffic examples/traffic.csv --rate 36 --percentile 95 --ttft-ms 800 --tpot-ms 50 --price H100=2.5 --price L40S=0.9
 
 test: .venv/dev
 	$(BIN)/ruff check .

@@ -62,9 +62,12 @@ class Registry(Struct, frozen=True):
         # A near name with other numbers in it, such as H100 for H800, is another card.
         numbers = re.findall(r"\d+", name)
         alike = [known for known in self.devices if re.findall(r"\d+", known) == numbers]
-        near = " or ".join(closest(name, alike))
-        pick = f"if that is a misspelling, use {near}" if near else "see `met device list`"
-        fix = f"{pick}; any other card needs its own [[device]] in your DEVICES.toml"
+        unfinished = [known for known in self.devices if known.startswith(name.lower())]
+        # Cards have round numbers, so one such as 201 is a slip of the finger.
+        slipped = any(len(number) > 2 and number[-1] != "0" for number in numbers)
+        near = " or ".join(closest(name, self.devices if slipped else unfinished or alike))
+        pick = f"did you mean {near}?" if near else "see `met device list`."
+        fix = f"{pick} Any other card needs its own [[device]] in your DEVICES.toml"
         raise MetError(f"there is no device {name!r}", fix=fix)
 
     def named(self, name: str) -> list[Device]:

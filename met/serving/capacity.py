@@ -11,6 +11,7 @@ from met.serving.simulator import longest_tokens, midstream_ends_ns
 from met.serving.traffic import Traffic, TrafficBuilder
 
 _FEWEST_TIMED, _FEWEST_TRACED = 100, 2000
+_BELOW = 0.97  # This was chosen to be a little coarser than the bisection.
 _PRECISION = 0.02
 _LEAST_SHARE = 1 / 256  # Targets that fail at this share of the peak rate hold at no rate.
 
@@ -47,7 +48,11 @@ def highest_rate(holds: Callable[[float], bool], peak: float, known: float | Non
     while high - low > _PRECISION * high and high > _LEAST_SHARE * peak:
         low, high = (rate, high) if holds(rate) else (low, rate)
         rate = (low + high) / 2 if low else high / 4
-    return low
+    # A percentile jitters as the rate changes, so a rate counts only if one just below holds too.
+    held = True
+    while low > _LEAST_SHARE * peak and not ((holds_below := holds(_BELOW * low)) and held):
+        low, held = _BELOW * low, holds_below
+    return low if held else 0.0
 
 
 def _most_running(pool: Pool, load: Load) -> int:
