@@ -4,7 +4,6 @@ import gc
 import math
 import os
 import re
-import tomllib
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from io import BufferedReader, FileIO, TextIOWrapper
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import msgspec
+import tomli
 
 from met.errors import MetError, cannot_write, suggest
 
@@ -148,8 +148,8 @@ def read_json(path: Path) -> Any:
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return within_nesting(tomllib.loads(read_text(path)))
-    except tomllib.TOMLDecodeError as error:
+        return within_nesting(tomli.loads(read_text(path)))
+    except tomli.TOMLDecodeError as error:
         line = re.search(r"at line (\d+)", str(error))
         raise MetError(
             f"is not valid TOML: {error}",

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -26,9 +27,11 @@ from met.planner.overhead import load_overhead
 from met.planner.planner import Planner
 from met.progress import Progress, silent
 from met.serving.calibration import ServingCalibration, load_calibration
-from met.serving.server import Server
-from met.serving.site_groups import SharedSites
 from met.tree import Tree
+
+if TYPE_CHECKING:
+    from met.serving.server import Server
+    from met.serving.site_groups import SharedSites
 
 ShowProgress = Callable[[str], AbstractContextManager[Progress]]  # given a title
 
@@ -82,7 +85,9 @@ class Workspace:
             self._pricers[key] = KernelPricer(self.library, device, engine)
         return self._pricers[key]
 
-    def server(self, deployment: Deployment) -> Server:
+    def server(self, deployment: Deployment) -> "Server":
+        from met.serving.server import Server  # A plan does not need the simulator.
+
         return Server(deployment, self.pricer(deployment), self.serving, self._sites)
 
     def _drafter(self, checkpoint: str) -> Model | None:

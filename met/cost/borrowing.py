@@ -1,10 +1,10 @@
 """Choose the series that price a call: its own, or a blend of the nearest timed ones."""
 
-import tomllib
 from collections.abc import Sequence
 from math import frexp
 from pathlib import Path
 
+import tomli
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -18,7 +18,7 @@ from met.errors import MetError
 from met.hardware.device import Device
 from met.hardware.registry import Registry
 
-_RULES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+_RULES = tomli.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 _DISTANCE: dict[str, int] = _RULES["distance"]
 SHARED_LIBRARY: str = _RULES["shared_library"]
 # One SM would lose half of a peak at these rates. They were fitted by leaving out each generation.

@@ -1,10 +1,10 @@
 """The kinds of kernel table: their columns, their shape families and the curves fitted to them."""
 
-import tomllib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import tomli
 from msgspec import Struct
 
 from met.cost import physics
@@ -80,7 +80,7 @@ def _table(name: Any, entry: dict[str, Any]) -> KernelTable:
 
 
 _COLUMN_LISTS = ("keys", "switches", "sizes", "family", "kin", "growing")
-_ENTRIES = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
+_ENTRIES = tomli.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 TABLES = {name: _table(name, entry) for name, entry in _ENTRIES.items()}
 # Terms, by name, that the device's bandwidth or its peak sets; the rest are latencies.
 MEMORY_TERMS = (

@@ -1,12 +1,13 @@
 """Ask ptxas which of the registry's instructions an arch has, with one-instruction kernels."""
 
 import re
-import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Literal
+
+import tomli
 
 from met.cuda.compiler import Compiler
 
@@ -37,7 +38,7 @@ class PtxProbe:
 _FILE = Path(__file__).with_name("probes.toml")
 PROBES = {
     name: tuple(PtxProbe(**form) for form in forms)
-    for name, forms in tomllib.loads(_FILE.read_text(encoding="utf-8")).items()
+    for name, forms in tomli.loads(_FILE.read_text(encoding="utf-8")).items()
     if name != "schema"
 }
 
