@@ -36,10 +36,11 @@ def replayer(shared):
     return Replayer(Workspace(Tree(), checkpoints=shared / "checkpoints"))
 
 
-def sample(rows, part, count=24):
+# A true 90% bound holds for under 80% of 60 runs only about one time in 170.
+def sample(rows, part, count=60):
     """Long runs are left out or cut short, to keep this quick."""
     runs = [row.run for row in rows if row.part == part and row.run.load.concurrency <= 128]
-    for run in Random(0).sample(runs, count):
+    for run in Random(0).sample(runs, min(count, len(runs))):
         is_long = not run.load.concurrency and run.load.requests > 300
         yield replace(run, load=replace(run.load, num_requests=300)) if is_long else run
 
